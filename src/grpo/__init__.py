@@ -1,0 +1,5 @@
+"""Group Relative Policy Optimization. The names below are the public API and need numpy alone."""
+
+from grpo.core.formulas import group_advantages, grpo_objective, kl_k3
+
+__all__ = ["group_advantages", "grpo_objective", "kl_k3"]

@@ -1,0 +1,1 @@
+"""The maths of GRPO. It imports numpy and nothing else."""
