@@ -1,0 +1,10 @@
+"""The one exception that the command line shows without a traceback."""
+
+
+class UserError(Exception):
+    """Something the user can mend. The message names the cause and the fix."""
+
+
+def describe(error: BaseException) -> str:
+    """Someone else's exception, as part of one of our messages."""
+    return f"{type(error).__name__}: {error}".strip()

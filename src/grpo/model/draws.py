@@ -1,0 +1,59 @@
+"""From logits to tokens. Both samplers draw here, so the same seeds give the same answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.errors import UserError
+from grpo.model.policy import Policy
+from grpo.records import Request, Rollout, Sampling
+
+
+class Draws:
+    """Draws and records the answers to some requests. Row r answers request r // group_size."""
+
+    def __init__(self, policy: Policy, requests: Sequence[Request], sampling: Sampling) -> None:
+        self._policy, self._requests, self._sampling = policy, requests, sampling
+        streams = [
+            np.random.default_rng(np.random.SeedSequence(request.seed, spawn_key=[sample]))
+            for request in requests
+            for sample in range(sampling.group_size)
+        ]
+        uniforms = [stream.random(sampling.max_new_tokens, np.float32) for stream in streams]
+        self._uniforms = policy.tensor(np.stack(uniforms), torch.float32)  # [B, T], in [0, 1)
+        self._tokens = torch.zeros_like(self._uniforms, dtype=torch.long)
+        self._logp = torch.zeros_like(self._uniforms)
+
+    def draw(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+        """[R, V] logits of the given rows -> their [R] tokens at this answer position."""
+        logp = (logits.float() / self._policy.temperature).log_softmax(dim=-1)
+        if self._sampling.greedy:
+            tokens = logp.argmax(dim=-1, keepdim=True)
+        else:
+            cumulative = logp.exp().cumsum_(dim=-1)
+            target = self._uniforms[rows, position, None] * cumulative[:, -1:]
+            tokens = torch.searchsorted(cumulative, target, right=True)
+            tokens.clamp_(max=logp.shape[1] - 1)  # only NaN logits overshoot; `groups` says so
+        self._tokens[rows, position] = tokens[:, 0]
+        self._logp[rows, position] = logp.gather(1, tokens)[:, 0]
+        return tokens[:, 0]
+
+    def groups(self) -> list[list[Rollout]]:
+        groups: list[list[Rollout]] = [[] for _ in self._requests]
+        for row, (tokens, logp) in enumerate(
+            zip(self._tokens.tolist(), self._logp.tolist(), strict=True)
+        ):
+            end = next((t + 1 for t, id_ in enumerate(tokens) if id_ in self._policy.end_ids), None)
+            if np.isnan(logp[:end]).any():
+                raise UserError(
+                    "The model's logits are not finite. If it has been training, lower --lr; "
+                    "if not, its weights are damaged."
+                )
+            group = row // self._sampling.group_size
+            prompt_ids = self._requests[group].prompt_ids
+            groups[group].append(
+                Rollout(prompt_ids, tuple(tokens[:end]), tuple(logp[:end]), truncated=end is None)
+            )
+        return groups

@@ -1,0 +1,39 @@
+"""The device, the precision, and how much memory one pass may take."""
+
+import torch
+
+from grpo.config import Device, Precision
+from grpo.errors import UserError
+
+HOST_PASS_BYTES = 2 * 2**30
+CUDA_PASS_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
+
+
+def choose_device(name: Device) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
+    if name == "auto":
+        return torch.device(next(kind for kind, found in present.items() if found))
+    if not present[name]:
+        raise UserError(
+            f"torch {torch.__version__} finds no {name} device. "
+            "Install a build of torch that supports yours, or use --device cpu."
+        )
+    return torch.device(name)
+
+
+def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
+    """`auto` takes bfloat16 only where it is native: emulated, it is several times slower."""
+    if precision != "auto":
+        return torch.bfloat16 if precision == "bfloat16" else torch.float32
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def pass_bytes(device: torch.device) -> int:
+    """It depends on the hardware alone, not on what is free now, so that runs repeat."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory * CUDA_PASS_SHARE)
+    return HOST_PASS_BYTES

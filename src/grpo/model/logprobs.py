@@ -1,0 +1,83 @@
+"""The fast scorer: one pass over a prefix tree, and logits only where an answer needs them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grpo.model.attention import TreeAttention, hidden_states, shared_prefix_attention
+from grpo.model.packing import build_tree
+from grpo.model.policy import Policy
+from grpo.records import Rollout
+
+CHUNK_LOGITS = 2**24
+
+
+def tree_logp(policy: Policy, rollouts: Sequence[Rollout]) -> Tensor:
+    """[B, T] log-probabilities of the answers' tokens, padded with 0."""
+    tree = build_tree([rollout.input_ids for rollout in rollouts])
+    with shared_prefix_attention(policy):
+        tokens, positions = policy.tensor(tree.tokens), policy.tensor(tree.depths)
+        hidden = hidden_states(policy, tokens, positions, TreeAttention(policy, tree))
+
+    # The node before a token predicts it. Where answers branch, one node predicts several.
+    lengths = [len(rollout.answer_ids) for rollout in rollouts]
+    predictors = np.concatenate([path[-n:] for path, n in zip(tree.paths, lengths, strict=True)])
+    nodes, rows = np.unique(predictors, return_inverse=True)
+    targets = [token for rollout in rollouts for token in rollout.answer_ids]
+    logp: Tensor = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
+        hidden[policy.tensor(nodes)].to(policy.dtype),
+        policy.model.get_output_embeddings().weight.to(policy.dtype),
+        policy.tensor(rows),
+        policy.tensor(targets),
+        policy.temperature,
+    )
+    return pad_sequence(list(logp.split(lengths)), batch_first=True)
+
+
+class _ChunkedLogp(torch.autograd.Function):
+    """log_softmax(hidden @ weight.T / temperature)[rows, targets].
+
+    Only one chunk of the logits exists at a time: the backward pass computes them again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, rows, targets)
+        ctx.temperature = temperature
+        logp = hidden.new_empty(len(rows), dtype=torch.float32)
+        for chunk, picked, logits in _logit_chunks(hidden, weight, rows, temperature):
+            logp[picked] = logits.log_softmax(dim=-1)[rows[picked] - chunk.start, targets[picked]]
+        return logp
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, rows, targets = ctx.saved_tensors
+        grad = grad / ctx.temperature
+        row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        for chunk, picked, logits in _logit_chunks(hidden, weight, rows, ctx.temperature):
+            # d logp[target] / d logits = one_hot(target) - softmax(logits)
+            logit_grad = logits.softmax(dim=-1).mul_(-row_grad[chunk, None])
+            places = rows[picked] - chunk.start, targets[picked]
+            logit_grad = logit_grad.index_put_(places, grad[picked], True).to(weight.dtype)
+            hidden_grad[chunk] = logit_grad @ weight
+            weight_grad += logit_grad.T @ hidden[chunk]
+        return hidden_grad, weight_grad, None, None, None
+
+
+def _logit_chunks(
+    hidden: Tensor, weight: Tensor, rows: Tensor, temperature: float
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """(a slice of `hidden`, the places in `rows` that point into it, its float32 logits)."""
+    size = max(1, CHUNK_LOGITS // len(weight))
+    for start in range(0, len(hidden), size):
+        chunk = slice(start, start + size)
+        picked = ((start <= rows) & (rows < chunk.stop)).nonzero()[:, 0]
+        yield chunk, picked, (hidden[chunk] @ weight.T).float().div_(temperature)

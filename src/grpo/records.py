@@ -1,0 +1,105 @@
+"""Plain data that passes between the layers.
+
+Shapes, here and everywhere: P prompts, G answers per prompt, B answers in all, T answer tokens,
+N tokens in a prefix tree, V vocabulary, H hidden size, D head size.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+Tokens = tuple[int, ...]
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float | None]  # one line of metrics.jsonl
+
+
+@dataclass(frozen=True)
+class Row:
+    """One example of the data."""
+
+    prompt: str | Messages
+    columns: dict[str, Any]  # all the others
+    source: str  # for messages: "train.jsonl, line 7"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    row: Row
+    ids: Tokens
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt to answer. Its seed alone decides the random draws, whatever else is sampled."""
+
+    prompt_ids: Tokens
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    group_size: int
+    max_new_tokens: int
+    greedy: bool = False
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One sampled answer."""
+
+    prompt_ids: Tokens
+    answer_ids: Tokens  # with the end token, so that stopping is trained
+    sampler_logp: tuple[float, ...]
+    truncated: bool  # cut off at max_new_tokens
+
+    @property
+    def input_ids(self) -> Tokens:
+        """What the model reads to score the answer. The last token predicts nothing."""
+        return self.prompt_ids + self.answer_ids[:-1]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A rollout with its text and its rewards. None means that it was not scored."""
+
+    rollout: Rollout
+    text: str
+    rewards: dict[str, float | None]
+
+    @property
+    def reward(self) -> float | None:
+        scores = [score for score in self.rewards.values() if score is not None]
+        return sum(scores) if scores else None
+
+
+@dataclass(frozen=True)
+class Group:
+    row: Row
+    answers: list[Answer]
+
+    @property
+    def tied(self) -> bool:
+        """No answer beats another, so the group carries no signal."""
+        return len({answer.reward for answer in self.answers} - {None}) < 2
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The groups of one step, and what the rewards logged while they scored them."""
+
+    groups: list[Group]
+    logged_metrics: dict[str, list[float]]
+    logged_columns: dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """What a reward function is told about the run."""
+
+    global_step: int  # finished steps
+    max_steps: int
+    epoch: float
+
+
+# One list of `group_size` rollouts for each request.
+Sampler = Callable[[Sequence[Request], Sampling], list[list[Rollout]]]
