@@ -13,7 +13,7 @@ Precision = Literal["auto", "float32", "bfloat16"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
-BUILT_IN_TASK = {"reward": ["number_then_stop"], "steps": 30, "max_new_tokens": 16, "lr": 2e-5}
+BUILT_IN_TASK = {"reward": ["number_then_stop"], "steps": 24, "max_new_tokens": 16}
 
 
 class Config(BaseModel):

@@ -16,11 +16,13 @@ _NUMBER = re.compile(
     rf"(?P<top>{_UNSIGNED})(?:[eE](?P<exponent>[-+]?\d{{1,3}})(?!\d))?(?:/(?P<bottom>{_UNSIGNED}))?"
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+_SUM = r"((?:[-+*/=$€£()\d \u00d7\u00f7]|[.,](?=\d)|(?<=\d)e(?=-?\d))+)"  # "8", or "5 + 3 = 8"
+_NO_LIST_ITEM = r"(?!\d+[.)] +\S)"  # "1. Add them" opens a step, and is no result
 # Where a text declares its result, from the most explicit form to the least.
 _DECLARATIONS = [
     re.compile(r"\\boxed\{([^{}]*(?:\{[^{}]*\}[^{}]*)*)\}"),
-    re.compile(r"####[ *$]*(-?[$€£]?\.?\d\S*)"),  # a Markdown heading starts with a word
-    re.compile(r"\banswer(?: is\b|\**:)[\s:*]*(.*?)(?:\.\s|\n|$)", re.IGNORECASE),
+    re.compile(rf"####[ *]*+{_NO_LIST_ITEM}{_SUM}"),
+    re.compile(rf"\banswer(?: is|\**:)[ :*]*(?:\n+{_NO_LIST_ITEM})?{_SUM}", re.IGNORECASE),
 ]
 
 

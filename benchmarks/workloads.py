@@ -1,0 +1,90 @@
+"""The benchmark's workloads. Both trainers get these prompts, in this order, and these rewards."""
+
+import random
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+
+WORKED_EXAMPLES = """\
+Here are two problems with their solutions, and then one more problem. Solve the last problem in \
+the same way as the two examples. Take one step at a time, write down each calculation, and \
+finish with the answer.
+
+Problem: A bakery makes 14 trays of rolls in the morning and 9 trays in the afternoon. Each tray \
+holds 12 rolls. The baker sells 230 rolls and gives the rest to a school. How many rolls does the \
+school get?
+Solution: First count the trays. The bakery makes 14 + 9 = 23 trays in the whole day. Each tray \
+holds 12 rolls, so there are 23 * 12 = 276 rolls. The baker sells 230 of them, which leaves \
+276 - 230 = 46 rolls for the school. The answer is 46.
+
+Problem: A cyclist rides 18 kilometres on each weekday and 35 kilometres on each day of the \
+weekend. She wants to ride 200 kilometres this week. How many more kilometres must she ride to \
+reach her goal?
+Solution: There are 5 weekdays, so she rides 5 * 18 = 90 kilometres on those. The weekend has 2 \
+days, so she rides 2 * 35 = 70 kilometres then. Together that makes 90 + 70 = 160 kilometres. She \
+still needs 200 - 160 = 40 kilometres to reach her goal. The answer is 40.
+
+Problem: """
+
+
+def text_hash(completions: list[Any], **_: Any) -> list[float]:
+    """Unrelated to quality, so that groups rarely tie and no pass can be skipped."""
+    return [zlib.crc32(messages[0]["content"].encode()) / 2**32 for messages in completions]
+
+
+def last_number(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    found = [re.findall(r"\d+", messages[0]["content"])[-1:] for messages in completions]
+    return [float(last == [gold]) for last, gold in zip(found, answer, strict=True)]
+
+
+def word_problem(rng: random.Random) -> tuple[str, int]:
+    who = rng.choice(["A farmer", "The teacher", "One shopkeeper", "My neighbour", "Our cook"])
+    things = rng.choice(["apples", "pencils", "candles", "eggs", "stamps"])
+    boxes, each, given, lost = (rng.randint(*span) for span in [(4, 9), (12, 30), (10, 25), (2, 9)])
+    text = (
+        f"{who} buys {boxes} boxes with {each} {things} in each box, gives {given} of them to a "
+        f"friend and then loses {lost} more on the way home. How many {things} are left in the end?"
+    )
+    return text, boxes * each - given - lost
+
+
+def behind_examples(rng: random.Random) -> tuple[str, int]:
+    text, answer = word_problem(rng)
+    return WORKED_EXAMPLES + text, answer
+
+
+def small_sum(rng: random.Random) -> tuple[str, int]:
+    a, b = rng.randint(2, 49), rng.randint(2, 19)
+    return f"What is {a} + {b}?", a + b
+
+
+@dataclass(frozen=True)
+class Workload:
+    problem: Callable[[random.Random], tuple[str, int]]
+    reward: Callable[..., list[float]]
+    prompts_per_step: int
+    max_new_tokens: int
+    beta: float
+    lr: float
+    steps: int
+    warm_up: int  # steps before those, which are not timed
+
+    def rows(self) -> list[dict[str, Any]]:
+        rng = random.Random(0)
+        count = (self.warm_up + self.steps) * self.prompts_per_step
+        return [
+            {"prompt": [{"role": "user", "content": text}], "answer": str(answer)}
+            for text, answer in (self.problem(rng) for _ in range(count))
+        ]
+
+
+WORKLOADS = {
+    "short": Workload(word_problem, text_hash, 2, 64, beta=0.04, lr=1e-6, steps=3, warm_up=1),
+    "long": Workload(behind_examples, text_hash, 2, 32, beta=0.04, lr=1e-6, steps=3, warm_up=1),
+    "learn": Workload(small_sum, last_number, 4, 12, beta=0.0, lr=2e-5, steps=10, warm_up=0),
+}

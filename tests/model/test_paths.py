@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from grpo.errors import UserError
+from grpo.model import hardware
+from grpo.model.logprobs import tree_logp
+from grpo.model.paths import FAST_FAMILIES, choose_path
+from grpo.model.plain import padded_logp
+from tiny import FAMILIES, FAST, tiny_policy
+
+
+def test_every_fast_family_has_a_tiny_model():
+    assert {model_type for model_type, _ in FAST.values()} == set(FAST_FAMILIES)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_takes_its_path_and_the_plain_one_has_a_reason(family):
+    path, reason = choose_path(tiny_policy(family), longest=200)
+    assert path.logp is (tree_logp if family in FAST else padded_logp)
+    assert (reason is None) == (family in FAST)
+
+
+def test_positions_that_depend_on_the_batch_take_the_plain_path():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    path, reason = choose_path(tiny_policy(rope_parameters=rope), longest=20)
+    assert path.logp is padded_logp
+    assert "dynamic" in reason
+
+
+def test_the_probe_catches_a_known_family_that_computes_something_else():
+    policy = tiny_policy()
+    policy.model.lm_head.register_forward_hook(lambda _, __, logits: logits.tanh())
+    path, reason = choose_path(policy, longest=20)
+    assert path.logp is padded_logp
+    assert "differ" in reason
+
+
+def test_a_model_that_ignores_its_padding_mask_samples_one_prompt_at_a_time():
+    policy = tiny_policy("granite")
+    policy.model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+    assert choose_path(policy, longest=20)[0].wave_prompts == 1
+
+
+def test_a_model_that_is_not_causal_is_refused():
+    with pytest.raises(UserError, match="cannot be trained"):
+        choose_path(tiny_policy(is_causal=False), longest=20)
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_auto_precision_follows_the_cpu(native, dtype, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": native})
+    assert hardware.choose_dtype("auto", torch.device("cpu")) == dtype
+    assert hardware.choose_dtype("float32", torch.device("cpu")) == torch.float32
+
+
+def test_a_missing_device_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match="no cuda device"):
+        hardware.choose_device("cuda")

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from grpo.evaluate import compare, paired_interval
+from tiny import group
+
+
+def groups(rewards, prompts=None):
+    prompts = prompts or range(len(rewards))
+    return [group([r], prompt=str(p)) for r, p in zip(rewards, prompts, strict=True)]
+
+
+@pytest.mark.parametrize("rows", [8, 30, 160])
+@pytest.mark.parametrize(("gain", "loss"), [(0.02, 0.02), (0.3, 0.3), (0.1, 0), (0.7, 0.05)])
+def test_the_interval_covers_the_true_change_and_is_not_idly_wide(rows, gain, loss):
+    changes = np.random.default_rng(0).choice(
+        [1, -1, 0], (1000, rows), p=[gain, loss, 1 - gain - loss]
+    )
+    low, high = np.array([paired_interval(change < 0, change > 0) for change in changes]).T
+    assert np.mean((low <= gain - loss) & (gain - loss <= high)) > 0.92
+    assert np.mean(high - low) < 4 * changes.std() / np.sqrt(rows) + 6 / rows
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict"),
+    [
+        ([0] * 20, [1] * 20, "better"),
+        ([1] * 20, [0] * 20, "worse"),
+        ([0, 0], [1, 1], "no clear change"),
+        ([0] * 20, [0] * 20, "no clear change"),
+    ],
+)
+def test_verdicts(before, after, verdict):
+    assert compare(groups(before), groups(after)).verdict == verdict
+
+
+def test_repeating_a_prompt_adds_no_evidence():
+    repeated = compare(groups([0] * 40, "ab" * 20), groups([1] * 40, "ab" * 20))
+    assert repeated.interval == paired_interval([0, 0], [1, 1])
+
+
+def test_a_row_counts_only_if_it_was_scored_both_times():
+    comparison = compare(groups([0, None, 5, 1]), groups([1, 9, None, 1]))
+    assert (comparison.before, comparison.after, comparison.rows) == (0.5, 1, 2)

@@ -1,0 +1,141 @@
+"""Tiny random models, and a tokenizer with one token for each character."""
+
+import json
+import string
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from grpo.model.policy import Policy
+from grpo.records import Answer, Group, Rollout, Row
+
+VOCABULARY = ["<s>", "</s>", "<unk>", *string.digits, *"abcdefgh +?:"]
+BOS, EOS = 0, 1
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
+
+_GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "attention_dropout": 0.3}
+# name -> (model type, settings). Dropout is on wherever it can be, since it must have no effect.
+FAST = {
+    "llama": ("llama", _GROUPED | {"tie_word_embeddings": True}),
+    "llama3-rope": (
+        "llama",
+        _GROUPED
+        | {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 100.0,
+                "factor": 4.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 16,
+            }
+        },
+    ),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 12}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "mistral-wide-window": ("mistral", _GROUPED | {"sliding_window": 512}),
+}
+PLAIN = {
+    "mistral": ("mistral", _GROUPED | {"sliding_window": 12}),
+    "qwen2-window": (
+        "qwen2",
+        _GROUPED | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
+    ),
+    "gemma2": (
+        "gemma2",
+        _GROUPED
+        | {
+            "head_dim": 8,
+            "query_pre_attn_scalar": 8,
+            "sliding_window": 12,
+            "attn_logit_softcapping": 1.0,
+            "final_logit_softcapping": 2.0,
+        },
+    ),
+    "granite": ("granite", _GROUPED | {"logits_scaling": 3.0}),
+    "mamba": ("mamba", {"state_size": 4}),
+}
+FAMILIES = FAST | PLAIN
+
+
+def tiny_model(family="llama", **overrides):
+    model_type, settings = FAMILIES[family]
+    common = {
+        "vocab_size": len(VOCABULARY),
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.2,  # large, so that a wrong mask or position shows in the logits
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, **common | settings | overrides)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):  # they start at 0, which would hide a forgotten one
+            torch.nn.init.normal_(parameter, std=0.2)
+    return model
+
+
+def tiny_policy(family="llama", temperature=1.0, dtype=torch.float32, **overrides):
+    return Policy(tiny_model(family, **overrides), (EOS,), temperature, dtype)
+
+
+def tiny_tokenizer(template=TEMPLATE):
+    ids = {token: i for i, token in enumerate(VOCABULARY)}
+    backend = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        unk_token="<unk>",
+        chat_template=template,
+    )
+
+
+def save_tiny(folder, family="llama", **overrides):
+    tiny_model(family, **overrides).save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def rollout(prompt_ids, answer_ids):
+    truncated = answer_ids[-1] != EOS
+    return Rollout(tuple(prompt_ids), tuple(answer_ids), (0.0,) * len(answer_ids), truncated)
+
+
+def ragged_rollouts():
+    """Four groups of four, with every way in which sequences can share a prefix."""
+    rng = np.random.default_rng(0)
+    long = [int(token) for token in rng.integers(len(VOCABULARY), size=150)]  # over one block
+    answers = [[5, 6, 7, EOS], [5, 6, 7, EOS], [5, 6, 8, *long[:20]], [EOS]]
+    prompts = [long, [*long[:140], EOS, 5], [*long, 5]]  # the last runs on into the first's answers
+    return [rollout(prompt, answer) for prompt in prompts for answer in answers] + [
+        rollout([BOS], answer) for answer in answers
+    ]
+
+
+def group(rewards, rollouts=None, prompt="a"):
+    rollouts = rollouts or [rollout([BOS], [EOS])] * len(rewards)
+    answers = [Answer(r, "", {"r": reward}) for r, reward in zip(rollouts, rewards, strict=True)]
+    return Group(Row(prompt, {}, "test"), answers)
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,151 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from grpo import group_advantages, grpo_objective
+from grpo.model.paths import choose_path, plain_path
+from grpo.model.plain import padded_logp
+from grpo.train.update import Learner, UpdateStats, advantages_of
+from tiny import FAMILIES, group, ragged_rollouts, tiny_policy
+
+ROLLOUTS = ragged_rollouts()
+REWARDS = [[1, 0, 0.5, 0.5], [2, 2, 2, 2], [0, 0, 1, 0], [0, 3, 1, 1]]
+GROUPS = [group(rewards, ROLLOUTS[4 * i : 4 * i + 4]) for i, rewards in enumerate(REWARDS)]
+ADVANTAGES = group_advantages(REWARDS).ravel()
+MASK = np.arange(23) < np.array([[len(rollout.answer_ids)] for rollout in ROLLOUTS])
+
+
+def learner_for(family="llama", beta=0.04, budget=10_000, lr=1e-3, dtype=torch.float32):
+    policy = tiny_policy(family, temperature=0.8, dtype=dtype)
+    path, _ = choose_path(policy, longest=200)
+    return Learner(policy, replace(path, token_budget=budget), beta, lr)
+
+
+def nudge(learner, seed):
+    torch.manual_seed(seed)
+    for parameter in learner.parameters:
+        parameter.data += 0.02 * torch.randn_like(parameter)
+
+
+def weights(learner):
+    return torch.cat([parameter.detach().flatten() for parameter in learner.parameters])
+
+
+def take_gradient(learner):
+    gradient = torch.cat([parameter.grad.flatten() for parameter in learner.parameters])
+    learner.optimizer.zero_grad()
+    return gradient
+
+
+def backward(learner, passes):
+    stats = UpdateStats()
+    for part in passes:
+        learner.backward(part, stats)
+    return stats, take_gradient(learner)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("beta", [0, 0.5])
+def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, beta):
+    """Held to the formula as the paper writes it, over plain rows with nothing skipped."""
+    learner = learner_for(family, beta)
+    ref_logp = padded_logp(learner.policy, ROLLOUTS).detach()
+    nudge(learner, 1)
+    old_logp = padded_logp(learner.policy, ROLLOUTS).detach()
+    plans = []
+    for budget in (1, 180, 10_000):
+        learner.path = replace(learner.path, token_budget=budget)
+        plans.append(learner.plan(ROLLOUTS, ADVANTAGES))
+        backward(learner, plans[-1])
+    assert len(plans[0]) > len(plans[1]) > len(plans[2]) == 1
+    nudge(learner, 2)
+
+    logp, mask = padded_logp(learner.policy, ROLLOUTS), torch.tensor(MASK)
+    ratio, gap, a = (logp - old_logp).exp(), ref_logp - logp, torch.tensor(ADVANTAGES)[:, None]
+    surrogate = torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a)
+    terms = surrogate - beta * (gap.exp() - gap - 1)
+    (-((terms * mask).sum(1) / mask.sum(1)).mean()).backward()
+    expected = take_gradient(learner)
+    objective = grpo_objective(logp.detach(), old_logp, ref_logp, ADVANTAGES, MASK, beta=beta)
+    clipped = int((surrogate < ratio * a).sum())
+
+    for passes in plans:
+        stats, gradient = backward(learner, passes)
+        assert stats.loss == pytest.approx(-objective, abs=2e-5)
+        assert (gradient - expected).norm() < 1e-4 * expected.norm()
+        assert stats.clipped_tokens == clipped > 0
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ratio_is_1_and_kl_is_0_before_the_first_update(family):
+    learner = learner_for(family)
+    passes = learner.plan(ROLLOUTS, ADVANTAGES)
+    backward(learner, passes)
+    stats, gradient = backward(learner, passes)  # a second forward pass, against the stored logp
+    assert stats.kl < 1e-8
+    assert stats.clipped_tokens == 0
+    assert stats.loss == pytest.approx(0, abs=1e-9)  # the mean advantage, so every ratio is 1
+    assert gradient.norm() > 0.01
+
+
+def count_passes(learner, groups, updates=1):
+    calls, logp = [], learner.path.logp
+
+    def counted(policy, rollouts):
+        calls.append(("policy" if policy is learner.policy else "reference", len(rollouts)))
+        return logp(policy, rollouts)
+
+    learner.path = replace(learner.path, logp=counted)
+    learner.learn(groups, updates)
+    return calls
+
+
+def test_no_pass_runs_whose_result_is_known():
+    assert count_passes(learner_for(beta=0), GROUPS) == [("policy", np.count_nonzero(ADVANTAGES))]
+    assert count_passes(learner_for(beta=0), GROUPS[1:2]) == []
+    assert count_passes(learner_for(), GROUPS, 2) == [("reference", 16), *[("policy", 16)] * 2]
+
+
+def test_skipping_a_tied_batch_leaves_the_optimiser_as_computing_it_would():
+    skipping, computing = learner_for(beta=0), learner_for(beta=1e-30)
+    for learner in (skipping, computing):
+        learner.path = plain_path(learner.policy)
+        for groups in (GROUPS[2:], GROUPS[1:2], GROUPS[2:]):
+            learner.learn(groups, 1)
+    torch.testing.assert_close(weights(skipping), weights(computing))
+
+
+def test_several_updates_move_the_policy_and_never_the_reference():
+    learner = learner_for(lr=1e-2)
+    start = padded_logp(learner.policy, ROLLOUTS)
+    stats = learner.learn(GROUPS, updates=3)
+    assert len(stats.grad_norms) == 3
+    assert stats.clipped_tokens > 0
+    assert stats.kl > 0
+    assert torch.equal(padded_logp(learner.reference, ROLLOUTS), start)
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
+    learner = learner_for()
+    start = weights(learner)
+    hook = learner.parameters[3].register_hook(lambda gradient: gradient * torch.inf)
+    assert not np.isfinite(learner.learn(GROUPS, 1).grad_norms[0])
+    assert torch.equal(weights(learner), start)
+    hook.remove()
+    learner.learn(GROUPS, 1)
+    assert weights(learner).isfinite().all()
+    assert not torch.equal(weights(learner), start)
+
+
+def test_small_updates_survive_bfloat16():
+    learner = learner_for(lr=1e-6, dtype=torch.bfloat16)
+    start = weights(learner)
+    assert learner.learn(GROUPS, 1).kl < 1e-8
+    assert (weights(learner) - start).abs().median() == pytest.approx(1e-6, rel=0.05)
+
+
+def test_an_unscored_answer_stays_out_of_the_baseline():
+    assert advantages_of(group([1, None, 0])) == pytest.approx([1, 0, -1])
+    assert advantages_of(group([None, None])) == [0, 0]
