@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from grpo.errors import UserError
+from grpo.model import linears
 from grpo.model.draws import Draws
 from grpo.model.engine import sample_shared
 from grpo.model.paths import choose_path, fast_path, sampler_gap
@@ -49,6 +50,15 @@ def test_sampler_and_scorer_agree_in_bfloat16(family):
     path, _ = choose_path(policy, longest=60)
     rollouts = flat(path.sample(policy, REQUESTS, SAMPLING))
     assert sampler_gap(path.logp(policy, rollouts), rollouts).mean() < 0.02
+
+
+def test_sampling_is_the_same_if_torch_drops_its_private_operators(monkeypatch):
+    policy = tiny_policy("qwen2")
+    expected = answers(sample_shared(policy, REQUESTS, SAMPLING))
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(linears, "packing_works", linears.packing_works.__wrapped__)
+    assert not linears.packing_works()
+    assert answers(sample_shared(policy, REQUESTS, SAMPLING)) == expected
 
 
 def test_answers_end_at_the_first_end_token_and_then_leave_the_batch():

@@ -46,7 +46,8 @@ def test_bfloat16_stays_near_float32(family):
     assert gradient.dtype == torch.float32
 
 
-def test_the_model_reads_each_prefix_once_and_no_logits_are_kept():
+def test_the_model_reads_each_prefix_once_and_keeps_a_bounded_share_of_logits(monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 2 * len(VOCABULARY))
     policy, rollouts = tiny_policy(), ragged_rollouts()
     read, kept = [], []
     policy.model.get_input_embeddings().register_forward_hook(
@@ -55,5 +56,5 @@ def test_the_model_reads_each_prefix_once_and_no_logits_are_kept():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t, lambda t: t):
         tree_logp(policy, rollouts)
     assert read == [len({r.input_ids[: n + 1] for r in rollouts for n in range(len(r.input_ids))})]
-    assert kept
-    assert not [shape for shape in kept if len(shape) == 2 and shape[1] == len(VOCABULARY)]
+    logit_rows = [shape[0] for shape in kept if len(shape) == 2 and shape[1] == len(VOCABULARY)]
+    assert logit_rows == [2] * logprobs.KEPT_CHUNKS

@@ -20,7 +20,7 @@ from grpo.model.policy import Policy
 # (layer, query [key heads, fold, N, D], key and value [key heads, N, D], scale) -> as query
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
-BLOCK_NODES = 128
+BLOCK_NODES = 64
 _IMPLEMENTATION = "grpo_shared_prefix"
 
 

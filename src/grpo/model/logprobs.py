@@ -13,7 +13,8 @@ from grpo.model.packing import build_tree
 from grpo.model.policy import Policy
 from grpo.records import Rollout
 
-CHUNK_LOGITS = 2**24
+CHUNK_LOGITS = 2**24  # 64 MiB
+KEPT_CHUNKS = 4
 
 
 def tree_logp(policy: Policy, rollouts: Sequence[Rollout]) -> Tensor:
@@ -29,55 +30,59 @@ def tree_logp(policy: Policy, rollouts: Sequence[Rollout]) -> Tensor:
     nodes, rows = np.unique(predictors, return_inverse=True)
     targets = [token for rollout in rollouts for token in rollout.answer_ids]
     logp: Tensor = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
-        hidden[policy.tensor(nodes)].to(policy.dtype),
+        (hidden[policy.tensor(nodes)] / policy.temperature).to(policy.dtype),
         policy.model.get_output_embeddings().weight.to(policy.dtype),
         policy.tensor(rows),
         policy.tensor(targets),
-        policy.temperature,
     )
     return pad_sequence(list(logp.split(lengths)), batch_first=True)
 
 
 class _ChunkedLogp(torch.autograd.Function):
-    """log_softmax(hidden @ weight.T / temperature)[rows, targets].
+    """log_softmax(hidden @ weight.T)[rows, targets], in memory that does not grow with the rows.
 
-    Only one chunk of the logits exists at a time: the backward pass computes them again.
+    The first KEPT_CHUNKS chunks are kept for the backward pass, which computes the rest again.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, rows, targets)
-        ctx.temperature = temperature
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         logp = hidden.new_empty(len(rows), dtype=torch.float32)
-        for chunk, picked, logits in _logit_chunks(hidden, weight, rows, temperature):
-            logp[picked] = logits.log_softmax(dim=-1)[rows[picked] - chunk.start, targets[picked]]
+        kept: list[Tensor] = []
+        for chunk, picked in _chunks(hidden, weight, rows):
+            table = _log_softmax(hidden[chunk], weight)
+            logp[picked] = table[rows[picked] - chunk.start, targets[picked]]
+            if any(ctx.needs_input_grad) and len(kept) < KEPT_CHUNKS:
+                kept.append(table)
+        ctx.save_for_backward(hidden, weight, rows, targets, *kept)
         return logp
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, targets = ctx.saved_tensors
-        grad = grad / ctx.temperature
+        hidden, weight, rows, targets, *kept = ctx.saved_tensors
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-        for chunk, picked, logits in _logit_chunks(hidden, weight, rows, ctx.temperature):
+        for chunk, picked in _chunks(hidden, weight, rows):
+            table = kept.pop(0) if kept else _log_softmax(hidden[chunk], weight)
             # d logp[target] / d logits = one_hot(target) - softmax(logits)
-            logit_grad = logits.softmax(dim=-1).mul_(-row_grad[chunk, None])
+            logit_grad = table.exp().mul_(-row_grad[chunk, None])
             places = rows[picked] - chunk.start, targets[picked]
             logit_grad = logit_grad.index_put_(places, grad[picked], True).to(weight.dtype)
             hidden_grad[chunk] = logit_grad @ weight
-            weight_grad += logit_grad.T @ hidden[chunk]
-        return hidden_grad, weight_grad, None, None, None
+            if weight.dtype == torch.float32:
+                weight_grad.addmm_(logit_grad.T, hidden[chunk])
+            else:  # the product is bfloat16, but the sum over chunks must not be
+                weight_grad += logit_grad.T @ hidden[chunk]
+        return hidden_grad, weight_grad, None, None
 
 
-def _logit_chunks(
-    hidden: Tensor, weight: Tensor, rows: Tensor, temperature: float
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """(a slice of `hidden`, the places in `rows` that point into it, its float32 logits)."""
+def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """(a slice of `hidden`, the places in `rows` that point into it)"""
     size = max(1, CHUNK_LOGITS // len(weight))
     for start in range(0, len(hidden), size):
-        chunk = slice(start, start + size)
-        picked = ((start <= rows) & (rows < chunk.stop)).nonzero()[:, 0]
-        yield chunk, picked, (hidden[chunk] @ weight.T).float().div_(temperature)
+        yield slice(start, start + size), (rows // size == start // size).nonzero()[:, 0]
+
+
+def _log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    return torch.log_softmax(logits, dim=-1, out=logits)
