@@ -28,7 +28,7 @@ def measure(trainer: str, workload: str) -> dict[str, Any]:
             result,
         ]
         if subprocess.run(command, env=environment, stdout=sys.stderr).returncode:
-            sys.exit(f"{trainer} failed on {workload}. TRL needs up to 16 GB of memory.")
+            sys.exit(f"{trainer} failed on {workload}. TRL needs up to 19 GB of memory.")
         return json.loads(result.read_text())
 
 

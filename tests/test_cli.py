@@ -17,6 +17,8 @@ from grpo.train import loop
 from tiny import FAMILIES, FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
 
 REWARDS = """
+import os, signal
+
 def digits(completions, **kwargs):
     return [sum(c.isdigit() for c in text) / 4 for text in completions]
 
@@ -32,6 +34,11 @@ def unscored(completions):
 
 def fails_at_step_3(completions, trainer_state):
     return [len(text) / (trainer_state.global_step - 2) for text in completions]
+
+def terminated_at_step_3(completions, trainer_state):
+    if trainer_state.global_step == 2:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return digits(completions)
 
 def interrupted_at_step_3(completions, trainer_state):
     if trainer_state.global_step == 2:
@@ -145,6 +152,24 @@ def test_a_stopped_run_keeps_its_finished_steps(reward, status, words):
     assert len(read_jsonl(Path("run/metrics.jsonl"))) == 2
     saved = AutoModelForCausalLM.from_pretrained("run/model")
     assert not torch.equal(saved.lm_head.weight, tiny_model().lm_head.weight)
+
+
+def test_sigterm_saves_the_model_too():
+    flags = [f"{flag(key)}={value}" for key, value in SMALL.items()]
+    command = [sys.executable, "-m", "grpo", "train", "--reward=rewards.py:terminated_at_step_3"]
+    result = subprocess.run([*command, *flags], capture_output=True, text=True)
+    assert "Saved the model after step 2" in result.stderr
+    assert result.returncode == 130
+
+
+def test_running_out_of_memory_names_the_settings_to_lower(monkeypatch):
+    monkeypatch.setattr(loop, "take_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    assert "Out of memory. Use a smaller --model" in train().stderr
+
+
+def test_a_distributed_launch_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert "runs as one process" in train().stderr
 
 
 def test_generation_settings_that_transformers_refuses_to_save_are_kept():

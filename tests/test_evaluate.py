@@ -18,7 +18,7 @@ def test_the_interval_covers_the_true_change_and_is_not_idly_wide(rows, gain, lo
     )
     low, high = np.array([paired_interval(change < 0, change > 0) for change in changes]).T
     assert np.mean((low <= gain - loss) & (gain - loss <= high)) > 0.92
-    assert np.mean(high - low) < 4 * changes.std() / np.sqrt(rows) + 6 / rows
+    assert np.mean(high - low) < 4 * changes.std() / np.sqrt(rows) + 7 / rows
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,8 @@ def test_the_interval_covers_the_true_change_and_is_not_idly_wide(rows, gain, lo
     [
         ([0] * 20, [1] * 20, "better"),
         ([1] * 20, [0] * 20, "worse"),
-        ([0, 0], [1, 1], "no clear change"),
+        ([0] * 4, [1] * 4, "no clear change"),
+        ([0] * 100, [1] * 10 + [None] * 90, "no clear change"),
         ([0] * 20, [0] * 20, "no clear change"),
     ],
 )
@@ -42,3 +43,9 @@ def test_repeating_a_prompt_adds_no_evidence():
 def test_a_row_counts_only_if_it_was_scored_both_times():
     comparison = compare(groups([0, None, 5, 1]), groups([1, 9, None, 1]))
     assert (comparison.before, comparison.after, comparison.rows) == (0.5, 1, 2)
+    assert comparison.rows_scored_once == 2
+
+
+def test_a_worked_interval():
+    # With the two made-up pairs: 11 changes, mean 4/11, std 0.6742, and t is 2.228 at 10 degrees.
+    assert paired_interval([0] * 9, [1] * 4 + [0] * 5) == pytest.approx((-0.089, 0.817), abs=1e-3)

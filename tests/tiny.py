@@ -36,6 +36,10 @@ FAST = {
             }
         },
     ),
+    "dynamic-rope": (
+        "llama",
+        _GROUPED | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+    ),
     "qwen2": ("qwen2", _GROUPED),
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 12}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),

@@ -1,5 +1,6 @@
 """The entry point of `grpo` and `python -m grpo`. It must start without the `train` extra."""
 
+import signal
 import sys
 from importlib.util import find_spec
 
@@ -15,6 +16,7 @@ def main() -> None:
         )
     from grpo.cli import cli
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # stop as on Ctrl-C, and save
     cli(prog_name="grpo")
 
 

@@ -64,20 +64,24 @@ def train(config: Path | None, **options: Any) -> None:
 
 
 def _train(config: Config, display: Display) -> None:
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UserError("grpo train runs as one process. Start it without a distributed launcher.")
     # torch reads this as it starts. On Linux, huge pages make large tensors cheap to allocate.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # Imported late, so that --help and a mistyped setting are answered at once.
-    import torch
     import transformers
 
+    from grpo.model.memory import is_out_of_memory
     from grpo.train import loop
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         loop.train(config, display)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError(
-            "The GPU is out of memory. Use a smaller --model, a lower --max-new-tokens or "
+            "Out of memory. Use a smaller --model, a lower --max-new-tokens or "
             "--group-size, or --beta 0, which needs no second copy of the weights."
         ) from None

@@ -74,6 +74,12 @@ class Display:
                 reward = "none" if answer.reward is None else f"{answer.reward:.3g}"
                 cut = " (cut off)" if answer.rollout.truncated else ""
                 lines.append(f"  {label:<6} [reward {reward}] {_excerpt(answer.text)}{cut}")
+        if comparison.rows_scored_once:
+            self.warn(
+                f"{comparison.rows_scored_once} rows were scored only before or only after "
+                "training, and are left out. Many such rows rule out a clear verdict. Have the "
+                "reward give a bad answer a low score, and not None."
+            )
         low, high = comparison.interval
         lines += [
             "",

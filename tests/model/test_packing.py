@@ -33,5 +33,11 @@ def test_passes_cover_each_sequence_once_within_the_budget(sequences, budget):
         parts = split(sequences, budget)
         assert sorted(i for part in parts for i in part) == list(range(len(sequences)))
         for part in parts:
-            assert len(part) == 1 or size([sequences[i] for i in part]) <= budget
+            allowed = max(budget, 1.5 * len(sequences[part[0]]))
+            assert size([sequences[i] for i in part]) <= allowed
         assert len(parts) == 1 or size(sequences) > budget
+
+
+def test_a_prompt_longer_than_the_budget_is_still_shared():
+    sequences = [(0,) * 100 + (answer,) * 10 for answer in range(1, 9)]
+    assert split_by_nodes(sequences, budget=50) == [[0, 1, 2, 3, 4, 5], [6, 7]]

@@ -20,11 +20,11 @@ def test_each_family_takes_its_path_and_the_plain_one_has_a_reason(family):
     assert (reason is None) == (family in FAST)
 
 
-def test_positions_that_depend_on_the_batch_take_the_plain_path():
-    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
-    path, reason = choose_path(tiny_policy(rope_parameters=rope), longest=20)
-    assert path.logp is padded_logp
-    assert "dynamic" in reason
+def test_the_context_ends_where_positions_would_depend_on_the_batch():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, "factor": 8.0}
+    assert tiny_policy(rope_parameters=rope | factors).context == 64
+    assert tiny_policy().context == 512
 
 
 def test_the_probe_catches_a_known_family_that_computes_something_else():

@@ -8,6 +8,7 @@ from grpo.errors import UserError
 from grpo.model import linears
 from grpo.model.draws import Draws
 from grpo.model.engine import sample_shared
+from grpo.model.logprobs import tree_logp
 from grpo.model.paths import choose_path, fast_path, sampler_gap
 from grpo.model.plain import padded_logp, sample_padded
 from grpo.records import Request, Sampling
@@ -44,12 +45,21 @@ def test_fast_and_plain_draw_the_same_answers(family, sampling):
     assert answers(fast) == answers(plain)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma2", "mamba"])
 def test_sampler_and_scorer_agree_in_bfloat16(family):
-    policy = tiny_policy(family, dtype=torch.bfloat16)
+    policy = tiny_policy(family, temperature=0.6, dtype=torch.bfloat16)
     path, _ = choose_path(policy, longest=60)
     rollouts = flat(path.sample(policy, REQUESTS, SAMPLING))
     assert sampler_gap(path.logp(policy, rollouts), rollouts).mean() < 0.02
+
+
+def test_an_offset_shared_by_all_logits_costs_bfloat16_no_digits():
+    policy = tiny_policy("qwen2", temperature=0.6, dtype=torch.bfloat16)
+    policy.model.lm_head.weight.data += 20
+    rollouts = flat(sample_shared(policy, REQUESTS, SAMPLING))
+    exact = padded_logp(replace(policy, dtype=torch.float32), rollouts)
+    assert sampler_gap(exact, rollouts).mean() < 0.02
+    assert (tree_logp(policy, rollouts) - exact).abs().mean() < 0.02
 
 
 def test_sampling_is_the_same_if_torch_drops_its_private_operators(monkeypatch):

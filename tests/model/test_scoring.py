@@ -16,8 +16,9 @@ def logp_and_gradient(scorer, policy):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_plain_path_equals_each_row_alone(family):
-    policy, rollouts = tiny_policy(family, temperature=0.7), ragged_rollouts()
+@pytest.mark.parametrize("rows", [slice(None), slice(2, 7)])  # with and without a short prompt
+def test_the_plain_path_equals_each_row_alone(family, rows):
+    policy, rollouts = tiny_policy(family, temperature=0.7), ragged_rollouts()[rows]
     for got, rollout in zip(padded_logp(policy, rollouts), rollouts, strict=True):
         ids, start = rollout.prompt_ids + rollout.answer_ids, len(rollout.prompt_ids)
         logp = (policy.model(torch.tensor([ids])).logits[0] / 0.7).log_softmax(-1)

@@ -36,6 +36,11 @@ def test_a_function_gets_trls_keywords():
     }
 
 
+def test_a_column_must_be_in_the_evaluation_data_too():
+    with pytest.raises(UserError, match=r"'gold'.*\['note'\] at line 2"):
+        Rewards({"mine": lambda gold, **kwargs: []}, ROWS[:1], ROWS[1:])
+
+
 def test_a_function_cannot_edit_the_data():
     score(lambda gold, prompts: gold[0].clear() or prompts[1].clear() or [0, 0])
     assert ROWS[0].columns == {"gold": [1]}

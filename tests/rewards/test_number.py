@@ -36,6 +36,18 @@ from grpo.rewards.number import final_number, number, number_then_stop, require_
         ("about .5", Fraction(1, 2)),
         ("3/4", Fraction(3, 4)),
         ("1e-05", Fraction(1, 100_000)),
+        ("The answer is 12 x 3 = 36", 36),
+        (r"The answer is 12 \times 3 = 36, in 2 steps", 36),
+        (r"\boxed{10,\!000}", 10_000),
+        (r"\boxed{10\,000}", 10_000),
+        (r"\boxed{1\frac{1}{2}}", Fraction(3, 2)),
+        ("-1 1/2", Fraction(-3, 2)),
+        ("#### 73. That took 4 steps", 73),
+        (r"\boxed{45^\circ}", 45),
+        ("The area is 25 cm^2", 25),
+        (r"\boxed{2\sqrt{3}}", None),
+        (r"\boxed{2^{10}}", None),
+        ("The answer is 2^10", None),
         ("1/0", None),
         ("9" * 5000, None),
         ("no digits", None),
@@ -63,7 +75,13 @@ def test_a_cut_off_answer_has_not_stopped():
     assert number_then_stop(["4", "4", "5"], [4] * 3, [False, True, False]) == [1, 0, 0]
 
 
-@pytest.mark.parametrize("answer", [None, "", "Paris", True, [1, 2], "1,5", "1.234,5", "1 234"])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *(None, "", "Paris", True, [1, 2], "1,5", "1.234,5", "1 234", "(2, 3)", "So\n#### 1,5"),
+        *("2^10", r"\frac{\sqrt{3}}{2}", r"3\pi", "at 3:45", "2x + 1", r"\pi/2"),
+    ],
+)
 def test_a_gold_answer_that_is_no_clear_number_is_refused(answer):
     with pytest.raises(UserError, match="line 2"):
         require_numbers(

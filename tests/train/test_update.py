@@ -7,6 +7,7 @@ import torch
 from grpo import group_advantages, grpo_objective
 from grpo.model.paths import choose_path, plain_path
 from grpo.model.plain import padded_logp
+from grpo.records import Request, Sampling
 from grpo.train.update import Learner, UpdateStats, advantages_of
 from tiny import FAMILIES, group, ragged_rollouts, tiny_policy
 
@@ -59,7 +60,7 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
         learner.path = replace(learner.path, token_budget=budget)
         plans.append(learner.plan(ROLLOUTS, ADVANTAGES))
         backward(learner, plans[-1])
-    assert len(plans[0]) > len(plans[1]) > len(plans[2]) == 1
+    assert len(plans[0]) >= len(plans[1]) > len(plans[2]) == 1
     nudge(learner, 2)
 
     logp, mask = padded_logp(learner.policy, ROLLOUTS), torch.tensor(MASK)
@@ -81,8 +82,11 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_ratio_is_1_and_kl_is_0_before_the_first_update(family):
     learner = learner_for(family)
-    passes = learner.plan(ROLLOUTS, ADVANTAGES)
-    backward(learner, passes)
+    requests = [Request(rollout.prompt_ids, (0,)) for rollout in ROLLOUTS[::4]]
+    groups = learner.path.sample(learner.policy, requests, Sampling(4, 8))
+    passes = learner.plan([rollout for group in groups for rollout in group], ADVANTAGES)
+    first, _ = backward(learner, passes)
+    assert first.sampler_gap < 1e-5 * first.scored_tokens
     stats, gradient = backward(learner, passes)  # a second forward pass, against the stored logp
     assert stats.kl < 1e-8
     assert stats.clipped_tokens == 0

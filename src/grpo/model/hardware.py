@@ -1,12 +1,9 @@
-"""The device, the precision, and how much memory one pass may take."""
+"""The choice of device and precision."""
 
 import torch
 
 from grpo.config import Device, Precision
 from grpo.errors import UserError
-
-HOST_PASS_BYTES = 2 * 2**30
-CUDA_PASS_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
 
 
 def choose_device(name: Device) -> torch.device:
@@ -30,10 +27,3 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     else:
         native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
     return torch.bfloat16 if native else torch.float32
-
-
-def pass_bytes(device: torch.device) -> int:
-    """It depends on the hardware alone, not on what is free now, so that runs repeat."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory * CUDA_PASS_SHARE)
-    return HOST_PASS_BYTES

@@ -24,7 +24,8 @@ def decoding_linears(policy: Policy) -> Iterator[None]:
     """
     pack = policy.device.type == "cpu" and policy.dtype == torch.float32 and packing_works()
     prepare: Prepare = _packed if pack else partial(_cast, policy.dtype)
-    forwards: dict[nn.Module, Linear] = {}
+    head = policy.model.get_output_embeddings()
+    forwards: dict[nn.Module, Linear] = {head: prepare(policy.output_weight(), None)}
     for module in policy.model.modules():  # parents come before their children
         children = dict(module.named_children())
         for names in SAME_INPUT:

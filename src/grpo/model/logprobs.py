@@ -30,26 +30,30 @@ def tree_logp(policy: Policy, rollouts: Sequence[Rollout]) -> Tensor:
     nodes, rows = np.unique(predictors, return_inverse=True)
     targets = [token for rollout in rollouts for token in rollout.answer_ids]
     logp: Tensor = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
-        (hidden[policy.tensor(nodes)] / policy.temperature).to(policy.dtype),
-        policy.model.get_output_embeddings().weight.to(policy.dtype),
+        hidden[policy.tensor(nodes)].to(policy.dtype),
+        policy.output_weight(),
         policy.tensor(rows),
         policy.tensor(targets),
+        policy.temperature,
     )
     return pad_sequence(list(logp.split(lengths)), batch_first=True)
 
 
 class _ChunkedLogp(torch.autograd.Function):
-    """log_softmax(hidden @ weight.T)[rows, targets], in memory that does not grow with the rows.
+    """log_softmax(hidden @ weight.T / temperature)[rows, targets], in bounded memory.
 
     The first KEPT_CHUNKS chunks are kept for the backward pass, which computes the rest again.
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, targets: Tensor, temperature: float
+    ) -> Tensor:
+        ctx.temperature = temperature
         logp = hidden.new_empty(len(rows), dtype=torch.float32)
         kept: list[Tensor] = []
         for chunk, picked in _chunks(hidden, weight, rows):
-            table = _log_softmax(hidden[chunk], weight)
+            table = _log_softmax(hidden[chunk], weight, temperature)
             logp[picked] = table[rows[picked] - chunk.start, targets[picked]]
             if any(ctx.needs_input_grad) and len(kept) < KEPT_CHUNKS:
                 kept.append(table)
@@ -59,11 +63,12 @@ class _ChunkedLogp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, rows, targets, *kept = ctx.saved_tensors
+        grad = grad / ctx.temperature
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
         for chunk, picked in _chunks(hidden, weight, rows):
-            table = kept.pop(0) if kept else _log_softmax(hidden[chunk], weight)
+            table = kept.pop(0) if kept else _log_softmax(hidden[chunk], weight, ctx.temperature)
             # d logp[target] / d logits = one_hot(target) - softmax(logits)
             logit_grad = table.exp().mul_(-row_grad[chunk, None])
             places = rows[picked] - chunk.start, targets[picked]
@@ -73,7 +78,7 @@ class _ChunkedLogp(torch.autograd.Function):
                 weight_grad.addmm_(logit_grad.T, hidden[chunk])
             else:  # the product is bfloat16, but the sum over chunks must not be
                 weight_grad += logit_grad.T @ hidden[chunk]
-        return hidden_grad, weight_grad, None, None
+        return hidden_grad, weight_grad, None, None, None
 
 
 def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -83,6 +88,6 @@ def _chunks(hidden: Tensor, weight: Tensor, rows: Tensor) -> Iterator[tuple[slic
         yield slice(start, start + size), (rows // size == start // size).nonzero()[:, 0]
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor) -> Tensor:
-    logits = (hidden @ weight.T).float()
+def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    logits = (hidden @ weight.T).float().div_(temperature)
     return torch.log_softmax(logits, dim=-1, out=logits)

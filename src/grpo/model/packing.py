@@ -42,13 +42,14 @@ def build_tree(sequences: Sequence[Tokens]) -> PrefixTree:
 def split_by_nodes(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
     """Indices of `sequences`, in parts whose trees have at most `budget` nodes.
 
-    A sequence is never cut, so one that is longer than the budget is a part of its own.
+    A sequence is never cut, and a part may always grow to 1.5 times its first one. Otherwise a
+    prompt that fills the budget would be computed again for every answer, to save little memory.
     """
     parts: list[list[int]] = []
     size = 0
     for index, shared in _sorted_with_overlap(sequences):
         size += len(sequences[index]) - shared
-        if not parts or size > budget:
+        if not parts or size > max(budget, 1.5 * len(sequences[parts[-1][0]])):
             parts.append([])
             size = len(sequences[index])
         parts[-1].append(index)

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from grpo.errors import UserError, describe
 from grpo.model.engine import sample_shared
-from grpo.model.hardware import pass_bytes
 from grpo.model.logprobs import tree_logp
+from grpo.model.memory import activation_bytes, cache_bytes, is_out_of_memory, pass_bytes
 from grpo.model.packing import split_by_nodes
 from grpo.model.plain import padded_logp, sample_padded, split_by_area
 from grpo.model.policy import Policy
@@ -18,8 +18,6 @@ from grpo.records import Request, Rollout, Sampling, Tokens
 
 # Each is tested against the plain path. A probe alone could miss what only long inputs show.
 FAST_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-# Other kinds change with the longest sequence in the batch.
-FIXED_ROPE = ("default", "linear", "llama3", "yarn")
 PROBE_TOLERANCE = 5e-3  # in log-probability; float32 rounding is about 1e-4
 MAX_DECODE_ROWS = 256
 
@@ -40,8 +38,8 @@ class ComputePath:
         """Sample in waves of whole groups whose keys and values fit in memory."""
         rows, longest = sampling.group_size, max(len(r.prompt_ids) for r in requests)
         copies = 1 if self.sample_wave is sample_shared else rows
-        group_bytes = (copies * longest + rows * sampling.max_new_tokens) * _cache_bytes(policy)
-        fit = pass_bytes(policy.device) // group_bytes
+        group_tokens = copies * longest + rows * sampling.max_new_tokens
+        fit = pass_bytes(policy.device) // (group_tokens * cache_bytes(policy.text_config))
         size = max(1, min(fit, self.wave_prompts, MAX_DECODE_ROWS // rows))
         waves = (requests[start : start + size] for start in range(0, len(requests), size))
         return [group for wave in waves for group in self.sample_wave(policy, wave, sampling)]
@@ -52,13 +50,13 @@ class ComputePath:
 
 
 def fast_path(policy: Policy) -> ComputePath:
-    budget = pass_bytes(policy.device) // _activation_bytes(policy)
+    budget = pass_bytes(policy.device) // activation_bytes(policy.text_config)
     return ComputePath(sample_shared, tree_logp, split_by_nodes, budget, MAX_DECODE_ROWS)
 
 
 def plain_path(policy: Policy) -> ComputePath:
     logit_bytes = 4 * 4 * policy.text_config.vocab_size  # with their softmax, and two gradients
-    budget = pass_bytes(policy.device) // (_activation_bytes(policy) + logit_bytes)
+    budget = pass_bytes(policy.device) // (activation_bytes(policy.text_config) + logit_bytes)
     return ComputePath(sample_padded, padded_logp, split_by_area, budget, MAX_DECODE_ROWS)
 
 
@@ -88,9 +86,6 @@ def _fast_path_obstacle(policy: Policy, longest: int) -> str | None:
     window = getattr(config, "sliding_window", None)
     if window and window < longest:
         return f"its sliding window of {window} tokens is shorter than the sequences"
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    if rope not in FIXED_ROPE:
-        return f"its {rope} position encoding depends on the batch"
     return None
 
 
@@ -105,30 +100,10 @@ def _probe(policy: Policy, path: ComputePath) -> str | None:
         rollouts = [rollout for group in groups for rollout in group]
         scorers = {padded_logp, path.logp}
         gap = torch.cat([sampler_gap(logp(policy, rollouts), rollouts) for logp in scorers]).max()
-    except (UserError, torch.OutOfMemoryError):
-        raise
     except Exception as error:  # a release of transformers may have changed what we rely on
+        if isinstance(error, UserError) or is_out_of_memory(error):
+            raise
         return f"a trial run raised {describe(error)}"
     if gap <= PROBE_TOLERANCE:
         return None
     return f"sampling and scoring differ by {gap:.2g} in log-probability on a trial run"
-
-
-def _activation_bytes(policy: Policy) -> int:
-    """About what the backward pass keeps for one token, at 4 bytes a value."""
-    layers, hidden = _depth_and_width(policy)
-    inner = getattr(policy.text_config, "intermediate_size", None)
-    return 4 * layers * (10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden))
-
-
-def _cache_bytes(policy: Policy) -> int:
-    """About what one token's keys and values take."""
-    layers, hidden = _depth_and_width(policy)
-    config = policy.text_config
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head_size = getattr(config, "head_dim", None) or hidden // heads
-    return int(4 * layers * 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads))
-
-
-def _depth_and_width(policy: Policy) -> tuple[int, int]:
-    return policy.text_config.num_hidden_layers, policy.text_config.hidden_size

@@ -3,6 +3,7 @@
 It is the oracle of the fast path, and serves the models that the fast path cannot.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,11 +21,17 @@ def padded_logp(policy: Policy, rollouts: Sequence[Rollout]) -> Tensor:
     """[B, T] log-probabilities of the answers' tokens, padded with 0."""
     # On the right, padding is invisible to any causal model and moves no position.
     ids, mask = _pad(policy, [rollout.input_ids for rollout in rollouts], "right")
+    options: dict[str, Any] = {"use_cache": False}
+    if "logits_to_keep" in inspect.signature(policy.model.forward).parameters:
+        options["logits_to_keep"] = ids.shape[1] + 1 - min(len(r.prompt_ids) for r in rollouts)
     with policy.autocast():
-        logits = policy.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        logits = policy.model(input_ids=ids, attention_mask=mask, **options).logits
+    dropped = ids.shape[1] - logits.shape[1]
     logps = []
     for row_logits, rollout in zip(logits, rollouts, strict=True):
-        answer_logits = row_logits[len(rollout.prompt_ids) - 1 : len(rollout.input_ids)]
+        answer_logits = row_logits[len(rollout.prompt_ids) - 1 - dropped :][
+            : len(rollout.answer_ids)
+        ]
         logp = (answer_logits.float() / policy.temperature).log_softmax(dim=-1)
         logps.append(logp.gather(1, policy.tensor(rollout.answer_ids)[:, None])[:, 0])
     return pad_sequence(logps, batch_first=True)

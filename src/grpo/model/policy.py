@@ -40,7 +40,20 @@ class Policy:
     def context(self) -> int | None:
         """The most tokens that a sequence may have, if the model says."""
         limit = getattr(self.text_config, "max_position_embeddings", None)
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            # Past this, one long sequence changes the encoding of every other in its batch.
+            limit = rope["original_max_position_embeddings"]
         return limit if limit and limit > 0 else None
+
+    def output_weight(self) -> torch.Tensor:
+        """[V, H], at the policy's precision."""
+        weight: torch.Tensor = self.model.get_output_embeddings().weight
+        if self.dtype == torch.float32:
+            return weight
+        # Softmax ignores an offset that all logits share, but it would use up their few digits:
+        # GPT-2's lie near -100, where bfloat16 counts in halves.
+        return (weight - weight.detach().mean(dim=0)).to(self.dtype)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)

@@ -30,16 +30,18 @@ class Scores:
 
 
 class Rewards:
-    def __init__(self, functions: Mapping[str, RewardFunction], rows: Sequence[Row]) -> None:
-        """`rows` are all that will ever be scored. A missing column is refused now."""
-        self._functions = functions
-        self._columns = list(dict.fromkeys(column for row in rows for column in row.columns))
+    def __init__(self, functions: Mapping[str, RewardFunction], *datasets: Sequence[Row]) -> None:
+        """`datasets` hold all the rows that will be scored. A missing column is refused now."""
+        rows = [row for dataset in datasets for row in dataset]
+        self._functions, self._columns = functions, _columns_of(rows)
         self._loop: asyncio.AbstractEventLoop | None = None  # kept: async clients bind to one
         if clash := set(self._columns) & set(_SUPPLIED) - {"completion_ids"}:
             raise UserError(
                 f"Rename the data column {min(clash)!r}: rewards get an argument of that name."
             )
-        self._keywords = {name: self._keywords_of(name) for name in functions}
+        for dataset in datasets:
+            for name, function in functions.items():
+                _require_arguments(name, function, dataset)
         if any(function in BUILT_IN.values() for function in functions.values()):
             require_numbers(rows)
 
@@ -65,28 +67,14 @@ class Rewards:
             "log_metric": lambda name, value: scores.metrics[name].append(float(value)),
             "log_extra": lambda column, values: scores.extras[column].extend(values),
         }
-        for name, keywords in self._keywords.items():
+        for name, function in self._functions.items():
+            keywords = _accepted(function, self._columns)
             # Copies, so that a function which edits its arguments cannot edit the data.
             arguments = {k: hooks[k] if k in hooks else copy.deepcopy(lists[k]) for k in keywords}
             values = _one_for_each(name, self._call(name, arguments), len(rows))
             for rewards, value, row in zip(scores.rewards, values, rows, strict=True):
                 rewards[name] = _as_reward(name, value, row)
         return scores
-
-    def _keywords_of(self, name: str) -> list[str]:
-        offered = list(dict.fromkeys([*_SUPPLIED, *self._columns]))
-        signature = inspect.signature(self._functions[name])
-        parameters = signature.parameters
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            offered = [keyword for keyword in offered if keyword in parameters]
-        try:
-            signature.bind(**dict.fromkeys(offered))
-        except TypeError as error:
-            raise UserError(
-                f"The reward {name} cannot be called: {error}. It can take prompts, completions "
-                f"and the data's other columns, {self._columns}. Rename the column or the argument."
-            ) from None
-        return offered
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         try:
@@ -98,9 +86,31 @@ class Rewards:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"The reward {name} raised {describe(error)} ({frame.filename}, line "
-                f"{frame.lineno}). Have it return None for an answer that it cannot score."
+                f"{frame.lineno}). Have it return a low score for an answer that it cannot read."
             ) from None
         return result
+
+
+def _columns_of(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row.columns))
+
+
+def _accepted(function: RewardFunction, columns: Sequence[str]) -> list[str]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return [keyword for keyword in (*_SUPPLIED, *columns) if takes_all or keyword in parameters]
+
+
+def _require_arguments(name: str, function: RewardFunction, rows: Sequence[Row]) -> None:
+    columns = _columns_of(rows)
+    try:
+        inspect.signature(function).bind(**dict.fromkeys(_accepted(function, columns)))
+    except TypeError as error:
+        raise UserError(
+            f"The reward {name} cannot be called: {error}. It can take prompts, completions and "
+            f"the data's other columns: {columns} at {rows[0].source}. "
+            "Rename the column or the argument."
+        ) from None
 
 
 def _one_for_each(name: str, result: Any, count: int) -> Sequence[Any]:

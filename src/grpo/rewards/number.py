@@ -10,19 +10,38 @@ from grpo.records import Messages, Row
 
 MAX_DIGITS = 1000
 
+# Other spellings, and what they become.
+_SPELLINGS = [
+    (re.compile(pattern), plain)
+    for pattern, plain in [
+        (r"\u2212", "-"),
+        (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
+        (r"\\(?=[$%])|\^\{?\\circ\}?", ""),
+        (r"(?:(?<=\b[ckm]m)|(?<=\b(?:in|ft))|(?<=\bm))\}?\^\{?[23]\}?", ""),  # square metres
+        (r"\\times|\\cdot|\\div|[\u00d7\u00f7]|(?<=\d )x(?= \d)", "*"),
+        (r"(?<=\d)(?=\\[dt]?frac)", " "),
+        (r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
+    ]
+]
+_FIRST_STEP = re.compile(r"^[#* ]*1[.)] +\S", re.MULTILINE)
+_STEP_NUMBER = re.compile(r"^[#* ]*\d+[.)] ", re.MULTILINE)
+
 _UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
     r"(?P<minus>(?<![\w)%])-[$€£]?)?"  # the hyphen of "3-5" is no sign
+    r"(?:(?P<whole>\d{1,9}) +(?=\d+/\d))?"
     rf"(?P<top>{_UNSIGNED})(?:[eE](?P<exponent>[-+]?\d{{1,3}})(?!\d))?(?:/(?P<bottom>{_UNSIGNED}))?"
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
-_SUM = r"((?:[-+*/=$€£()\d \u00d7\u00f7]|[.,](?=\d)|(?<=\d)e(?=-?\d))+)"  # "8", or "5 + 3 = 8"
-_NO_LIST_ITEM = r"(?!\d+[.)] +\S)"  # "1. Add them" opens a step, and is no result
+# Beside these, digits are only a part of something else: 2^10, 2\sqrt{3}, 3\pi, 3:45.
+_SYMBOL_BEFORE = re.compile(r"(?:\^[{(]?|sqrt[{(]?|√|\}\{|\d:|[a-zπ}]/)$")
+_SYMBOL_AFTER = re.compile(r"\^| ?(?:\\sqrt|\\pi|[√π])|:\d|\}\{")
+
+_SUM = r"[-+*/=$€£() ]*+\.?\d(?:[-+*/=$€£()\d ]|[.,](?=\d)|(?<=\d)e(?=-?\d))*"  # "5 + 3 = 8"
 # Where a text declares its result, from the most explicit form to the least.
 _DECLARATIONS = [
-    re.compile(r"\\boxed\{([^{}]*(?:\{[^{}]*\}[^{}]*)*)\}"),
-    re.compile(rf"####[ *]*+{_NO_LIST_ITEM}{_SUM}"),
-    re.compile(rf"\banswer(?: is|\**:)[ :*]*(?:\n+{_NO_LIST_ITEM})?{_SUM}", re.IGNORECASE),
+    re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"),
+    re.compile(rf"####({_SUM})"),
+    re.compile(rf"\banswer(?: is|\**:)[\s:*]*+({_SUM})", re.IGNORECASE),
 ]
 
 
@@ -45,38 +64,45 @@ def number_then_stop(
 
 
 def require_numbers(rows: Sequence[Row]) -> None:
-    """A row with no number to match would score 0 for ever, and look like a hard problem."""
+    """A row with no clear number would reward the wrong answers, or look like a hard problem."""
     for row in rows:
         gold = row.columns.get("answer")
-        if not isinstance(gold, str | int | float) or final_number(str(gold)) is None:
+        text = _respell(str(gold)).rpartition("####")[2]
+        # A worked solution holds many numbers, but a bare "1,5" or "(2, 3)" is not one number.
+        several = len(_NUMBER.findall(text)) > 1 and not re.search(r"[^\W\d]{3}|=", text)
+        if several or not isinstance(gold, str | int | float) or final_number(str(gold)) is None:
             raise UserError(
-                f"{row.source}: 'answer' is {gold!r:.80}, but the reward needs a number there. "
-                "Mend the row, or use another --reward."
-            )
-        if re.fullmatch(r"\s*-?[\d.]*\d(,\d+| \d{3})+\s*", str(gold)) and not _NUMBER.fullmatch(
-            str(gold).strip()
-        ):
-            raise UserError(
-                f"{row.source}: 'answer' is {gold!r}, which could be one number or several. "
-                "Write it like 1234.5 or 1,234.5."
+                f"{row.source}: 'answer' is {gold!r:.80}, but the reward needs one plain number "
+                "there, such as 1,234.5 or -3/4. Mend the row, or use another --reward."
             )
 
 
 def final_number(text: str) -> Fraction | None:
     """The number that a text declares as its result, or else its last number."""
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
-    text = _LATEX_FRACTION.sub(r"\1/\2", text)
+    text = _respell(text)
     for declaration in _DECLARATIONS:
-        for declared in reversed(declaration.findall(text)):
-            if match := _NUMBER.search(declared.rpartition("=")[2]):
+        for declared in reversed(list(declaration.finditer(text))):
+            start, end = declared.span(1)
+            if match := _NUMBER.search(text, max(start, text.rfind("=", start, end)), end):
                 return _value(match)
     matches = list(_NUMBER.finditer(text))
     return _value(matches[-1]) if matches else None
 
 
+def _respell(text: str) -> str:
+    for spelling, plain in _SPELLINGS:
+        text = spelling.sub(plain, text)
+    return _STEP_NUMBER.sub("", text) if _FIRST_STEP.search(text) else text
+
+
 def _value(match: re.Match[str]) -> Fraction | None:
-    if len(match[0]) > MAX_DIGITS:
+    text, (start, end) = match.string, match.span()
+    symbolic = _SYMBOL_BEFORE.search(text[:start][-8:]) or _SYMBOL_AFTER.match(text, end)
+    if symbolic or end - start > MAX_DIGITS:
         return None
     top = Fraction(Decimal(f"{match['top']}e{match['exponent'] or 0}".replace(",", "")))
     bottom = Fraction(Decimal((match["bottom"] or "1").replace(",", "")))
-    return (-top if match["minus"] else top) / bottom if bottom else None
+    if not bottom:
+        return None
+    size = int(match["whole"] or 0) + top / bottom
+    return -size if match["minus"] else size

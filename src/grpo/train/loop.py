@@ -35,7 +35,7 @@ def train(config: Config, display: Display) -> None:
                 display.step(metrics, config.steps)
                 for warning in warnings_after(history, config.steps):
                     display.warn(warning)
-    finally:  # whatever stops the run, its finished steps are kept
+    finally:  # an error or an interrupt keeps the finished steps
         if history:
             model, tokenizer = run.learner.policy.model, run.collector.codec.tokenizer
             folder = log.write_model(partial(save_model, model, tokenizer))

@@ -30,7 +30,7 @@ class Run:
 
 def prepare(config: Config, display: Display) -> Run:
     train_rows, held_out_rows = _rows(config, display)
-    rewards = Rewards(load_rewards(config.reward), train_rows + held_out_rows)
+    rewards = Rewards(load_rewards(config.reward), train_rows, held_out_rows)
     device = choose_device(config.device)
     dtype = choose_dtype(config.precision, device)
     precision = str(dtype).removeprefix("torch.")
