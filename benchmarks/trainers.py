@@ -21,7 +21,7 @@ def run_grpo(workload: Workload, folder: Path) -> list[Step]:
 
     rows, held_out = folder / "rows.jsonl", folder / "unused.jsonl"
     rows.write_text("\n".join(map(json.dumps, workload.rows())))
-    held_out.write_text('{"prompt": "never sampled"}')
+    held_out.write_text('{"prompt": "never sampled", "answer": "0"}')
     size = workload.prompts_per_step
     config = Config(
         model=MODEL,

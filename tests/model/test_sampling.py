@@ -39,8 +39,9 @@ def test_sampler_and_scorer_agree(family, temperature):
 
 @pytest.mark.parametrize("family", FAST)
 @pytest.mark.parametrize("sampling", [SAMPLING, Sampling(1, 9, greedy=True), Sampling(2, 1)])
-def test_fast_and_plain_draw_the_same_answers(family, sampling):
-    policy = tiny_policy(family)
+@pytest.mark.parametrize("temperature", [0.2, 1.0])  # answers part late, or at once
+def test_fast_and_plain_draw_the_same_answers(family, sampling, temperature):
+    policy = tiny_policy(family, temperature)
     fast, plain = (sample(policy, REQUESTS, sampling) for sample in (sample_shared, sample_padded))
     assert answers(fast) == answers(plain)
 
@@ -71,7 +72,7 @@ def test_sampling_is_the_same_if_torch_drops_its_private_operators(monkeypatch):
     assert answers(sample_shared(policy, REQUESTS, SAMPLING)) == expected
 
 
-def test_answers_end_at_the_first_end_token_and_then_leave_the_batch():
+def test_answers_end_at_the_first_end_token_and_each_opening_is_computed_once():
     policy, read = replace(tiny_policy(), end_ids=(EOS, 9)), []
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: read.append(inputs[0].numel())
@@ -83,7 +84,12 @@ def test_answers_end_at_the_first_end_token_and_then_leave_the_batch():
         assert not {EOS, 9} & set(body)
         assert len(body) == 13 if rollout.truncated else last in (EOS, 9)
     assert read[0] == len(PROMPTS[1]) + 1  # the prompts' distinct prefixes
-    assert sum(read[1:]) == sum(len(rollout.answer_ids) - 1 for rollout in rollouts)
+    openings = [
+        (row // 5, rollout.answer_ids[:length])
+        for row, rollout in enumerate(rollouts)
+        for length in range(1, len(rollout.answer_ids))
+    ]
+    assert sum(read[1:]) == len(set(openings)) < len(openings)
 
 
 def test_answers_depend_on_the_seed_and_not_on_the_wave():
