@@ -43,6 +43,16 @@ def test_a_model_that_ignores_its_padding_mask_samples_one_prompt_at_a_time():
     assert choose_path(policy, longest=20)[0].wave_prompts == 1
 
 
+def test_a_model_with_a_faulty_cache_samples_without_one():
+    policy = tiny_policy("granite")
+
+    def distort(_, __, kwargs, output):
+        output.logits *= 2 if kwargs["use_cache"] else 1
+
+    policy.model.register_forward_hook(distort, with_kwargs=True)
+    assert choose_path(policy, longest=20)[0].sample_wave.keywords == {"use_cache": False}
+
+
 def test_a_model_that_is_not_causal_is_refused():
     with pytest.raises(UserError, match="cannot be trained"):
         choose_path(tiny_policy(is_causal=False), longest=20)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,8 +67,9 @@ def choose_path(policy: Policy, longest: int) -> tuple[ComputePath, str | None]:
     obstacle = _fast_path_obstacle(policy, longest) or _probe(policy, fast)
     if obstacle is None:
         return fast, None
-    # Some models are disturbed by left padding, and one prompt at a time needs none.
-    for path in (plain, replace(plain, wave_prompts=1)):
+    unpadded = replace(plain, wave_prompts=1)  # some models are disturbed by left padding
+    uncached = replace(unpadded, sample_wave=partial(sample_padded, use_cache=False))
+    for path in (plain, unpadded, uncached):
         if (fault := _probe(policy, path)) is None:
             return path, obstacle
     raise UserError(f"This model cannot be trained, since {fault}. Use another --model.")

@@ -49,7 +49,7 @@ def split_by_area(sequences: Sequence[Tokens], budget: int) -> list[list[int]]:
 
 @torch.no_grad()
 def sample_padded(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling
+    policy: Policy, requests: Sequence[Request], sampling: Sampling, use_cache: bool = True
 ) -> list[list[Rollout]]:
     """`generate` knows every model's cache. The drawing is ours."""
     prompts = [request.prompt_ids for request in requests for _ in range(sampling.group_size)]
@@ -63,6 +63,7 @@ def sample_padded(
             attention_mask=mask,
             logits_processor=LogitsProcessorList([_ForceDraws(draws, ids.shape[1])]),
             do_sample=False,
+            use_cache=use_cache,
             max_new_tokens=sampling.max_new_tokens,
             eos_token_id=list(policy.end_ids) or None,
             pad_token_id=0,
