@@ -15,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from grpo.model.allocator import tune_allocator
+from grpo.system.allocator import tune_allocator
 from models import RANDOM_MODELS, random_model
 from workloads import WORKLOADS, Workload
 
@@ -48,7 +48,7 @@ def resolve_precision(options: argparse.Namespace) -> str:
     if options.precision != "auto":
         return options.precision
     code = (
-        "from grpo.model.hardware import *;"
+        "from grpo.system.hardware import *;"
         f"print(choose_dtype('auto', choose_device({options.device!r})))"
     )
     answer = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
@@ -70,14 +70,14 @@ def run_grpo(case: Case, workload: Workload) -> list[Step]:
     import torch
 
     from arithmetic import useful_flop
-    from grpo.display import Display
     from grpo.job import make_job
     from grpo.model.estimate import estimate_bytes
     from grpo.model.paths import plain_path
+    from grpo.system.display import Display
+    from grpo.system.processes import World
     from grpo.task import training_task
     from grpo.trainer.setup import prepare
     from grpo.trainer.steps import take_step
-    from grpo.world import World
 
     model, tokenizer = case.model, None
     if case.model in RANDOM_MODELS:

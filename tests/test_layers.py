@@ -8,10 +8,9 @@ import grpo
 
 # A part may import those before it.
 ORDER = [
-    *("core", "errors", "userfiles", "terminal", "signals", "world", "check", "records"),
-    "config",
-    *("data", "sums", "chat", "rewards", "job", "task", "rollout", "comparison", "results"),
-    *("report", "trackers", "runs", "display", "model", "trainer", "commands", "api"),
+    *("core", "errors", "records", "config", "system", "check"),
+    *("data", "chat", "rewards", "job", "task", "rollout", "comparison", "results"),
+    *("report", "trackers", "runs", "model", "trainer", "commands", "api"),
     *("__init__", "cli", "__main__"),
 ]
 

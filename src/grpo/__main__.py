@@ -6,8 +6,8 @@ import sys
 from grpo.api import require_train_extra
 from grpo.check import command
 from grpo.errors import UserError
-from grpo.model.allocator import tune_allocator
-from grpo.signals import handled
+from grpo.system.allocator import tune_allocator
+from grpo.system.signals import handled
 
 
 def main() -> None:

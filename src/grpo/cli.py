@@ -12,9 +12,9 @@ import click
 from grpo import api
 from grpo.check import command
 from grpo.config import BUILT_IN_TASK, Config, flag
-from grpo.display import Display
 from grpo.errors import UserError, describe
 from grpo.report.page import write_report
+from grpo.system.display import Display
 
 TRAINING_KEYS = [key for key in Config.model_fields if key != "objective"]
 EVALUATION_KEYS = [

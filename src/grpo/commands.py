@@ -6,23 +6,23 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from grpo.display import Display
 from grpo.errors import UserError
 from grpo.job import Job, make_job
 from grpo.results import DoctorResult, EvalResult, TrainResult
 from grpo.runs.changes import check_resume
 from grpo.runs.folder import claim
 from grpo.runs.progress import read_progress
+from grpo.system.display import Display
+from grpo.system.processes import World, is_launched, joined
 from grpo.task import evaluation_task, training_task
 from grpo.trackers import require_installed
-from grpo.world import World, is_launched, joined
 
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
     job, display = _training_job(settings), Display()
     with (
         joined(job.config.device) as world,
-        world.led(lambda: claim(job.portable_config())) as folder,
+        world.enter_on_leader(lambda: claim(job.portable_config())) as folder,
     ):
         task = world.everywhere(lambda: training_task(job))
         progress = world.on_leader(lambda: read_progress(folder))

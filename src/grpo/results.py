@@ -6,7 +6,7 @@ from pathlib import Path
 
 from grpo.comparison import Comparison
 from grpo.records import Group
-from grpo.terminal import printable
+from grpo.system.terminal import printable
 
 EXAMPLES = 4
 EXCERPT_LENGTH = 160

@@ -21,7 +21,7 @@ from grpo.records import (
     TrainerState,
 )
 from grpo.rewards.calling import Rewards
-from grpo.world import World
+from grpo.system.processes import World
 
 Rollouts = Sequence[Sequence[Rollout]]  # by group
 Scored = tuple[list[list[Answer]], dict[str, list[float]]]  # by group, and the logged metrics

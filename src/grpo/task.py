@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from grpo.data import hold_out, prompt_key, read_rows
+from grpo.data.sums import sum_rows
 from grpo.job import Job
 from grpo.records import Row
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import fingerprint, load_rewards
-from grpo.sums import sum_rows
 
 
 @dataclass(frozen=True)

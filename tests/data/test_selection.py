@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo.data import hold_out, prompt_key, row_order
+from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.records import Row
-from grpo.sums import sum_rows
 
 
 def test_the_held_out_prompts_stay_the_same_from_release_to_release():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commands import USUAL, invoke
-from grpo.world import World
+from grpo.system.processes import World
 
 sizes = st.integers(1, 9)
 
@@ -19,7 +19,7 @@ def test_shares_cover_everything_once_in_order_and_evenly(count, size):
 
 @given(st.lists(st.integers(1, 1000), max_size=30), sizes)
 def test_a_deal_covers_everything_once_and_loads_differ_by_at_most_one_thing(costs, size):
-    hands = [World(rank, size).deal(costs) for rank in range(size)]
+    hands = [World(rank, size).balanced_share(costs) for rank in range(size)]
     assert sorted(index for hand in hands for index in hand) == list(range(len(costs)))
     loads = [sum(costs[index] for index in hand) for hand in hands]
     assert max(loads) - min(loads) <= max(costs, default=0)

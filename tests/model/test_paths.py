@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from grpo.errors import UserError
-from grpo.model import hardware
 from grpo.model.logprobs import tree_logp
 from grpo.model.paths import FAST_FAMILIES, choose_path
 from grpo.model.plain import padded_logp
+from grpo.system import hardware
 from tiny import FAMILIES, FAST, tiny_policy
 
 

@@ -9,9 +9,9 @@ from grpo.core.presets import PRESETS
 from grpo.model.paths import choose_path, plain_path
 from grpo.model.plain import padded_logp, padded_logp_and_entropy
 from grpo.records import Request, Sampling
+from grpo.system.processes import World
 from grpo.trainer.placement import Replicas
 from grpo.trainer.update import Learner, UpdateStats
-from grpo.world import World
 from tiny import FAMILIES, group, ragged_rollouts, tiny_policy
 
 ROLLOUTS = ragged_rollouts()

@@ -11,8 +11,8 @@ from typing import Any
 from grpo.check.audit import LossFault, check_loss
 from grpo.check.subject import LIBRARIES, SIGNATURE, require_library
 from grpo.errors import UserError
-from grpo.terminal import printable
-from grpo.userfiles import import_file
+from grpo.system.terminal import printable
+from grpo.system.userfiles import import_file
 
 
 def main(argv: Sequence[str]) -> int:

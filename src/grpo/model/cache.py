@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo.model.allocator import make_room
 from grpo.model.attention import TreeAttention
 from grpo.model.layers import Setting
 from grpo.model.packing import Indices, PrefixTree
 from grpo.model.policy import Policy
+from grpo.system.allocator import trim_heap_before
 
 
 class GroupCache(ABC):
@@ -119,7 +119,7 @@ class BranchCache(GroupCache):
         self._places, self._sitters = self._policy.tensor(places), self._policy.tensor(sitters)
 
     def _allocate(self, shape: tuple[int, ...]) -> Tensor:
-        make_room(4 * prod(shape))
+        trim_heap_before(4 * prod(shape))
         return torch.empty(shape, dtype=torch.float32, device=self._policy.device)
 
     def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

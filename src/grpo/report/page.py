@@ -16,7 +16,7 @@ from grpo.report.contrast import cautions, differing_settings
 from grpo.report.examples import OUTCOMES, read_pairs, read_steps
 from grpo.report.formats import shorten
 from grpo.report.runs import MAX_NAMED_CURVES, Run, read_run
-from grpo.terminal import printable
+from grpo.system.terminal import printable
 
 MAX_RUNS = 24  # the styles have 8 colours and 3 kinds of line
 

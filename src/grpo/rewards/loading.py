@@ -17,7 +17,7 @@ from grpo.records import Row
 from grpo.rewards import text
 from grpo.rewards.number import number, number_then_stop, require_numbers
 from grpo.rewards.symbolic import MathReward
-from grpo.userfiles import import_file
+from grpo.system.userfiles import import_file
 
 RewardFunction = Callable[..., Any]
 

@@ -64,7 +64,9 @@ class Journal:
                 "Start a new run with a lower --lr."
             )
         self._tell(Scribe.settle)
-        with self._world.led(lambda: new_checkpoint(self._folder, self.progress)) as folder:
+        with self._world.enter_on_leader(
+            lambda: new_checkpoint(self._folder, self.progress)
+        ) as folder:
             if folder and self.progress.step:  # before that, the weights are those of --model
                 tensors.save_tensors(self._learner, folder)
 

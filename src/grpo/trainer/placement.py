@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from grpo.model.policy import Policy
-from grpo.world import World
+from grpo.system.processes import World
 
 T = TypeVar("T")
 
@@ -42,8 +42,8 @@ class Replicas:
         """How many more passes this process must run, to keep the others company."""
         return 0
 
-    def add_up(self, gradients: Sequence[Tensor]) -> None:
-        self.world.add_up(gradients)
+    def all_reduce(self, gradients: Sequence[Tensor]) -> None:
+        self.world.all_reduce(gradients)
 
     @contextmanager
     def whole(self) -> Iterator[None]:

@@ -4,13 +4,13 @@ from pathlib import Path
 
 from grpo.comparison import Comparison, NothingToJudge, compare
 from grpo.config import Config
-from grpo.display import Display
 from grpo.records import Group
 from grpo.report.page import write_report
 from grpo.results import TrainResult, train_result
 from grpo.runs.folder import write_config
 from grpo.runs.log import RunLog
 from grpo.runs.progress import Progress
+from grpo.system.display import Display
 from grpo.trackers import Trackers
 from grpo.trainer.health import problems_after
 from grpo.trainer.steps import Step

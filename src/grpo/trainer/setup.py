@@ -10,19 +10,19 @@ from transformers import PreTrainedTokenizerBase
 
 from grpo.chat import Codec, require_room
 from grpo.config import FULL_LR, LORA_LR, Config
-from grpo.display import Display
 from grpo.errors import UserError
 from grpo.job import Job
-from grpo.model.hardware import choose_device, choose_dtype
 from grpo.model.paths import ComputePath, choose_path
 from grpo.model.policy import Policy, load_policy, load_tokenizer
 from grpo.records import Prompt, TrainerState
 from grpo.rollout import Collector
+from grpo.system.display import Display
+from grpo.system.hardware import choose_device, choose_dtype
+from grpo.system.processes import World
+from grpo.system.signals import Interrupts
 from grpo.task import Task
-from grpo.trainer.interrupts import Interrupts
 from grpo.trainer.placement import Replicas, with_views
 from grpo.trainer.update import Learner
-from grpo.world import World
 
 
 @dataclass(frozen=True)

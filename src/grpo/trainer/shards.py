@@ -14,11 +14,11 @@ from torch import Tensor, distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from grpo.model.allocator import make_room
 from grpo.model.layers import blocks
 from grpo.model.policy import Policy
+from grpo.system.allocator import trim_heap_before
+from grpo.system.processes import World
 from grpo.trainer.placement import Replicas, with_views
-from grpo.world import World
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ class Shards(Replicas):
         """Every layer of every pass is gathered from all the processes."""
         return max(self.world.gather(own)) - own
 
-    def add_up(self, gradients: Sequence[Tensor]) -> None:
+    def all_reduce(self, gradients: Sequence[Tensor]) -> None:
         """The backward pass has done it."""
 
     @contextmanager
@@ -65,7 +65,7 @@ class Shards(Replicas):
     @torch.no_grad()
     def _fill(self) -> None:
         self.world.gather(None)  # NCCL would wait in vain for a process that has gone
-        make_room(self._whole_bytes)
+        trim_heap_before(self._whole_bytes)
         with self.world.timed():
             for name, parameter in self._original.model.named_parameters():
                 shard: Any = self.policy.model.get_parameter(name)
@@ -74,7 +74,7 @@ class Shards(Replicas):
     def _empty(self) -> None:
         for parameter in self._original.model.parameters():
             parameter.data = parameter.new_empty(0)
-        make_room(self._whole_bytes)
+        trim_heap_before(self._whole_bytes)
 
     def _sharded_copy(self, frozen: bool) -> Policy:
         original = self._original

@@ -44,7 +44,7 @@ def origin_of(run: Run, task: Task) -> Origin:
                 "command and files and, to resume, the same run directory."
             )
     if policy.is_adapter:  # a script that builds one draws other weights in each process
-        run.world.copy_from_leader([weight.detach() for weight in policy.trainable().values()])
+        run.world.broadcast([weight.detach() for weight in policy.trainable().values()])
         origin.starting_weights = tensors.weights_hash(policy, trained=True)
     return origin
 
@@ -59,7 +59,7 @@ def require_shared(run: Run, folder: Path) -> None:
                 "Put --out on a file system that every machine shares."
             )
 
-    with run.world.led(lambda: TemporaryDirectory(dir=folder)) as probe:
+    with run.world.enter_on_leader(lambda: TemporaryDirectory(dir=folder)) as probe:
         run.world.each(lambda: look(Path(probe).name))
 
 
@@ -67,7 +67,7 @@ def begin(run: Run, learner: Learner, folder: Path, origin: Origin) -> Journal:
     before = answer_held_out(run, learner.placement)
     run.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
     if learner.reference and run.config.model == PYTHON_OBJECT:
-        with run.world.led(lambda: whole_folder(folder / REFERENCE)) as partial:
+        with run.world.enter_on_leader(lambda: whole_folder(folder / REFERENCE)) as partial:
             tensors.save_reference(learner, partial)
     progress = Progress(origin=origin, before=list(map(_stored, before)))
     journal = Journal(run, learner, folder, progress, before)

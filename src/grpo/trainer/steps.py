@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass
 
 from grpo.data import row_order
-from grpo.model.allocator import stop_creep
 from grpo.records import Batch, Group, Metrics, Sampling
+from grpo.system.allocator import trim_heap_if_due
 from grpo.trainer.metrics import sample_metrics, update_metrics
 from grpo.trainer.placement import Replicas
 from grpo.trainer.setup import Run
@@ -21,7 +21,7 @@ class Step:
 
 def take_step(run: Run, learner: Learner, step: int, cursor: int) -> Step:
     config, start, waited = run.config, time.perf_counter(), run.world.seconds
-    stop_creep(step)
+    trim_heap_if_due(step)
     with learner.placement.whole():
         batch, kept = sample_groups(run, step, cursor, learner.objective.resample_rounds)
     run.interrupts.check()

@@ -160,7 +160,7 @@ class Learner:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        self.placement.add_up(gradients)
+        self.placement.all_reduce(gradients)
         return torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM).item()
 
     def _cut(
@@ -172,7 +172,7 @@ class Learner:
             len(rollouts[group[0]].prompt_ids) + sum(len(rollouts[i].answer_ids) for i in group)
             for group in groups
         ]
-        own = [row for place in self.world.deal(costs) for row in groups[place]]
+        own = [row for place in self.world.balanced_share(costs) for row in groups[place]]
         parts = [[own[i] for i in part] for part in self.path.passes([rollouts[i] for i in own])]
         return parts, self.placement.idle_passes(len(parts))
 

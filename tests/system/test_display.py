@@ -1,4 +1,4 @@
-from grpo.display import Display
+from grpo.system.display import Display
 
 
 def test_text_is_never_markup_or_a_terminal_command(capsys):

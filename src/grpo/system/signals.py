@@ -1,15 +1,20 @@
-"""Ctrl-C and SIGTERM stop a run at once, unless that would leave a step half recorded."""
+"""Ctrl-C and SIGTERM, which stop a run at once unless that would leave a step half recorded."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
-from grpo.signals import handled
-from grpo.world import World
+from grpo.system.processes import World
+
+_replaced: list[tuple[signal.Signals, Any]] = []  # with the handlers that they had
 
 
 class Interrupts:
+    """Turns both signals into KeyboardInterrupt, and puts it off from `hold` until `release`."""
+
     def __init__(self, world: World) -> None:
         self._world = world
         self.holding = False  # while it is, the weights, the logs and the progress may disagree
@@ -46,3 +51,35 @@ class Interrupts:
         insisted = again and number == signal.SIGINT and self._world.size == 1
         if insisted or (not again and self._world.may_raise and not self.holding):
             raise KeyboardInterrupt
+
+
+@contextmanager
+def handled(number: signal.Signals, handler: Callable[..., None]) -> Iterator[None]:
+    """Install a handler in this process, and not in the children that it forks.
+
+    A reward may fork workers and end them with SIGTERM. With our handlers they would live on.
+    """
+    _replaced.append((number, signal.signal(number, handler)))
+    try:
+        yield
+    finally:
+        signal.signal(*_replaced.pop())
+
+
+def _block() -> None:
+    """During a fork: a signal that reached the child before its old handlers would be lost."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [number for number, _ in _replaced])
+
+
+def _unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number for number, _ in _replaced])
+
+
+def _restore() -> None:
+    for number, handler in reversed(_replaced):
+        signal.signal(number, handler)
+    _unblock()
+
+
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_restore)

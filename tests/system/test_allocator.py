@@ -6,7 +6,7 @@ import sys
 import pytest
 
 CODE = """
-from grpo.model.allocator import tune_allocator
+from grpo.system.allocator import tune_allocator
 tune_allocator()
 pages = lambda: int(open("/proc/self/statm").read().split()[1])
 before = pages()
@@ -25,7 +25,7 @@ def test_freed_memory_is_kept_unless_the_user_has_set_up_malloc(chosen, kept):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_kept_memory_goes_back_in_every_fourth_step():
-    code = CODE.replace("import tune", "import stop_creep, tune")
-    code += "for step in range(1, 5): stop_creep(step); print(pages() > 3 * before)"
+    code = CODE.replace("import tune", "import trim_heap_if_due, tune")
+    code += "for step in range(1, 5): trim_heap_if_due(step); print(pages() > 3 * before)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.split() == ["True"] * 4 + ["False"]

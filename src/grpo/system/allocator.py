@@ -20,19 +20,19 @@ def tune_allocator() -> None:
         libc.mallopt(_TRIM_THRESHOLD, -1)
 
 
-def make_room(size: int) -> None:
-    """Before a block so large that it would come on top of the freed memory that is kept."""
+def trim_heap_before(size: int) -> None:
+    """Call it before allocating `size` bytes. A large block cannot reuse the heap's free gaps."""
     if size > 8 * KEPT_BYTES:
-        _give_back()
+        _trim_heap()
 
 
-def stop_creep(step: int) -> None:
-    """Aligned blocks often miss the gaps that others left, so each step touches new pages."""
+def trim_heap_if_due(step: int) -> None:
+    """Return free memory every few steps. Fragmentation would make the heap grow without end."""
     if step % STEPS_BETWEEN_TRIMS == 0:
-        _give_back()
+        _trim_heap()
 
 
-def _give_back() -> None:
+def _trim_heap() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
 

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from grpo.records import Metrics
-from grpo.terminal import printable
-from grpo.world import is_follower
+from grpo.system.processes import is_follower
+from grpo.system.terminal import printable
 
 _STEP_FIELDS = [
     ("reward", "reward {:.3f}"),

@@ -1,7 +1,8 @@
 """The processes of a run. This module alone knows about ranks, and one process is a world of 1.
 
 All processes make the same calls in the same order, and between calls they hold the same data.
-Work that is divided, or that may fail on only some of them, goes through `each` or its kin.
+Work that is divided, or that may fail on only some of them, goes through `each` or the methods
+that are built on it.
 """
 
 import atexit
@@ -37,8 +38,8 @@ class World:
         """This process's part of `count` things. It may be empty."""
         return slice(count * self._rank // self.size, count * (self._rank + 1) // self.size)
 
-    def deal(self, costs: Sequence[int]) -> list[int]:
-        """This process's indices, when each thing, dearest first, goes to the least loaded."""
+    def balanced_share(self, costs: Sequence[int]) -> list[int]:
+        """This process's indices into `costs`, chosen so that all get about the same total."""
         loads, own = [0] * self.size, []
         for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
             rank = loads.index(min(loads))
@@ -70,10 +71,11 @@ class World:
         return results
 
     def gather(self, value: T) -> list[T]:
+        """Every process's `value`, in the order of their ranks."""
         return self.each(lambda: value)
 
     def everywhere(self, work: Callable[[], T]) -> T:
-        """Each process keeps its own result. An error reaches all."""
+        """Run `work` on every process. Each keeps its own result, and an error reaches all."""
         own: list[T] = []
         self.each(lambda: own.append(work()))
         return own[0]
@@ -84,17 +86,17 @@ class World:
         return result  # type: ignore[no-any-return]
 
     @contextmanager
-    def led(self, manager: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
-        """Only the first process enters and leaves it. All run the body, with its value."""
+    def enter_on_leader(self, manager: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:
+        """A context that only the first process enters. All run the body, with its value."""
         with ExitStack() as stack:
             yield self.on_leader(lambda: stack.enter_context(manager()))
             self.on_leader(stack.close)
 
     def all_raised(self, error: BaseException) -> bool:
-        """Then they are still in step, and can save together."""
+        """Whether every process raised `error` at the same point, so that they can still save."""
         return self.size == 1 or error is self._shared_error
 
-    def add_up(self, tensors: Sequence["Tensor"]) -> None:
+    def all_reduce(self, tensors: Sequence["Tensor"]) -> None:
         """In place, each becomes its sum over the processes."""
         if self.size > 1:
             from torch import distributed
@@ -104,8 +106,8 @@ class World:
                 for pending in [distributed.all_reduce(t, async_op=True) for t in tensors]:
                     pending.wait()
 
-    def copy_from_leader(self, tensors: Sequence["Tensor"]) -> None:
-        """In place."""
+    def broadcast(self, tensors: Sequence["Tensor"]) -> None:
+        """In place, each tensor takes the value that it has on the first process."""
         if self.size > 1:
             from torch import distributed
 

@@ -1,0 +1,1 @@
+"""The machine and the process: other processes, signals, devices, memory and the terminal."""
