@@ -37,7 +37,7 @@ NUMBERS = {  # the first of each is unlike its default and its neighbours
 
 def objective_of(pair, **settings):
     """Without the settings that these choices do not read."""
-    return Objective._of(settings | {"surrogate": pair[0], "level": pair[1]}, {})
+    return Objective._from_settings(settings | {"surrogate": pair[0], "level": pair[1]}, {})
 
 
 _turns = {name: cycle(CHOICES[name]) for name in AXES}

@@ -1,4 +1,9 @@
-"""Rewards to advantages. A missing reward is NaN: it enters no statistic, and gets 0."""
+"""Rewards to advantages.
+
+In the formulas, R is an answer's total reward and A its advantage; G is the group size and N the
+number of answers in the batch. std takes the setting `std_ddof`, and eps is `std_eps`. A missing
+reward is NaN. An answer with every reward missing gets A = 0, and counts in no statistic, G or N.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,67 +18,77 @@ WHITEN_EPS = 1e-8
 
 
 @dataclass(frozen=True)
-class Scores:
-    """The rewards of a batch, each (num_groups, G)."""
+class BatchRewards:
+    """The rewards of a batch. Each array is (num_groups, G)."""
 
-    xp: Any
+    xp: Any  # numpy, torch or jax.numpy
     parts: list[tuple[float, Array]]  # (weight, rewards), with NaN where one is missing
     total: Array  # their weighted sum, with 0 where all are missing
-    present: Array  # 1 or 0
-    lengths: Array | None
+    present: Array  # 1 where the answer has at least one reward, else 0
+    lengths: Array | None  # tokens in each answer
 
     @property
     def centred(self) -> Array:
+        """R - mean_group."""
         return _centred(self.total, self.present)
 
     @property
-    def tokens(self) -> Array:
-        """The lengths of the scored answers."""
+    def scored_lengths(self) -> Array:
+        """Each answer's length in tokens, or 0 if it has no reward."""
         return as_like("lengths", self.lengths, self.total) * self.present
 
 
-def combine(parts: list[tuple[float, Array]], lengths: Array | None) -> Scores:
+def combine_rewards(parts: list[tuple[float, Array]], lengths: Array | None) -> BatchRewards:
+    """R = sum_j u_j R_j, from the pairs (u_j, R_j). A missing R_j adds 0."""
     xp = namespace(parts[0][1])
     total: Array = sum(weight * xp.where(xp.isnan(part), 0.0, part) for weight, part in parts)
     found: Array = sum(indicator(~xp.isnan(part), total) for _, part in parts)
-    return Scores(xp, parts, total, found.clip(max=1), lengths)
+    return BatchRewards(xp, parts, total, found.clip(max=1), lengths)
 
 
 def soft_length_penalty(lengths: Array, max_length: float, share: float) -> Array:
-    """DAPO's: 0 up to the last `share` of the limit, and then rising to 1 at the limit."""
+    """DAPO's penalty: 0, rising linearly to 1 over the last `share` of `max_length`."""
     ramp = share * max_length
     return ((lengths - (max_length - ramp)) / ramp).clip(min=0, max=1)
 
 
-def tied_groups(scores: Scores) -> Array:
-    """(num_groups,): whether no answer beats another."""
-    return row_sum(abs(scores.centred))[:, 0] == 0
+def tied_groups(r: BatchRewards) -> Array:
+    """(num_groups,) bool: whether all of a group's rewards are equal."""
+    return row_sum(abs(r.centred))[:, 0] == 0
 
 
-def _group_std(r: Scores, s: Settings) -> Array:
-    return _scaled(r.centred, _std(r.total, r.present, s.std_ddof) + s.std_eps)
+def _group_std(r: BatchRewards, s: Settings) -> Array:
+    """GRPO: A = (R - mean_group) / (std_group + eps)."""
+    return _divide(r.centred, _std(r.total, r.present, s.std_ddof) + s.std_eps)
 
 
-def _batch_std(r: Scores, s: Settings) -> Array:
+def _batch_std(r: BatchRewards, s: Settings) -> Array:
+    """Lite PPO, ScaleRL: A = (R - mean_group) / (std_batch + eps), with the std of the raw R."""
     std = _std(r.total.reshape(1, -1), r.present.reshape(1, -1), s.std_ddof)
-    return _scaled(r.centred, std + s.std_eps)
+    return _divide(r.centred, std + s.std_eps)
 
 
-def _unscaled(r: Scores, s: Settings) -> Array:
+def _unscaled(r: BatchRewards, s: Settings) -> Array:
+    """Dr. GRPO: A = R - mean_group."""
     return r.centred
 
 
-def _leave_one_out(r: Scores, s: Settings) -> Array:
+def _leave_one_out(r: BatchRewards, s: Settings) -> Array:
+    """RLOO: A = R - (mean of the group's other rewards) = (R - mean_group) * G / (G - 1)."""
     count = row_sum(r.present)
     return r.centred * count / (count - 1).clip(min=1)
 
 
-def _gpg(r: Scores, s: Settings) -> Array:
+def _gpg(r: BatchRewards, s: Settings) -> Array:
+    """GPG: A = (R - mean_group) * N / max(1, number of non-zero R in the batch)."""
     return r.centred * r.present.sum() / indicator(r.total != 0, r.total).sum().clip(min=1)
 
 
-def _pass_at_k_unscaled(r: Scores, s: Settings) -> Array:
-    """The best answer gets its lead over the second. A shared first place is no lead."""
+def _pass_at_k_unscaled(r: BatchRewards, s: Settings) -> Array:
+    """Pass@k: A = R_best - R_second for a group's best answer, and 0 for the others.
+
+    If several answers share the best reward, all get 0.
+    """
     xp, scored = r.xp, r.present > 0
     is_best = scored & (r.total == _row_max(r.total, scored))
     second = _row_max(r.total, scored & ~is_best)
@@ -81,30 +96,35 @@ def _pass_at_k_unscaled(r: Scores, s: Settings) -> Array:
     return xp.where(leads, r.total - second, 0.0)
 
 
-def _pass_at_k(r: Scores, s: Settings) -> Array:
-    return _scaled(_pass_at_k_unscaled(r, s), _std(r.total, r.present, s.std_ddof) + s.std_eps)
+def _pass_at_k(r: BatchRewards, s: Settings) -> Array:
+    """Pass@k: A = (R_best - R_second) / (std_group + eps) for the best answer, else 0."""
+    return _divide(_pass_at_k_unscaled(r, s), _std(r.total, r.present, s.std_ddof) + s.std_eps)
 
 
-def _length_baseline(r: Scores, s: Settings) -> Array:
-    baseline = row_sum(r.tokens * r.centred) / row_sum(r.tokens).clip(min=1)
+def _length_baseline(r: BatchRewards, s: Settings) -> Array:
+    """OPO: A = R - sum_group(n * R) / sum_group(n), where n is the length of an answer."""
+    baseline = row_sum(r.scored_lengths * r.centred) / row_sum(r.scored_lengths).clip(min=1)
     return (r.centred - baseline) * r.present
 
 
-def _token_whitened(r: Scores, s: Settings) -> Array:
+def _token_whitened(r: BatchRewards, s: Settings) -> Array:
+    """REINFORCE++ with a baseline: A = whiten(R - mean_group). See `_whiten`."""
     return _whiten(r.centred, r)
 
 
-def _gdpo(r: Scores, s: Settings) -> Array:
+def _gdpo(r: BatchRewards, s: Settings) -> Array:
+    """GDPO: A = (S - mean_batch(S)) / (std_batch(S) + 1e-4). See `_sum_of_standardised` for S."""
     summed = _sum_of_standardised(r, s)  # each group sums to 0, so the batch mean is 0 already
     std = _std(summed.reshape(1, -1), r.present.reshape(1, -1), s.std_ddof)
     return summed / (std + GDPO_EPS)
 
 
-def _gdpo_token_whitened(r: Scores, s: Settings) -> Array:
+def _gdpo_token_whitened(r: BatchRewards, s: Settings) -> Array:
+    """GDPO as in verl: A = whiten(S). See `_whiten`, and `_sum_of_standardised` for S."""
     return _whiten(_sum_of_standardised(r, s), r)
 
 
-ADVANTAGES: dict[str, Callable[[Scores, Settings], Array]] = {
+ADVANTAGES: dict[str, Callable[[BatchRewards, Settings], Array]] = {
     "group_std": _group_std,
     "batch_std": _batch_std,
     "unscaled": _unscaled,
@@ -117,40 +137,50 @@ ADVANTAGES: dict[str, Callable[[Scores, Settings], Array]] = {
     "gdpo": _gdpo,
     "gdpo_token_whitened": _gdpo_token_whitened,
 }
+# The advantages that use `std_ddof` and `std_eps`.
 STANDARDISED = ("group_std", "batch_std", "pass_at_k", "gdpo", "gdpo_token_whitened")
 
 
-def _sum_of_standardised(r: Scores, s: Settings) -> Array:
-    return sum(weight * _group_std(combine([(1.0, part)], None), s) for weight, part in r.parts)
+def _sum_of_standardised(r: BatchRewards, s: Settings) -> Array:
+    """S = sum_j u_j * (R_j - mean_group(R_j)) / (std_group(R_j) + eps), with weights u_j."""
+    return sum(
+        weight * _group_std(combine_rewards([(1.0, part)], None), s) for weight, part in r.parts
+    )
 
 
-def _whiten(values: Array, r: Scores) -> Array:
-    """Over all tokens of the batch, so that an answer counts once for each of its own."""
-    count = r.tokens.sum()
-    centred = (values - (r.tokens * values).sum() / count.clip(min=1)) * r.present
-    variance = (r.tokens * centred * centred).sum() / (count - 1).clip(min=1)
+def _whiten(values: Array, r: BatchRewards) -> Array:
+    """whiten(a) = (a - mean) / sqrt(variance + 1e-8), with the sample variance (ddof 1).
+
+    The mean and variance are over the batch's tokens, so an answer of n tokens counts n times.
+    """
+    count = r.scored_lengths.sum()
+    centred = (values - (r.scored_lengths * values).sum() / count.clip(min=1)) * r.present
+    variance = (r.scored_lengths * centred * centred).sum() / (count - 1).clip(min=1)
     return centred / r.xp.sqrt(variance + WHITEN_EPS)
 
 
 def _centred(values: Array, present: Array) -> Array:
+    """Each value minus the mean of those present in its row, and 0 where it is missing."""
     # Measuring from a member of the row makes a tie exactly 0, which a rounded mean would not.
     shifted = (values - _row_max(values, present > 0)) * present
     return (shifted - row_sum(shifted) / row_sum(present).clip(min=1)) * present
 
 
 def _std(values: Array, present: Array, ddof: int) -> Array:
+    """(rows, 1): the standard deviation of the values present in each row."""
     xp, centred = namespace(values), _centred(values, present)
     size = xp.amax(abs(centred), axis=1, keepdims=True)
-    unit = _scaled(centred, size)  # keeps the squares of extreme rewards in range
+    unit = _divide(centred, size)  # keeps the squares of extreme rewards in range
     return size * xp.sqrt(row_sum(unit * unit) / (row_sum(present) - ddof).clip(min=1))
 
 
-def _scaled(values: Array, scale: Array) -> Array:
+def _divide(values: Array, scale: Array) -> Array:
+    """values / scale, where a scale of 0 counts as 1."""
     return values / namespace(values).where(scale == 0, 1.0, scale)
 
 
 def _row_max(values: Array, among: Array) -> Array:
-    """(rows, 1). It is finite even for a row with nothing to choose from."""
+    """(rows, 1): the largest value where `among` is True, or the row's lowest if it never is."""
     xp = namespace(values)
     lowest = xp.amin(values, axis=1, keepdims=True)
     return xp.amax(xp.where(among, values, lowest), axis=1, keepdims=True)

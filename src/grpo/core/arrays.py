@@ -1,7 +1,7 @@
-"""numpy, torch and JAX behind one face. These are the core's only branches on the library.
+"""Helpers that work alike on numpy, torch and JAX arrays.
 
-Beyond this, the maths uses only what the three spell alike. Neither torch nor JAX is imported: if
-an array of theirs arrives, they are loaded already.
+The rest of the core uses only operations that the three libraries share. Neither torch nor JAX is
+imported: if one of their arrays is passed in, the caller has imported it already.
 """
 
 import sys
@@ -15,7 +15,7 @@ MAX_LOG_GAP = 20.0  # exp() of it is 5e8, whose square still fits float32
 
 
 def namespace(array: Array) -> Any:
-    """The module that has the array's `exp`, `where` and so on."""
+    """The array's library: numpy, torch or jax.numpy. The core calls it `xp`."""
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     if torch is not None and isinstance(array, torch.Tensor):
         return torch
@@ -30,27 +30,30 @@ def stop_gradient(array: Array) -> Array:
 
 
 def sort(array: Array) -> Array:
-    """A 1-D array, in rising order."""
+    """Sort a 1-D array in ascending order."""
     return array.sort().values if hasattr(array, "detach") else namespace(array).sort(array)
 
 
 def as_floats(name: str, value: Any) -> Array:
-    """In its own library and at least float32: bfloat16 cannot tell a ratio of 1.002 from 1."""
+    """Convert to float32 or wider, in the same library. In bfloat16, 1.002 rounds to 1."""
     xp = namespace(value)
     if xp is np:
-        array = _numpy(name, value)
+        array = _to_numpy(name, value)
         return array.astype(np.float32 if array.dtype.char in "ef" else np.float64, copy=False)
     dtype = xp.promote_types(value.dtype, xp.float32)
     return value.to(dtype) if hasattr(value, "detach") else value.astype(dtype)
 
 
 def as_like(name: str, value: Any, like: Array, *shapes: tuple[int, ...]) -> Array:
-    """In the library, type and device of `like`. It must have one of `shapes`, or else like's."""
+    """Convert to the library, dtype and device of `like`.
+
+    The shape must be one of `shapes`, or that of `like` if none is given. Errors mention `name`.
+    """
     if value is None:
         raise ValueError(f"{name} is missing, and this objective needs it")
     xp = namespace(like)
     if namespace(value) is not xp:
-        value = _numpy(name, value)
+        value = _to_numpy(name, value)
     if hasattr(like, "detach"):
         value = value if hasattr(value, "detach") else xp.from_numpy(value.copy())
         array = value.to(device=like.device, dtype=like.dtype)
@@ -73,12 +76,15 @@ def row_sum(array: Array) -> Array:
 
 
 def cap(log_gap: Array) -> Array:
-    """A gap over MAX_LOG_GAP counts as that, in value and in gradient, so it still pulls back."""
+    """min(log_gap, MAX_LOG_GAP), so that exp() of it cannot overflow.
+
+    Unlike a clip, it passes the gradient through, so a token past the cap is still corrected.
+    """
     at_cap = MAX_LOG_GAP + (log_gap - stop_gradient(log_gap))
     return namespace(log_gap).where(log_gap > MAX_LOG_GAP, at_cap, log_gap)
 
 
-def _numpy(name: str, value: Any) -> Array:
+def _to_numpy(name: str, value: Any) -> Array:
     try:
         array = np.asarray(value)
         if array.dtype.kind in "OV":  # None becomes NaN; V is bfloat16

@@ -1,4 +1,4 @@
-"""Turn the core's arguments into float64 arrays, or raise a ValueError that names the argument."""
+"""Input checks for formulas.py. They give float64, or a ValueError that names the argument."""
 
 import math
 
@@ -9,7 +9,7 @@ Floats = NDArray[np.float64]
 
 
 def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
-    """An array with no NaN or infinity, of the given shape if there is one."""
+    """Convert to float64. Refuse NaN, infinity, and any shape but `shape` if that is given."""
     array = _floats(name, value, shape)
     is_finite = np.isfinite(array)
     if not is_finite.all():
@@ -19,7 +19,7 @@ def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) ->
 
 
 def gap(logp: ArrayLike, ref_logp: ArrayLike) -> Floats:
-    """ref_logp - logp. One look at the difference vouches for both."""
+    """ref_logp - logp. Both must be finite; checking their difference takes one pass, not two."""
     logp = _floats("logp", logp, None)
     ref_logp = _floats("ref_logp", ref_logp, logp.shape)
     with np.errstate(invalid="ignore"):
@@ -51,7 +51,11 @@ def rewards(value: ArrayLike) -> Floats:
 def valid_tokens(
     mask: ArrayLike, logp: ArrayLike, old_logp: ArrayLike, ref_logp: ArrayLike
 ) -> tuple[NDArray[np.int32], Floats, Floats]:
-    """The (N,) counts of valid tokens, and their logp - old_logp and ref_logp - logp, in 1-D."""
+    """Check the (N, L) inputs and drop their padding.
+
+    Returns each answer's length, (N,), then logp - old_logp and ref_logp - logp as 1-D arrays of
+    the valid tokens.
+    """
     logps = {"logp": logp, "old_logp": old_logp, "ref_logp": ref_logp}
     arrays = {name: _numbers(name, value) for name, value in {**logps, "mask": mask}.items()}
     shapes = [array.shape for array in arrays.values()]

@@ -1,4 +1,4 @@
-"""Factors on the surrogate that answer for samples from another policy. None has a gradient."""
+"""Factors on the surrogate that correct for off-policy samples. None has a gradient."""
 
 import math
 
@@ -13,7 +13,10 @@ CORRECTIONS = (
 
 
 def sampler_correction(t: Tokens, s: Settings) -> Array:
-    """The old policy's probability over the sampler's, (N, L) by token or (N, 1) by sequence."""
+    """The importance weight exp(old_logp - sampler_logp): (N, L) by token, (N, 1) by sequence.
+
+    Outside [correction_min, correction_max], "truncate" clips it and "mask" sets it to 0.
+    """
     if s.correction == "none":
         return t.xp.ones_like(t.old_logp[:, :1])
     gap = t.old_logp - t.sampler_logp
@@ -26,7 +29,10 @@ def sampler_correction(t: Tokens, s: Settings) -> Array:
     return bounded if s.correction.endswith("truncate") else ratio * (bounded == ratio)
 
 
-def on_policy_enough(t: Tokens, s: Settings) -> Array:
-    """(N, L) bool. It drops a bad answer that the policy has already moved far away from."""
+def off_policy_mask(t: Tokens, s: Settings) -> Array:
+    """DeepSeek-V3.2's sequence mask: (N, L) bool, False on the tokens to drop.
+
+    An answer is dropped if A < 0 and its mean of sampler_logp - logp is above the threshold.
+    """
     drift = t.row_mean(t.sampler_logp - stop_gradient(t.logp))
     return ~((t.advantages < 0) & (drift > s.off_policy_threshold))

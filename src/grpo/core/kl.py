@@ -32,19 +32,23 @@ def _k3_series(d: Array) -> Array:
 
 
 def _k1(t: Tokens) -> tuple[Array, Array]:
+    """-gap."""
     return -t.ref_gap, t.xp.ones_like(t.logp)
 
 
 def _abs(t: Tokens) -> tuple[Array, Array]:
+    """|gap|."""
     sign = stop_gradient(t.xp.sign(t.ref_gap))  # JAX's own abs has a slope of 1 at 0
     return sign * t.ref_gap, -sign
 
 
 def _k2(t: Tokens) -> tuple[Array, Array]:
+    """gap^2 / 2."""
     return t.ref_gap**2 / 2, -t.ref_gap
 
 
 def _k3(t: Tokens) -> tuple[Array, Array]:
+    """exp(gap) - gap - 1, with the gap capped."""
     gap = cap(t.ref_gap)
     return k3(gap), -t.xp.expm1(gap)
 

@@ -9,9 +9,15 @@ from typing import Any, Self
 import numpy as np
 
 from grpo.core import peers, rules
-from grpo.core.advantages import ADVANTAGES, Scores, combine, soft_length_penalty, tied_groups
+from grpo.core.advantages import (
+    ADVANTAGES,
+    BatchRewards,
+    combine_rewards,
+    soft_length_penalty,
+    tied_groups,
+)
 from grpo.core.arrays import Array, as_floats, as_like, cap, indicator, namespace, stop_gradient
-from grpo.core.corrections import on_policy_enough, sampler_correction
+from grpo.core.corrections import off_policy_mask, sampler_correction
 from grpo.core.kl import ESTIMATORS, k3
 from grpo.core.presets import PRESETS
 from grpo.core.ratios import LEVELS
@@ -23,16 +29,16 @@ from grpo.core.weights import ENTROPY, KL, POLICY, token_weights
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Objective(Settings):
-    """One choice on each axis of the GRPO family. The defaults are those of `grpo_objective`.
+    """A GRPO variant: its advantages and its loss. The defaults are those of `grpo_objective`.
 
-    Its methods take numpy, torch or JAX arrays, and answer in the library and on the device of
-    their first argument, in float32 or wider.
+    Its methods take numpy, torch or JAX arrays. Results are in the library and on the device of
+    the first argument, in float32 or wider.
     """
 
     def __post_init__(self) -> None:
         for name in rules.DEFAULTS:
-            object.__setattr__(self, name, rules.plain_value(name, getattr(self, name)))
-        rules.require_sense(self)
+            object.__setattr__(self, name, rules.validated(name, getattr(self, name)))
+        rules.require_consistent(self)
 
     def __repr__(self) -> str:
         changed = [name for name, usual in rules.DEFAULTS.items() if getattr(self, name) != usual]
@@ -43,24 +49,24 @@ class Objective(Settings):
         """A named method, with any settings changed."""
         if not isinstance(name, str) or name not in PRESETS:
             raise ValueError(f"{name!r} is no preset. Use one of {', '.join(PRESETS)}")
-        return cls._of(PRESETS[name], changes)
+        return cls._from_settings(PRESETS[name], changes)
 
     @classmethod
     def from_trl(cls, **options: Any) -> Self:
         """From the options of TRL's `GRPOConfig`, with its defaults."""
-        return cls._of(peers.trl_settings(options), {})
+        return cls._from_settings(peers.trl_settings(options), {})
 
     @classmethod
     def from_verl(cls, **options: Any) -> Self:
         """From verl's options, by the last part of their names, with its defaults."""
-        return cls._of(peers.verl_settings(options), {})
+        return cls._from_settings(peers.verl_settings(options), {})
 
     @classmethod
-    def _of(cls, base: dict[str, Any], changes: dict[str, Any]) -> Self:
-        """What the axes do not read is dropped from `base`, and refused in `changes`."""
-        changes = {name: rules.plain_value(name, value) for name, value in changes.items()}
-        unread = rules.unread(Settings(**base | changes))
-        return cls(**{name: value for name, value in base.items() if name not in unread} | changes)
+    def _from_settings(cls, base: dict[str, Any], changes: dict[str, Any]) -> Self:
+        """Apply `changes` to `base`, dropping the settings of `base` that then have no effect."""
+        changes = {name: rules.validated(name, value) for name, value in changes.items()}
+        unused = rules.unused_settings(Settings(**base | changes))
+        return cls(**{name: value for name, value in base.items() if name not in unused} | changes)
 
     def advantages(
         self, rewards: Any, *, lengths: Any = None, max_length: int | None = None, kl: Any = None
@@ -69,24 +75,25 @@ class Objective(Settings):
 
         None or NaN is a missing reward. `lengths` counts each answer's tokens. `max_length`, the
         generation limit, turns on the soft length penalty. `kl` is each answer's sum of
-        old_logp - ref_logp, for a KL that is paid from the reward.
+        old_logp - ref_logp, which kl="reward" subtracts from the reward, times beta.
         """
         if self.advantage == "external":
             raise ValueError(
                 "This objective has no advantage of its own. Give it one, or for verl an "
                 "adv_estimator such as 'grpo': its default, gae, needs a critic"
             )
-        scores = self._scores(rewards, lengths)
+        batch = self._read_rewards(rewards, lengths)
         costs = []
         if self.soft_length_share and max_length is not None:
             if not rules.is_number(max_length) or not max_length > 0:
                 raise ValueError(f"max_length is {max_length!r}; it must be a number above 0")
-            costs.append(soft_length_penalty(scores.tokens, max_length, self.soft_length_share))
+            share = self.soft_length_share
+            costs.append(soft_length_penalty(batch.scored_lengths, max_length, share))
         if self.kl_in_reward:
-            costs.append(self.beta * stop_gradient(as_like("kl", kl, scores.total)))
-        # A cost alone does not make an answer scored.
-        parts = [(-1.0, scores.xp.where(scores.present > 0, cost, np.nan)) for cost in costs]
-        return ADVANTAGES[self.advantage](combine(scores.parts + parts, lengths), self)
+            costs.append(self.beta * stop_gradient(as_like("kl", kl, batch.total)))
+        # An answer with no reward gets no cost either, so it still counts as missing.
+        parts = [(-1.0, batch.xp.where(batch.present > 0, cost, np.nan)) for cost in costs]
+        return ADVANTAGES[self.advantage](combine_rewards(batch.parts + parts, lengths), self)
 
     def weights(
         self,
@@ -98,8 +105,8 @@ class Objective(Settings):
     ) -> Array:
         """(N, L, 3): each token's share of the surrogate, the KL and the entropy bonus.
 
-        Take them from the whole batch, cut them as you cut `mask`, and pass each piece to `loss`.
-        The pieces' losses and gradients then add up to the whole batch's.
+        Compute them on the whole batch, then pass each micro-batch's rows of them to `loss`.
+        The micro-batches' losses and gradients then add up to the whole batch's.
         """
         like = read_rows("mask", mask)
         scored = read_mask(mask, like, truncated if self.mask_truncated else None)
@@ -113,7 +120,7 @@ class Objective(Settings):
         The log-probabilities and `mask` are (N, L), and `advantages` is (N,) or (N, L).
         `ref_logp` may be None if the loss has no KL term. The extras, for the settings that read
         them: `truncated` (N,), `entropy` (N, L), `sampler_logp` (N, L), `group_size`, and
-        `weights` for a piece of a batch.
+        `weights` for a micro-batch.
         """
         return self._evaluate(logp, old_logp, ref_logp, advantages, mask, **extras)[0]
 
@@ -134,7 +141,10 @@ class Objective(Settings):
         *,
         rewards: Any = None,
     ) -> dict[str, Array]:
-        """Scalars to log, over the tokens of `mask`. `ref_logp` and `rewards` each add one."""
+        """Scalars to log, over the tokens of `mask`: the clip fractions and the ratio's range.
+
+        With `ref_logp` there is also "kl", and with `rewards` also "tied_fraction".
+        """
         logp = stop_gradient(read_rows("logp", logp))
         reference = logp if ref_logp is None else ref_logp
         t = read_tokens(logp, old_logp, reference, None, advantages, read_mask(mask, logp))
@@ -157,8 +167,8 @@ class Objective(Settings):
         if ref_logp is not None:
             found["kl"] = mean(k3(cap(t.ref_gap)))
         if rewards is not None:
-            scores = self._scores(rewards, None)
-            found["tied_fraction"] = indicator(tied_groups(scores), scores.total[:, 0]).mean()
+            batch = self._read_rewards(rewards, None)
+            found["tied_fraction"] = indicator(tied_groups(batch), batch.total[:, 0]).mean()
         return found
 
     def _evaluate(
@@ -175,6 +185,7 @@ class Objective(Settings):
         sampler_logp: Any = None,
         group_size: int | None = None,
     ) -> tuple[Array, Array]:
+        """(loss, d loss / d logp)."""
         logp = read_rows("logp", logp)
         scored = read_mask(mask, logp, truncated if self.mask_truncated else None)
         if weights is None:
@@ -187,7 +198,7 @@ class Objective(Settings):
 
         ratio, surrogate = LEVELS[self.level](t, self), SURROGATES[self.surrogate]
         term = surrogate.function(t, ratio.value, self)
-        share = weights[..., POLICY] * on_policy_enough(t, self)
+        share = weights[..., POLICY] * off_policy_mask(t, self)
         if not surrogate.corrects_itself:
             share = share * sampler_correction(t, self)
         loss, grad = (share * term.loss).sum(), share * term.slope
@@ -203,7 +214,8 @@ class Objective(Settings):
             loss = loss - self.entropy_coef * (weights[..., ENTROPY] * entropy).sum()
         return loss, grad
 
-    def _scores(self, rewards: Any, lengths: Any) -> Scores:
+    def _read_rewards(self, rewards: Any, lengths: Any) -> BatchRewards:
+        """Check `rewards`, and add up several with `reward_weights`."""
         rewards = stop_gradient(as_floats("rewards", rewards))
         shape = tuple(rewards.shape)
         if len(shape) not in (2, 3) or 0 in shape:
@@ -220,4 +232,6 @@ class Objective(Settings):
                 f"reward_weights has {len(weights)} entries, so rewards must be "
                 f"(num_groups, G, {len(weights)}), and not {shape}"
             )
-        return combine([(weight, rewards[..., j]) for j, weight in enumerate(weights)], lengths)
+        return combine_rewards(
+            [(weight, rewards[..., j]) for j, weight in enumerate(weights)], lengths
+        )

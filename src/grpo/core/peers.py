@@ -1,14 +1,13 @@
-"""The options of TRL 1.20 and verl 0.9, as our settings.
+"""Translate the options of TRL 1.20 and verl 0.9 (the "peers") into `Objective`'s settings.
 
-An option that the peer ignores in some combination is ignored here too, so that the result is the
-peer's.
+An option that the peer ignores in some combination is ignored here too, so that the results match.
 """
 
 import math
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from grpo.core.rules import is_number, plain_value
+from grpo.core.rules import is_number, validated
 
 T = TypeVar("T")
 
@@ -217,7 +216,7 @@ def verl_settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Options:
-    """A peer's options. Every refusal uses the peer's own name."""
+    """Reads a peer's options. Errors name the option as the peer does."""
 
     def __init__(self, peer: str, defaults: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         if unknown := [name for name in given if name not in defaults]:
@@ -238,10 +237,10 @@ class _Options:
         return self.choose(option, {True: True, False: False})
 
     def read(self, option: str, setting: str, otherwise: Any = None) -> Any:
-        """The option's value, held to the range of one of our settings."""
+        """The option's value, or `otherwise` if it is None, validated as our `setting`."""
         value = self.values[option]
         try:
-            return plain_value(setting, otherwise if value is None else value)
+            return validated(setting, otherwise if value is None else value)
         except ValueError as error:
             raise ValueError(str(error).replace(setting, option, 1)) from None
 

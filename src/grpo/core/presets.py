@@ -1,4 +1,4 @@
-"""The named methods, as their departures from the default settings. They never change."""
+"""The named methods, each as the settings that differ from the defaults. They never change."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The importance ratio, at each of its levels."""
+"""The importance ratio of the policy to the old policy, for each token or each sequence."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,11 +11,12 @@ from grpo.core.tokens import Tokens
 @dataclass(frozen=True)
 class Ratio:
     value: Array  # (N, L), or (N, 1) where a row shares it
-    pull_back: Callable[[Array], Array]  # from d loss / d log(value) to d loss / d logp
-    clipped: Array = False  # the tokens that the level itself has clipped
+    pull_back: Callable[[Array], Array]  # chain rule: d loss / d log(value) -> d loss / d logp
+    clipped: Array = False  # the tokens clipped inside the ratio, as GMPO's are
 
 
 def _token(t: Tokens, s: Settings) -> Ratio:
+    """PPO and GRPO: exp(logp - old_logp)."""
     return Ratio(t.xp.exp(cap(t.log_ratio)), lambda slope: slope)
 
 

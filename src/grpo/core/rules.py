@@ -1,4 +1,4 @@
-"""Which settings make sense, alone and together."""
+"""Validation of the settings, one by one and in combination."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -53,8 +53,8 @@ _RANGES: dict[str, Range] = {  # any other number is _AT_LEAST_0
 }
 
 
-def plain_value(name: str, value: Any) -> Any:
-    """The value in a plain Python type, if it is one that this setting can have."""
+def validated(name: str, value: Any) -> Any:
+    """`value` as a plain Python type. Raises ValueError if the setting `name` cannot take it."""
     if name not in DEFAULTS:
         raise ValueError(f"{name} is no setting. Use: {', '.join(DEFAULTS)}")
     if name in CHOICES:
@@ -85,7 +85,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def unread(s: Settings) -> dict[str, str]:
+def unused_settings(s: Settings) -> dict[str, str]:
     """The settings that would have no effect, each with the reason."""
     reads = SURROGATES[s.surrogate].reads
     reads += ("clip_low", "clip_high") if s.level == "geometric" else ()
@@ -105,14 +105,16 @@ def unread(s: Settings) -> dict[str, str]:
     return reasons
 
 
-def require_read(s: Settings, names: Iterable[str]) -> None:
-    reasons = unread(s)
+def _require_used(s: Settings, names: Iterable[str]) -> None:
+    """Refuse a setting that is changed from its default but has no effect."""
+    reasons = unused_settings(s)
     for name in names:
         if name in reasons and getattr(s, name) != DEFAULTS[name]:
             raise ValueError(f"{name} has no effect, since {reasons[name]}. Leave it out")
 
 
-def require_sense(s: Settings) -> None:
+def require_consistent(s: Settings) -> None:
+    """Raise ValueError if settings that are each valid do not work together."""
     levels = SURROGATES[s.surrogate].levels
     if s.level not in levels:
         fitting = [name for name, entry in SURROGATES.items() if s.level in entry.levels]
@@ -120,7 +122,7 @@ def require_sense(s: Settings) -> None:
             f"surrogate {s.surrogate!r} has no meaning at level {s.level!r}. "
             f"Use level {' or '.join(levels)}, or surrogate {' or '.join(fitting)}",
         )
-    require_read(s, DEFAULTS)
+    _require_used(s, DEFAULTS)
     if s.surrogate == "clip" and s.max_ratio <= 1:
         raise ValueError(f"max_ratio is {s.max_ratio}; a dual clip must be above 1")
     for low, high in (("min_ratio", "max_ratio"), ("correction_min", "correction_max")):

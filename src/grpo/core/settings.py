@@ -1,4 +1,4 @@
-"""The axes of the GRPO family. docs/methods.md gives the formula behind each value."""
+"""The settings that select a GRPO variant. docs/methods.md gives the formula for each value."""
 
 import math
 from dataclasses import dataclass

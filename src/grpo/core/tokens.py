@@ -1,4 +1,4 @@
-"""The arguments of a loss, checked and made safe for arithmetic."""
+"""The arguments of a loss, checked and with their padding set to 0."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,10 +18,10 @@ from grpo.core.arrays import (
 
 @dataclass(frozen=True)
 class Tokens:
-    """Each array is (N, L) and 0 on padding. Only `logp` has a gradient."""
+    """A loss's inputs. Each array is (N, L) and 0 on padding. Only `logp` has a gradient."""
 
-    xp: Any
-    scored: Array  # bool
+    xp: Any  # numpy, torch or jax.numpy
+    scored: Array  # bool: the tokens that count in the loss
     logp: Array
     old_logp: Array
     ref_logp: Array
@@ -37,15 +37,16 @@ class Tokens:
         return self.ref_logp - self.logp
 
     def row_mean(self, values: Array) -> Array:
-        """(N, 1), over the scored tokens. `values` must be 0 on padding."""
+        """(N, 1): each row's mean over its scored tokens. `values` must be 0 on padding."""
         return row_sum(values) / row_sum(indicator(self.scored, self.logp)).clip(min=1)
 
     def by_sign(self, positive: float, negative: float) -> Array:
-        """One of two settings, chosen by the sign of each token's advantage."""
+        """(N, L): `positive` where the token's advantage is 0 or more, else `negative`."""
         return self.xp.where(self.advantages >= 0, self.xp.full_like(self.logp, positive), negative)
 
 
 def read_rows(name: str, value: Any) -> Array:
+    """Convert to floats, and require a non-empty (N, L) array."""
     array = as_floats(name, value)
     if array.ndim != 2 or 0 in array.shape:
         shape = tuple(array.shape)
@@ -54,7 +55,7 @@ def read_rows(name: str, value: Any) -> Array:
 
 
 def read_mask(mask: Any, like: Array, truncated: Any = None) -> Array:
-    """(N, L) bool: the scored tokens, less the rows that are `truncated`."""
+    """(N, L) bool: the tokens that count in the loss. A `truncated` row has none."""
     values = as_like("mask", mask, like)
     # Values can be checked on numpy alone: a compiled function has none, and a GPU would wait.
     if namespace(values) is np and ((values != 0) & (values != 1)).any():
@@ -67,6 +68,7 @@ def read_mask(mask: Any, like: Array, truncated: Any = None) -> Array:
 def read_tokens(
     logp: Array, old_logp: Any, ref_logp: Any, sampler_logp: Any, advantages: Any, scored: Array
 ) -> Tokens:
+    """Convert the arguments to match `logp`. A missing or NaN `sampler_logp` is `old_logp`."""
     xp, (rows, width) = namespace(logp), logp.shape
 
     def constant(name: str, value: Any) -> Array:

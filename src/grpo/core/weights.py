@@ -1,4 +1,7 @@
-"""Each token's share of the loss: all that depends on the whole batch, so that its parts add."""
+"""Each token's weight in the loss, which is how the tokens are averaged.
+
+Only the weights depend on the whole batch. Given them, the losses of micro-batches simply add.
+"""
 
 import math
 from typing import Any
@@ -18,7 +21,10 @@ POLICY, KL, ENTROPY = range(3)  # the last axis of the weights
 
 
 def token_weights(s: Settings, mask: Array, entropy: Any, group_size: int | None) -> Array:
-    """(N, L, 3), from a mask of 1.0 and 0.0. The KL's weight is above 0 on every scored token."""
+    """(N, L, 3): the weights of the surrogate, the KL and the entropy bonus.
+
+    `mask` holds 1.0 and 0.0. The KL's weight is above 0 on every scored token.
+    """
 
     def weights_of(aggregation: str) -> Array:
         name = s.aggregation if aggregation == "same" else aggregation
@@ -27,7 +33,7 @@ def token_weights(s: Settings, mask: Array, entropy: Any, group_size: int | None
     kept = mask
     if s.entropy_quantile < 1:
         entropy = stop_gradient(as_like("entropy", entropy, mask))
-        kept = _highest(entropy, mask, s.entropy_quantile)
+        kept = _high_entropy_mask(entropy, mask, s.entropy_quantile)
     if s.entropy_aggregation == KEPT_TOKEN_MEAN:
         bonus = kept / kept.sum().clip(min=1)
     else:
@@ -37,6 +43,7 @@ def token_weights(s: Settings, mask: Array, entropy: Any, group_size: int | None
 
 
 def _divisor(name: str, mask: Array, constant: float | None, group_size: int | None) -> Array:
+    """What the aggregation `name` divides a token's loss by: a scalar, or (N, 1)."""
     rows, width = mask.shape
     if name == "sequence_mean":
         return rows * row_sum(mask).clip(min=1)
@@ -53,7 +60,7 @@ def _divisor(name: str, mask: Array, constant: float | None, group_size: int | N
     return {"constant": rows * (constant or width), "sequence_sum": rows, "token_sum": 1}[name]
 
 
-def _highest(entropy: Array, mask: Array, share: float) -> Array:
+def _high_entropy_mask(entropy: Array, mask: Array, share: float) -> Array:
     """1.0 on the scored tokens at or above the (1 - share) quantile of their entropies."""
     xp = namespace(mask)
     rising = sort(xp.where(mask > 0, entropy, math.inf).reshape(-1))
