@@ -1,1 +1,1 @@
-"""The audit of a user's loss function. It imports torch or JAX only to call that function."""
+"""Audit a user's loss function (the "subject") against the known losses (the "members")."""

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from grpo.check import laws
-from grpo.check.batches import Batch
+from grpo.check.batches import LossInputs
 from grpo.check.curves import TokenFit, fit_token
 from grpo.check.extremes import weaknesses
 from grpo.check.findings import Evidence, Finding, close, search
-from grpo.check.members import Member, has_stopped_form, match, nearest, policy_term, probes
+from grpo.check.members import Member, is_stop_gradient_form, match, nearest, policy_term, probes
 from grpo.check.naming import cautions, describe_member
-from grpo.check.subject import Raised, Subject, connect
+from grpo.check.subject import Raised, Subject, make_subject
 from grpo.core.objective import Objective
 from grpo.errors import UserError
 
@@ -23,7 +23,7 @@ USUAL_DRIFT = 1.9  # a ratio from 0.15 to 6.7. A departure beyond it is a guard,
 
 @dataclass(frozen=True)
 class CheckResult:
-    """A loss with no fault. `objective` has its gradient, negated if it is `maximised`."""
+    """The result for a correct loss. `objective` has its gradient, negated if `maximised`."""
 
     summary: str
     warnings: tuple[str, ...]
@@ -51,12 +51,11 @@ def check_loss(function: Callable[..., Any], library: str = "torch") -> CheckRes
         function = partial(function, group_size=2)
     try:
         with np.errstate(all="ignore"):  # the extreme probes overflow
-            subject = connect(function, library)
+            subject = make_subject(function, library)
             outcome = _audit(subject)
     except Raised as error:
-        raise UserError(
-            f"The function ran on whole batches, but on a probe raised {error}"
-        ) from None
+        message = f"The function ran on whole batches, but on a probe raised {error}"
+        raise UserError(message) from None
     if isinstance(outcome, Finding):
         raise LossFault(outcome.report(subject))
     if subject.library != library:
@@ -65,7 +64,7 @@ def check_loss(function: Callable[..., Any], library: str = "torch") -> CheckRes
 
 
 def _audit(subject: Subject) -> CheckResult | Finding:
-    # A member keeps every law, so the laws only need to explain a loss that matches none.
+    # Every known loss obeys the laws, so they are only run to explain one that matches none.
     if unusable := laws.unusable(subject):
         return unusable
     found = fit_token(subject, "value")
@@ -79,15 +78,15 @@ def _audit(subject: Subject) -> CheckResult | Finding:
     if subject.differentiable:
         from_gradient = fit_token(subject, "gradient")
         by_gradient = match(subject, from_gradient, "gradient")
-        if by_gradient and has_stopped_form(subject, from_gradient, by_gradient):
+        if by_gradient and is_stop_gradient_form(subject, from_gradient, by_gradient):
             return _verdict(subject, by_gradient, same_value=False)
     fault = next(laws.policy_faults(subject, values_fit=found.policy_matches), None)
     if not fault and found.policy_matches and not found.kl_matches:
         fault = next(laws.kl_faults(subject, 1 if found.scale > 0 else -1), None)
     if fault:
         return fault
-    if subject.reach > USUAL_DRIFT and (by_value or not found.policy_matches):
-        subject.reach = USUAL_DRIFT
+    if subject.max_drift > USUAL_DRIFT and (by_value or not found.policy_matches):
+        subject.max_drift = USUAL_DRIFT
         return _audit(subject)
     if by_value:
         message = (
@@ -98,7 +97,7 @@ def _audit(subject: Subject) -> CheckResult | Finding:
     if by_gradient:
         message = f"its gradient is that of {describe_member(by_gradient)}, but its value is not."
         return _first_difference(subject, by_gradient, message)
-    return _departure(subject, found)
+    return _explain_mismatch(subject, found)
 
 
 def _verdict(subject: Subject, member: Member, same_value: bool) -> CheckResult | Finding:
@@ -108,7 +107,7 @@ def _verdict(subject: Subject, member: Member, same_value: bool) -> CheckResult 
         return _first_difference(subject, unscaled, message)
     warnings = list(cautions(member.objective))
     if not subject.differentiable:
-        warnings.append(_values_only(subject, member.objective))
+        warnings.append(_no_gradient_warning(subject, member.objective))
     if not same_value:
         warnings.append("it has this loss's gradient but another value, so logs will not compare.")
     warnings += weaknesses(subject, member, same_value)
@@ -116,7 +115,7 @@ def _verdict(subject: Subject, member: Member, same_value: bool) -> CheckResult 
     return CheckResult(summary, tuple(filter(None, warnings)), member.objective, member.scale < 0)
 
 
-def _values_only(subject: Subject, objective: Objective) -> str:
+def _no_gradient_warning(subject: Subject, objective: Objective) -> str:
     if objective.surrogate in ("cispo", "vespo", "dppo_tv", "dppo_kl"):
         return (
             "only values were compared. This loss also needs a stop-gradient on its weight, "
@@ -127,11 +126,11 @@ def _values_only(subject: Subject, objective: Objective) -> str:
     return ""
 
 
-def _departure(subject: Subject, found: TokenFit) -> Finding:
-    """It is no member, and no law of one token says why."""
+def _explain_mismatch(subject: Subject, found: TokenFit) -> Finding:
+    """For a loss that matches no member and breaks no law: how it differs from the nearest."""
     member, batches = nearest(subject, found), probes(subject)
 
-    def policy_differs(batch: Batch) -> bool:
+    def policy_differs(batch: LossInputs) -> bool:
         size = abs(policy_term(member, batch.with_advantages(abs(batch.advantages))))
         return not close(policy_term(subject, batch), policy_term(member, batch), size)
 
@@ -152,7 +151,7 @@ def _departure(subject: Subject, found: TokenFit) -> Finding:
 
 
 def _first_difference(subject: Subject, member: Member, message: str) -> Finding:
-    def test(batch: Batch) -> Evidence:
+    def test(batch: LossInputs) -> Evidence:
         return None if len(batch.mask) % subject.group else member.differs(subject, batch)
 
     batches = sorted(probes(subject), key=lambda batch: batch.mask.size)

@@ -1,7 +1,8 @@
-"""The inputs that the audit feeds to a loss, and how a failing one is made small."""
+"""The inputs that the audit feeds to a loss, and the shrinking of one that fails."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +14,7 @@ ARGUMENTS = (*LOGPS, "advantages", "mask")
 
 
 @dataclass(frozen=True)
-class Batch:
+class LossInputs:
     """A loss's arguments: `advantages` is (N,), the others are (N, L)."""
 
     logp: Floats
@@ -21,7 +22,7 @@ class Batch:
     ref_logp: Floats
     advantages: Floats
     mask: Floats
-    dtype: str | None = None  # to pass them as, in place of the widest that the loss takes
+    dtype: str | None = None  # to pass the log-probabilities as; None: the widest the loss takes
 
     @property
     def arrays(self) -> list[Floats]:
@@ -29,43 +30,45 @@ class Batch:
 
     @property
     def drift(self) -> float:
-        """The largest size of logp - old_logp on a scored token."""
+        """The largest |logp - old_logp| on a scored token."""
         return float(abs((self.logp - self.old_logp) * self.mask).max())
 
-    def with_advantages(self, advantages: ArrayLike) -> "Batch":
+    def with_advantages(self, advantages: ArrayLike) -> Self:
         return replace(self, advantages=np.zeros(len(self.mask)) + np.asarray(advantages))
 
-    def with_padding(self, value: float) -> "Batch":
+    def with_padding(self, value: float) -> Self:
         return self._map(lambda logps: np.where(self.mask, logps, value))
 
-    def widened(self, columns: int = 1) -> "Batch":
+    def widened(self, columns: int = 1) -> Self:
         """The same answers, followed by more padding."""
         widths = ((0, 0), (0, columns))
         wide = self._map(lambda logps: np.pad(logps, widths))
         return replace(wide, mask=np.pad(self.mask, widths))
 
-    def rows(self, index: ArrayLike) -> "Batch":
+    def rows(self, index: ArrayLike) -> Self:
         logp, old_logp, ref_logp, advantages, mask = (a[np.asarray(index)] for a in self.arrays)
-        return Batch(logp, old_logp, ref_logp, advantages, mask, self.dtype)
+        return type(self)(logp, old_logp, ref_logp, advantages, mask, self.dtype)
 
-    def columns(self, index: ArrayLike) -> "Batch":
+    def columns(self, index: ArrayLike) -> Self:
         kept = np.asarray(index)
         return replace(self._map(lambda logps: logps[:, kept]), mask=self.mask[:, kept])
 
-    def _map(self, change: Callable[[Floats], Floats]) -> "Batch":
+    def _map(self, change: Callable[[Floats], Floats]) -> Self:
         logp, old_logp, ref_logp = map(change, self.arrays[:3])
         return replace(self, logp=logp, old_logp=old_logp, ref_logp=ref_logp)
 
 
-def token(advantage: float, drift: float = 0, gap: float = 0, logp: float | None = None) -> Batch:
+def token(
+    advantage: float, drift: float = 0, gap: float = 0, logp: float | None = None
+) -> LossInputs:
     """One answer of one token, with logp - old_logp = drift and ref_logp - logp = gap."""
     if logp is None:
         logp = -0.5 + min(drift, 0, -gap)  # so that all three are below 0
     x = np.full((1, 1), float(logp))
-    return Batch(x, x - drift, x + gap, np.full(1, float(advantage)), np.ones((1, 1)))
+    return LossInputs(x, x - drift, x + gap, np.full(1, float(advantage)), np.ones((1, 1)))
 
 
-def ragged(rows: int, width: int, spread: float, seed: int = 0, holes: bool = False) -> Batch:
+def ragged(rows: int, width: int, spread: float, seed: int = 0, holes: bool = False) -> LossInputs:
     """Answers of unequal length, with both advantage signs and ordinary numbers in the padding.
 
     logp - old_logp is within `spread`, and leans one way in each row to move sequence ratios too.
@@ -80,11 +83,11 @@ def ragged(rows: int, width: int, spread: float, seed: int = 0, holes: bool = Fa
     signs = np.where(random.permutation(rows) % 2, -1, 1)
     advantages = signs * random.uniform(0.3, 2, rows).round(2)
     mask = random.permuted(mask, axis=1) if holes else mask
-    return Batch(logp, old_logp, ref_logp, advantages, mask.astype(float))
+    return LossInputs(logp, old_logp, ref_logp, advantages, mask.astype(float))
 
 
-def ordinary(group: int = 1) -> list[Batch]:
-    """What every loss must get right. Few shapes, because JAX compiles each anew.
+def ordinary(group: int = 1) -> list[LossInputs]:
+    """The batches that every loss must get right. They have few shapes, as JAX compiles each.
 
     Row counts are multiples of `group`. The spreads reach clip ranges from GSPO's to GMPO's.
     """
@@ -101,18 +104,18 @@ def ordinary(group: int = 1) -> list[Batch]:
     return batches + [batches[i].with_advantages(0) for i in (0, 6, 9, 15)]
 
 
-def shrink(batch: Batch, fails: Callable[[Batch], object]) -> Batch:
-    """A batch that still fails, and from which no one step of simplifying does."""
+def shrink(batch: LossInputs, fails: Callable[[LossInputs], object]) -> LossInputs:
+    """Drop rows and columns from a batch, then round its numbers, while it still fails."""
     while simpler := next(filter(fails, _smaller(batch)), None):
         batch = simpler
-    for _ in range(2):  # a plainer number can free another
+    for _ in range(2):  # rounding one number can let another be rounded
         for name in ("advantages", "ref_logp", "old_logp", "logp"):
             for index in list(np.ndindex(getattr(batch, name).shape))[:24]:
-                batch = next(filter(fails, _plainer(batch, name, index)), batch)
+                batch = next(filter(fails, _rounder(batch, name, index)), batch)
     return batch
 
 
-def _smaller(batch: Batch) -> Iterator[Batch]:
+def _smaller(batch: LossInputs) -> Iterator[LossInputs]:
     for size, keep in zip(batch.mask.shape, (batch.rows, batch.columns), strict=True):
         everything = np.arange(size)
         for block in sorted({size - 1, size // 2, 1} - {0, size}, reverse=True):
@@ -122,7 +125,7 @@ def _smaller(batch: Batch) -> Iterator[Batch]:
                     yield smaller
 
 
-def _plainer(batch: Batch, name: str, index: tuple[int, ...]) -> Iterator[Batch]:
+def _rounder(batch: LossInputs, name: str, index: tuple[int, ...]) -> Iterator[LossInputs]:
     now = getattr(batch, name)[index]
     first = [np.sign(now), 0] if name == "advantages" else [batch.logp[index], -1]
     for value in (*first[name == "logp" :], *(round(now, digits) for digits in range(5))):

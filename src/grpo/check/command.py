@@ -51,6 +51,5 @@ def _load(target: str) -> Any:
         return attrgetter(name)(module)
     except AttributeError:
         own = [k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
-        raise UserError(
-            f"{file} has no {name}. It defines: {', '.join(own) or 'nothing'}."
-        ) from None
+        defined = ", ".join(own) or "nothing"
+        raise UserError(f"{file} has no {name}. It defines: {defined}.") from None

@@ -13,14 +13,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from grpo.check.batches import Batch, token
+from grpo.check.batches import LossInputs, token
 from grpo.check.findings import close
 from grpo.check.subject import Reading, Subject
 from grpo.core.kl import ESTIMATORS
 from grpo.core.objective import Objective
 
 Signal = Literal["value", "gradient"]
-Settings = dict[str, Any]  # of an Objective
+Kwargs = dict[str, Any]  # keyword arguments for Objective
 
 LOGP = -3.5
 LOWEST, HIGHEST = -3.0, 4.5  # of logp - old_logp. A bound further out is a guard, not a setting.
@@ -46,7 +46,7 @@ class Curve:
     at: Callable[..., float]
 
     @classmethod
-    def of(cls, read: Callable[[Batch], Reading], signal: Signal) -> "Curve":
+    def of(cls, read: Callable[[LossInputs], Reading], signal: Signal) -> "Curve":
         @cache
         def at(*probe: float) -> float:
             return float(np.sum(getattr(read(token(*probe)), signal)))
@@ -64,16 +64,16 @@ class Curve:
 
 @dataclass(frozen=True)
 class TokenFit:
-    """The nearest member on one token. The loss is `scale` times it."""
+    """The surrogate and KL that best fit a loss on one token. The loss is `scale` times them."""
 
-    policy: Settings
+    policy: Kwargs
     kl: str | None
     scale: float
     policy_matches: bool
     kl_matches: bool
 
 
-def _reference(objective: Objective, batch: Batch) -> Reading:
+def _reference(objective: Objective, batch: LossInputs) -> Reading:
     value, gradient = objective.loss_and_grad(*batch.arrays)
     return Reading(float(value), gradient)
 
@@ -82,9 +82,8 @@ def curve_of(subject: Subject, signal: Signal) -> Curve:
     return Curve.of(lambda batch: subject.read(subject.shaped(batch)), signal)
 
 
-def member_curve(settings: Settings, signal: Signal) -> Curve:
-    settings = {"beta": 0.0} | settings
-    return _member_curve(Objective(**settings), signal)
+def member_curve(settings: Kwargs, signal: Signal) -> Curve:
+    return _member_curve(Objective(**{"beta": 0.0, **settings}), signal)
 
 
 @lru_cache(maxsize=256)
@@ -93,13 +92,13 @@ def _member_curve(objective: Objective, signal: Signal) -> Curve:
 
 
 def policy_probes(subject: Subject) -> list[tuple[float, ...]]:
-    return [probe for probe in POLICY_PROBES if abs(probe[1]) <= subject.reach]
+    return [probe for probe in POLICY_PROBES if abs(probe[1]) <= subject.max_drift]
 
 
 def fit_token(subject: Subject, signal: Signal) -> TokenFit:
     curve, points = curve_of(subject, signal), policy_probes(subject)
-    scored: list[tuple[int, Settings, float]] = []
-    for settings in _surrogates(curve, signal, subject.reach):
+    scored: list[tuple[int, Kwargs, float]] = []
+    for settings in _surrogates(curve, signal, subject.max_drift):
         with contextlib.suppress(ValueError):  # what was read is no setting of this surrogate
             member = member_curve(settings, signal)
             missed = (p for p in points if not _alike(curve.weight(*p), member.weight(*p)))
@@ -133,7 +132,7 @@ def tidy(number: float, error: float = 2e-6) -> float:
 
 
 def _fit_kl(
-    subject: Subject, policy: Settings, scale: float, signal: Signal
+    subject: Subject, policy: Kwargs, scale: float, signal: Signal
 ) -> tuple[str | None, bool]:
     """The nearest estimator, if any, and whether it matches in both value and gradient."""
     signals: list[Signal] = ["value", "gradient"] if subject.differentiable else ["value"]
@@ -158,10 +157,10 @@ def _fit_kl(
     return min(scored, key=lambda entry: entry[0])[1], False
 
 
-def _surrogates(curve: Curve, signal: Signal, reach: float) -> Iterator[Settings]:
-    """Each surrogate, with the settings that it would need to give this curve."""
+def _surrogates(curve: Curve, signal: Signal, max_drift: float) -> Iterator[Kwargs]:
+    """The candidate surrogates, each with the settings that would best give this curve."""
     weight, common = curve.weight, {}
-    bottom, top = max(LOWEST, -reach), min(HIGHEST, reach)
+    bottom, top = max(LOWEST, -max_drift), min(HIGHEST, max_drift)
     lowest = bottom
 
     def edge(advantage: float, end: float) -> float:
@@ -203,7 +202,7 @@ def _surrogates(curve: Curve, signal: Signal, reach: float) -> Iterator[Settings
     if signal == "value":  # SAPO has no form with a stop-gradient
         yield common | {"surrogate": "sapo", "tau_pos": tau(1), "tau_neg": tau(-1)}
 
-    vespo: Settings = {"surrogate": "vespo"}
+    vespo: Kwargs = {"surrogate": "vespo"}
     drifts = np.array([-0.25, 0.5])
     with contextlib.suppress(ValueError):  # a weight of 0 has no logarithm
         for advantage, side in ((1, "pos"), (-1, "neg")):  # which is linear in the two settings
@@ -213,17 +212,17 @@ def _surrogates(curve: Curve, signal: Signal, reach: float) -> Iterator[Settings
         yield common | vespo
 
     # Either divergence fits one edge. The right one gives the same limit from another old_logp.
-    tv_fits = _alike(_limit(curve, "dppo_tv", 1, -3), _limit(curve, "dppo_tv", 1, -5))
+    tv_fits = _alike(_dppo_limit(curve, "dppo_tv", 1, -3), _dppo_limit(curve, "dppo_tv", 1, -5))
     for name in ("dppo_tv", "dppo_kl")[:: 1 if tv_fits else -1]:
         limits = {
-            "clip_high": _limit(curve, name, 1, -3),
-            "clip_low": _limit(curve, name, -1, -0.05),
+            "clip_high": _dppo_limit(curve, name, 1, -3),
+            "clip_low": _dppo_limit(curve, name, -1, -0.05),
         }
         yield {"surrogate": name, "max_ratio": tidy(plateau(*ends[2]))} | limits
     yield {"surrogate": "clip"}  # the usual intent, for a curve that gave no usable settings
 
 
-def _limit(curve: Curve, surrogate: str, advantage: float, old_logp: float) -> float:
+def _dppo_limit(curve: Curve, surrogate: str, advantage: float, old_logp: float) -> float:
     """The DPPO limit that drops a token just where `curve` does."""
     far = -1e-3 if advantage > 0 else -6.0
 

@@ -1,4 +1,4 @@
-"""Inputs that a healthy run rarely meets. Weakness on them is a warning, not a fault."""
+"""Extreme inputs, which a healthy run rarely meets. Failing on them is only a warning."""
 
 import math
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpo.check.batches import Batch, token
+from grpo.check.batches import LossInputs, token
 from grpo.check.curves import POLICY_PROBES
 from grpo.check.findings import close, shown
 from grpo.check.members import Member
@@ -18,7 +18,7 @@ FINITE = math.inf  # the tolerance where a cap is needed, and any cap will do
 @dataclass(frozen=True)
 class Case:
     label: str
-    batch: Batch
+    batch: LossInputs
     tolerance: float = 3e-4
 
 
@@ -39,7 +39,7 @@ def weaknesses(subject: Subject, member: Member, same_value: bool) -> Iterator[s
             return None
         return f"with {case.label}, it gives {shown(got)} in place of {shown(expected)}"
 
-    far = [probe for probe in POLICY_PROBES if abs(probe[1]) > subject.reach]
+    far = [probe for probe in POLICY_PROBES if abs(probe[1]) > subject.max_drift]
     for probe in sorted(far, key=lambda probe: abs(probe[1])):
         if evidence := member.differs(subject, subject.shaped(token(*probe)), value=same_value):
             yield (
@@ -47,7 +47,7 @@ def weaknesses(subject: Subject, member: Member, same_value: bool) -> Iterator[s
                 f"{evidence[1]} in place of {evidence[0]}. Loosen any clamp or eps on the ratio."
             )
             break
-    for advice, cases in _kinds(subject, has_kl=member.objective.beta > 0):
+    for advice, cases in _edge_cases(subject, has_kl=member.objective.beta > 0):
         if found := next(filter(None, map(weakness, cases)), None):
             yield f"{found}. {advice}"
 
@@ -60,8 +60,8 @@ def _agree(got: Reading, expected: Reading, tolerance: float) -> bool:
     return abs(got.value - expected.value) <= tolerance * abs(expected.value)
 
 
-def _kinds(subject: Subject, has_kl: bool) -> Iterator[tuple[str, list[Case]]]:
-    def narrow(*probe: float, dtype: str = "float32") -> Batch:
+def _edge_cases(subject: Subject, has_kl: bool) -> Iterator[tuple[str, list[Case]]]:
+    def narrow(*probe: float, dtype: str = "float32") -> LossInputs:
         return replace(subject.shaped(token(*probe)), dtype=dtype)
 
     one = narrow(1, 0, -0.5)

@@ -1,4 +1,4 @@
-"""A fault in plain words, with the smallest input that shows it."""
+"""Compare results, and report a fault with the smallest input that shows it."""
 
 import textwrap
 from collections.abc import Callable, Iterable
@@ -7,24 +7,24 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from grpo.check.batches import ARGUMENTS, Batch, shrink
+from grpo.check.batches import ARGUMENTS, LossInputs, shrink
 from grpo.check.subject import Raised, Reading, Subject
 
 TOLERANCE = 1.5e-3  # relative; float32 inside, or 1e-3 added to a denominator, stays within it
 IMPORTS = {"torch": "import torch", "numpy": "import numpy as np", "jax": "import jax.numpy as jnp"}
 Evidence = tuple[str, str] | None  # what was expected and what came, if they differ
-Test = Callable[[Batch], Evidence]
+Test = Callable[[LossInputs], Evidence]
 
 
 @dataclass(frozen=True)
 class Finding:
     message: str
-    batch: Batch
+    batch: LossInputs
     expected: str
     got: str
 
     def report(self, subject: Subject) -> str:
-        """The message, then the input as Python."""
+        """The message, followed by Python code that builds the input."""
         code = [IMPORTS[subject.library]]
         module = code[0].split()[-1]
         types = subject.dtypes(self.batch)
@@ -40,10 +40,10 @@ class Finding:
         return f"Fault: {self.message}\n\n" + textwrap.indent("\n".join(code), "    ")
 
 
-def search(message: str, test: Test, batches: Iterable[Batch]) -> Finding | None:
-    """The first of `batches` that fails `test`, made small."""
+def search(message: str, test: Test, batches: Iterable[LossInputs]) -> Finding | None:
+    """A Finding for the first of `batches` that fails `test`, shrunk. None if all pass."""
 
-    def fails(batch: Batch) -> Evidence:
+    def fails(batch: LossInputs) -> Evidence:
         try:
             return test(batch)
         except Raised:  # the function does not take this shape
@@ -57,14 +57,14 @@ def search(message: str, test: Test, batches: Iterable[Batch]) -> Finding | None
 
 
 def close(got: ArrayLike, expected: ArrayLike, size: float, tolerance: float = TOLERANCE) -> bool:
-    """`size` is that of the terms, since a sum of them may cancel."""
+    """Whether they differ by at most tolerance * size. `size` is that of the terms summed."""
     return bool(np.all(abs(np.subtract(got, expected)) <= tolerance * size + 1e-13))
 
 
 def compare(
     got: Reading, expected: Reading, value: bool = True, gradient: bool = True, size: float = 0
 ) -> Evidence:
-    """`size` is that of any term that is 0 on this input, but whose rounding is not."""
+    """How they differ, if they do. `size` widens the tolerance for terms that should be 0."""
     slopes = np.zeros(1) if expected.gradient is None else abs(expected.gradient)
     height = abs(expected.value) + slopes.sum() / 4 + size
     if value and not close(got.value, expected.value, height):

@@ -1,4 +1,4 @@
-"""What holds for every loss of the family, whatever its settings. A broken law names the fault.
+"""Properties ("laws") of every known loss, whatever its settings. Each failure names a fault.
 
 The token laws take the policy term to be the loss minus the loss at advantage 0.
 """
@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from grpo.check.batches import Batch, ordinary, ragged, shrink, token
+from grpo.check.batches import LossInputs, ordinary, ragged, shrink, token
 from grpo.check.findings import Evidence, Finding, close, compare, numbers, search, shown
 from grpo.check.subject import Raised, Reading, Subject
 from grpo.core.formulas import kl_k3
@@ -22,14 +22,14 @@ def unusable(subject: Subject) -> Finding | None:
     """The loss must run on ordinary input, give finite numbers, and give the same ones again."""
     batches = ordinary(subject.group)
 
-    def raises(batch: Batch) -> str | None:
+    def raises(batch: LossInputs) -> str | None:
         try:
             subject.read(batch)
         except Raised as error:
             return str(error)
         return None
 
-    def is_finite(batch: Batch) -> Evidence:
+    def is_finite(batch: LossInputs) -> Evidence:
         reading = subject.read(batch)
         return None if reading.finite else ("finite numbers", shown(reading))
 
@@ -44,13 +44,13 @@ def unusable(subject: Subject) -> Finding | None:
         return Finding(message, batch, "a number", str(raises(batch)))
     return search("it gives NaN or infinity on ordinary input.", is_finite, batches) or search(
         "it gives two results for one input.",
-        lambda batch: compare(subject.read_afresh(batch), subject.read(batch)),
+        lambda batch: compare(subject.read_uncached(batch), subject.read(batch)),
         batches[:1],
     )
 
 
 def batch_faults(subject: Subject) -> Iterator[Finding]:
-    """The laws of padding, rows and advantages."""
+    """The faults in how the loss treats padding, rows and advantages."""
     for law, message in BATCH_LAWS:
         if finding := search(message, partial(law, subject), _small_batches(subject)):
             if law is _padding_is_ignored and (np.diff(finding.batch.mask) > 0).any():
@@ -59,9 +59,9 @@ def batch_faults(subject: Subject) -> Iterator[Finding]:
 
 
 def counted_padding(subject: Subject) -> Finding | None:
-    """Dr. GRPO over the padded width breaks this law too, so it is the last to try."""
+    """Test whether the padded width changes the loss. Tried last: Dr. GRPO may divide by it."""
 
-    def width_is_ignored(batch: Batch) -> Evidence:
+    def width_is_ignored(batch: LossInputs) -> Evidence:
         used, wide = batch.mask.any(axis=0), subject.read(batch)
         wide = Reading(wide.value, None if wide.gradient is None else wide.gradient[:, used])
         return _same(wide, subject.read(batch.columns(used)), "without the padding column")
@@ -72,27 +72,27 @@ def counted_padding(subject: Subject) -> Finding | None:
     return search(message, width_is_ignored, _small_batches(subject))
 
 
-def _small_batches(subject: Subject) -> list[Batch]:
+def _small_batches(subject: Subject) -> list[LossInputs]:
     rows = -(-3 // subject.group) * subject.group
     near, far = (ragged(rows, 3, spread, seed=1).widened() for spread in (0.0002, 0.3))
     large = far.with_advantages(-7 * far.advantages)
     return [near, far, large, far.with_advantages(0), ragged(rows, 4, 1, seed=2, holes=True)]
 
 
-def _padding_is_ignored(subject: Subject, batch: Batch) -> Evidence:
+def _padding_is_ignored(subject: Subject, batch: LossInputs) -> Evidence:
     reading = subject.read(batch)
     if reading.gradient is not None and (abs(reading.gradient[batch.mask == 0]) > 0).any():
         return "gradient 0 where mask is 0", f"gradient {numbers(reading.gradient)}"
     return _same(reading, subject.read(batch.with_padding(0)), "with 0 in the padding")
 
 
-def _rows_are_exchangeable(subject: Subject, batch: Batch) -> Evidence:
+def _rows_are_exchangeable(subject: Subject, batch: LossInputs) -> Evidence:
     backwards = subject.read(batch.rows(np.arange(len(batch.mask))[::-1]))
     gradient = None if backwards.gradient is None else backwards.gradient[::-1]
     return _same(subject.read(batch), Reading(backwards.value, gradient), "with the rows reversed")
 
 
-def _rows_keep_their_advantage(subject: Subject, batch: Batch) -> Evidence:
+def _rows_keep_their_advantage(subject: Subject, batch: LossInputs) -> Evidence:
     if not batch.advantages[1:].any():
         return None
     got = subject.slopes(batch)
@@ -103,7 +103,7 @@ def _rows_keep_their_advantage(subject: Subject, batch: Batch) -> Evidence:
     return expected, f"gradient {numbers(got[0])} in row 0"
 
 
-def _advantages_scale_it(subject: Subject, batch: Batch) -> Evidence:
+def _advantages_scale_it(subject: Subject, batch: LossInputs) -> Evidence:
     none, some, full = (
         subject.read(batch.with_advantages(share * batch.advantages)).value for share in (0, 0.1, 1)
     )
@@ -129,20 +129,20 @@ BATCH_LAWS = (
 
 
 def policy_faults(subject: Subject, values_fit: bool) -> Iterator[Finding]:
-    """The laws of the policy term, on one token. Each assumes that those before it hold.
+    """The faults in the policy term, on one token. Each test assumes that earlier ones passed.
 
-    If the `values_fit` a member, the formula is right, and only its gradient can be missing.
+    `values_fit` says that the values match a known loss, so only a gradient can be missing.
     """
 
-    def value(batch: Batch) -> float:
+    def value(batch: LossInputs) -> float:
         batch = subject.shaped(batch)
         return subject.read(batch).value - subject.read(batch.with_advantages(0)).value
 
-    def slope(batch: Batch) -> float:
+    def slope(batch: LossInputs) -> float:
         batch = subject.shaped(batch)
         return float((subject.slopes(batch) - subject.slopes(batch.with_advantages(0))).sum())
 
-    def fault(message: str, batch: Batch, expected: str, of_value: bool = False) -> Finding:
+    def fault(message: str, batch: LossInputs, expected: str, of_value: bool = False) -> Finding:
         batch = subject.shaped(batch)
         got = f"gradient {numbers(subject.slopes(batch))}"
         return Finding(message, batch, expected, shown(subject.read(batch)) if of_value else got)
@@ -219,15 +219,15 @@ def policy_faults(subject: Subject, values_fit: bool) -> Iterator[Finding]:
 
 
 def kl_faults(subject: Subject, sign: float) -> Iterator[Finding]:
-    """The laws of what is left at advantage 0. `sign` is 1 if minimised, -1 if maximised."""
+    """The faults in the KL: the loss at advantage 0. `sign` is 1 if minimised, else -1."""
     probes = [token(0, 0, gap, logp=-2) for gap in (0, -0.5, 0.5)] + [token(0, 0.5, logp=-2)]
     centre, above, below, drifted = batches = [subject.shaped(probe) for probe in probes]
     size = max(abs(subject.read(batch).value) for batch in batches)
 
-    def costs(batch: Batch) -> bool:
+    def costs(batch: LossInputs) -> bool:
         return not close(subject.read(batch).value, 0, size, ROUGH)
 
-    def fault(message: str, batch: Batch, expected: str) -> Finding:
+    def fault(message: str, batch: LossInputs, expected: str) -> Finding:
         reading = Reading(subject.read(batch).value, subject.slopes(batch))
         return Finding(message, batch, expected, shown(reading))
 

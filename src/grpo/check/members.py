@@ -1,4 +1,4 @@
-"""Find the member of the family that a loss is, or else the nearest."""
+"""Find the known loss (a "member" of the GRPO family) that a loss equals, or the nearest."""
 
 import contextlib
 import math
@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpo.check.batches import Batch, ordinary, token
+from grpo.check.batches import LossInputs, ordinary, token
 from grpo.check.curves import (
     KL_PROBES,
     POLICY_PROBES,
-    Settings,
+    Kwargs,
     Signal,
     TokenFit,
     curve_of,
@@ -35,12 +35,12 @@ class Member:
     scale: float  # 1 if minimised and -1 if maximised; any other is a fault
     group: int
 
-    def read(self, batch: Batch) -> Reading:
+    def read(self, batch: LossInputs) -> Reading:
         value, gradient = self.objective.loss_and_grad(*batch.arrays, group_size=self.group)
         return Reading(self.scale * float(value), self.scale * gradient)
 
     def differs(
-        self, subject: Subject, batch: Batch, value: bool = True, gradient: bool = True
+        self, subject: Subject, batch: LossInputs, value: bool = True, gradient: bool = True
     ) -> Evidence:
         got, expected = subject.read(batch), self.read(batch)
         if not compare(got, expected, value, gradient):
@@ -56,19 +56,19 @@ def match(subject: Subject, found: TokenFit, signal: Signal) -> Member | None:
     only = {"value": signal == "value", "gradient": signal == "gradient"}
     batches = probes(subject)
     for mixed in (False, True) if found.policy_matches else ():
-        for member in _members(subject, found, signal, mixed):
+        for member in _candidates(subject, found, signal, mixed):
             if not any(member.differs(subject, batch, **only) for batch in batches):
                 return member
     return None
 
 
 def nearest(subject: Subject, found: TokenFit) -> Member:
-    """By the value of the policy term: first in its ratio's level, then in its aggregation."""
+    """The member whose policy term is closest in value: by ratio level, then by aggregation."""
     batches = probes(subject)[:8]
     full = [replace(batch, mask=np.ones(batch.mask.shape)) for batch in batches]
     full = [batch.with_advantages(abs(batch.advantages)) for batch in full]
 
-    def policy(loss: Subject | Member, batches: list[Batch]) -> Floats:
+    def policy(loss: Subject | Member, batches: list[LossInputs]) -> Floats:
         return np.array([policy_term(loss, batch) for batch in batches])
 
     def distance(member: Member) -> tuple[float, float]:
@@ -79,21 +79,21 @@ def nearest(subject: Subject, found: TokenFit) -> Member:
         level = level * rarity if found.policy_matches else rarity
         return round(level, 4), abs(policy(subject, batches) - policy(member, batches)).sum()
 
-    return min(_members(subject, found, "value", mixed=False), key=distance)
+    return min(_candidates(subject, found, "value", mixed=False), key=distance)
 
 
-def policy_term(loss: Subject | Member, batch: Batch) -> float:
+def policy_term(loss: Subject | Member, batch: LossInputs) -> float:
     return loss.read(batch).value - loss.read(batch.with_advantages(0)).value
 
 
-def probes(subject: Subject) -> list[Batch]:
-    """All that a loss is compared on, with the single tokens last."""
+def probes(subject: Subject) -> list[LossInputs]:
+    """Every input on which a loss is compared with a member, with the single tokens last."""
     tokens = [subject.shaped(token(*probe)) for probe in (*POLICY_PROBES[::-1], *KL_PROBES)]
-    return [batch for batch in ordinary(subject.group) + tokens if batch.drift <= subject.reach]
+    return [batch for batch in ordinary(subject.group) + tokens if batch.drift <= subject.max_drift]
 
 
-def has_stopped_form(subject: Subject, found: TokenFit, member: Member) -> bool:
-    """Whether a value that is not the member's is a known way to get the member's gradient.
+def is_stop_gradient_form(subject: Subject, found: TokenFit, member: Member) -> bool:
+    """Whether the loss is a usual stop-gradient way to get the member's gradient g.
 
     Those are stop_gradient(g) times logp, times logp - old_logp, or times a ratio that is 1.
     """
@@ -108,7 +108,7 @@ def has_stopped_form(subject: Subject, found: TokenFit, member: Member) -> bool:
     usual = close(got, found.scale * own, abs(got).max(), 3e-5)
     forms = [logp, drift, 1]
     if member.objective.surrogate == "reinforce":
-        # Here drift is a forgotten exp(). A ratio of 1 is on-policy GRPO, unless a clip awaits it.
+        # Here drift is a forgotten exp(). A ratio of 1 is on-policy GRPO, unless the loss clips it.
         forms = [] if subject.clips(subject.shaped(token(1))) else [1]
     if not usual and not any(close(got, slope * form, abs(got).max()) for form in forms):
         return False
@@ -118,13 +118,13 @@ def has_stopped_form(subject: Subject, found: TokenFit, member: Member) -> bool:
     return member.objective.kl != "k1" and close(got, slope * KL_PROBES[0][3], abs(got).max())
 
 
-def _members(subject: Subject, found: TokenFit, signal: Signal, mixed: bool) -> Iterator[Member]:
-    """All that agree with `found` on one token. If `mixed`, the KL has its own aggregation."""
+def _candidates(subject: Subject, found: TokenFit, signal: Signal, mixed: bool) -> Iterator[Member]:
+    """The members that fit `found` on one token. If `mixed`, the KL has its own aggregation."""
     if mixed and not found.kl:
         return
     sign, size = math.copysign(1, found.scale), abs(found.scale)
     constant = round(1 / size) if close(round(1 / size), 1 / size, 1 / size) else 1 / size
-    aggregations: list[tuple[Settings, float]] = [
+    aggregations: list[tuple[Kwargs, float]] = [
         *(({"aggregation": name}, sign) for name in MEANS + SUMS),
         ({"aggregation": "constant", "length_constant": constant}, sign),
         *(({"aggregation": name}, sign * tidy(size, 1e-4 * min(1, size))) for name in MEANS),
@@ -134,14 +134,14 @@ def _members(subject: Subject, found: TokenFit, signal: Signal, mixed: bool) -> 
         free = policy["surrogate"] == "sapo" or policy.get("level") == "geometric"
         for aggregation, scale in aggregations:
             for kl_aggregation in (MEANS + SUMS * free) if mixed else ("same",):
-                settings: Settings = {"kl_aggregation": kl_aggregation, "beta": 0.0}
+                settings: Kwargs = {"kl_aggregation": kl_aggregation, "beta": 0.0}
                 settings |= policy | aggregation
                 with contextlib.suppress(ValueError):  # this surrogate has no such level
                     member = Member(Objective(**settings), scale, subject.group)
                     yield _with_kl(subject, member, found.kl, signal) if found.kl else member
 
 
-def _levels(policy: Settings) -> Iterator[Settings]:
+def _levels(policy: Kwargs) -> Iterator[Kwargs]:
     yield policy
     yield policy | {"level": "sequence"}
     if policy["surrogate"] == "clip" and policy.get("max_ratio") == math.inf:

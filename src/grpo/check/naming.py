@@ -1,4 +1,4 @@
-"""A member of the family in plain words, and what to know before training with it."""
+"""Describe a known loss in words, and warn of variants that are often unintended."""
 
 import math
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def describe_member(member: Member) -> str:
 
 
 def cautions(o: Objective) -> Iterator[str]:
-    """Known variants that are also easy to write by accident."""
+    """Warnings for valid variants that are also easy to write by accident."""
     if o.aggregation == "constant" and o.length_constant is None:
         yield (
             "it divides by the padded width, so padding is counted. That is Dr. GRPO only if "

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from grpo.check.batches import ARGUMENTS, Batch, ragged
+from grpo.check.batches import ARGUMENTS, LossInputs, ragged
 from grpo.core.checks import Floats
 from grpo.errors import UserError, describe
 
@@ -56,24 +56,24 @@ class Subject:
     group: int = 1  # it takes only multiples of this many rows
     spare_columns: int = 0  # 1 if it cannot take L = 1
     differentiable: bool = True
-    reach: float = math.inf  # it is held to a member only within this size of logp - old_logp
+    max_drift: float = math.inf  # it must match a known loss only up to this |logp - old_logp|
     _compiled: Any = field(default=None, init=False)
     _readings: dict[object, Reading] = field(default_factory=dict, init=False)
 
-    def read(self, batch: Batch) -> Reading:
+    def read(self, batch: LossInputs) -> Reading:
         key = batch.dtype, batch.mask.shape, *(array.tobytes() for array in batch.arrays)
         if key not in self._readings:
-            self._readings[key] = self.read_afresh(batch)
+            self._readings[key] = self.read_uncached(batch)
         return self._readings[key]
 
-    def read_afresh(self, batch: Batch) -> Reading:
-        with _contained():
+    def read_uncached(self, batch: LossInputs) -> Reading:
+        with _silenced():
             reading: Reading = getattr(self, f"_{self.library}")(batch)
         return reading
 
-    def clips(self, batch: Batch) -> bool:
-        """Whether its graph may hold a clip. Numbers cannot show one that never acts."""
-        with contextlib.suppress(Raised), _contained():
+    def clips(self, batch: LossInputs) -> bool:
+        """Whether its autograd graph may hold a clip. Values cannot reveal one that never acts."""
+        with contextlib.suppress(Raised), _silenced():
             if self.library == "jax":
                 import jax
 
@@ -89,8 +89,8 @@ class Subject:
             return any(re.match("Clamp|Min|Max", node.name()) for node in seen)
         return True
 
-    def slopes(self, batch: Batch) -> Floats:
-        """The gradient, or else central differences, which see through any stop-gradient."""
+    def slopes(self, batch: LossInputs) -> Floats:
+        """The gradient. Without autograd, central differences, which ignore stop-gradients."""
         if (gradient := self.read(batch).gradient) is not None:
             return gradient
         slopes = np.zeros(batch.logp.shape)
@@ -101,25 +101,25 @@ class Subject:
             slopes[index] = (up.value - down.value) / (2 * STEP)
         return slopes
 
-    def shaped(self, token: Batch) -> Batch:
-        """A batch of one token, in the smallest shape that the function takes."""
+    def shaped(self, token: LossInputs) -> LossInputs:
+        """Repeat and pad a batch of one token to the smallest shape that the function takes."""
         batch = token.rows([0] * self.group) if self.group > 1 else token
         return batch.widened() if self.spare_columns else batch
 
-    def dtypes(self, batch: Batch) -> list[str]:
-        """One for each argument."""
+    def dtypes(self, batch: LossInputs) -> list[str]:
+        """The dtype to pass each argument as."""
         logps = batch.dtype or self.dtype
         wide = "float32" if logps == "bfloat16" else logps
         return [logps] * 3 + [wide, wide if self.mask_dtype == "float" else self.mask_dtype]
 
-    def _numpy(self, batch: Batch) -> Reading:
+    def _numpy(self, batch: LossInputs) -> Reading:
         return Reading(float(self._call(*self._arrays(batch))), None)
 
-    def _arrays(self, batch: Batch) -> list[Any]:
+    def _arrays(self, batch: LossInputs) -> list[Any]:
         return list(map(np.array, batch.arrays, self.dtypes(batch)))
 
-    def _torch_loss(self, batch: Batch) -> tuple[Any, Any]:
-        """logp and the loss."""
+    def _torch_loss(self, batch: LossInputs) -> tuple[Any, Any]:
+        """Call the function on tensors, and return (logp, loss)."""
         import torch
 
         types = [getattr(torch, name) for name in self.dtypes(batch)]
@@ -129,7 +129,7 @@ class Subject:
             )
             return logp, self._call(logp.requires_grad_().clone(), *others)  # a leaf refuses edits
 
-    def _torch(self, batch: Batch) -> Reading:
+    def _torch(self, batch: LossInputs) -> Reading:
         import torch
 
         logp, loss = self._torch_loss(batch)
@@ -142,7 +142,7 @@ class Subject:
         gradient = torch.zeros_like(logp) if gradient is None else gradient
         return Reading(loss.item(), gradient.double().cpu().numpy())
 
-    def _jax(self, batch: Batch) -> Reading:
+    def _jax(self, batch: LossInputs) -> Reading:
         import jax
 
         types = [jax.numpy.dtype(name) for name in self.dtypes(batch)]
@@ -179,8 +179,8 @@ class Subject:
 
 
 @contextlib.contextmanager
-def _contained() -> Iterator[None]:
-    """Users' functions print, warn and raise, above all on the extreme probes."""
+def _silenced() -> Iterator[None]:
+    """Hide the function's output and warnings, and turn any error that it raises into Raised."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -196,7 +196,7 @@ def require_library(library: str) -> None:
         raise UserError(f"{library} is not installed. Install it, or choose another library.")
 
 
-def connect(function: Callable[..., Any], library: str) -> Subject:
+def make_subject(function: Callable[..., Any], library: str) -> Subject:
     """The first way of calling `function` that works, with `library` tried first."""
     if library != "torch":  # the default, which a numpy or JAX user need not have
         require_library(library)
@@ -204,7 +204,7 @@ def connect(function: Callable[..., Any], library: str) -> Subject:
     errors: dict[str, Raised] = {}
     # A function that fails on all but square batches is callable; the audit says what is wrong.
     for batch in (ragged(GROUPS[-1], 5, 0.1), ragged(4, 4, 0.1)):
-        for subject in _ways(function, library):
+        for subject in _ways_to_call(function, library):
             try:
                 subject.read(batch)
             except Raised as error:
@@ -215,7 +215,7 @@ def connect(function: Callable[..., Any], library: str) -> Subject:
                     ) from None
                 errors.setdefault(subject.library, error)
             else:
-                return _with_smallest_shape(_as_intended(subject, batch))
+                return _with_smallest_shape(_numpy_if_no_gradient(subject, batch))
     lines = [f"  with {name} arrays: {error}" for name, error in errors.items()]
     if find_spec(library) is None:
         lines.append(f"  {library} is not installed")
@@ -225,7 +225,7 @@ def connect(function: Callable[..., Any], library: str) -> Subject:
     )
 
 
-def _ways(function: Callable[..., Any], library: str) -> Iterator[Subject]:
+def _ways_to_call(function: Callable[..., Any], library: str) -> Iterator[Subject]:
     # An integer mask comes last: ~mask and logp[mask] accept it, and mean something else.
     types = list(product(("float", "bool", "int64"), ("float64", "float32")))
     order = list(product((True, False), dict.fromkeys((library, *LIBRARIES))))
@@ -238,8 +238,8 @@ def _ways(function: Callable[..., Any], library: str) -> Iterator[Subject]:
                 yield Subject(function, name, dtype, mask_dtype, differentiable=exact)
 
 
-def _as_intended(subject: Subject, batch: Batch) -> Subject:
-    """A loop over math.exp() is meant for numpy, though it runs on tensors with no gradient."""
+def _numpy_if_no_gradient(subject: Subject, batch: LossInputs) -> Subject:
+    """Switch to numpy if tensors give no gradient, as in a loop over math.exp()."""
     gradient = subject.read(batch).gradient
     if subject.library == "torch" and gradient is not None and not gradient.any():
         plain = replace(subject, library="numpy", differentiable=False)
@@ -250,7 +250,7 @@ def _as_intended(subject: Subject, batch: Batch) -> Subject:
 
 
 def _with_smallest_shape(subject: Subject) -> Subject:
-    """A built-in group size, or a squeeze(), rules out the smallest batches."""
+    """Find the smallest batch that it takes, which a fixed group size or squeeze() may limit."""
     for spare_columns, group in product((0, 1), GROUPS):
         with contextlib.suppress(Raised):
             if subject.read(ragged(group, 1, 0.1).widened(spare_columns)).finite:
