@@ -190,7 +190,7 @@ def test_a_departure_at_far_ratios_is_only_a_warning():
 
 
 @pytest.mark.parametrize("library", ["torch", "jax"])
-def test_a_ratio_of_1_is_the_on_policy_loss_unless_a_clip_awaits_it(library):
+def test_a_ratio_of_1_is_the_on_policy_loss_unless_it_is_clipped(library):
     clipped = planted.GRPO.replace("logp - old_logp", "logp - stop(logp)")
     assert "old_logp is ignored" in report_of(planted.build(clipped, library), library)
     plain = planted.build(clipped.replace(planted.SURROGATE, "-ratio * a"), library)

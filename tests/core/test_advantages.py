@@ -53,7 +53,7 @@ def test_several_and_missing_rewards_follow_the_plain_formula(name, seed, shape,
     rewards, lengths = random_rewards(seed, shape, missing)
     weights = (2, -0.5, 1)[: shape[2]]
     chosen = {"advantage": name, "std_ddof": ddof, "std_eps": 1e-3, "reward_weights": weights}
-    objective = Objective._of(chosen, {})
+    objective = Objective._from_settings(chosen, {})
     expected = plain_advantages(objective, rewards, lengths)
     assert_allclose(objective.advantages(rewards, lengths=lengths), expected, atol=1e-9)
 
@@ -71,7 +71,7 @@ def test_each_library_gives_the_plain_formula(library):
         assert_allclose(values, plain_advantages(objective, rewards, lengths), atol=1e-9)
 
 
-def test_case_8_none_is_left_out_of_the_baseline():
+def test_none_is_left_out_of_the_baseline():
     found = Objective.preset("dr_grpo").advantages([[-1, None, -1, -2]])
     assert_allclose(found, [[1 / 3, 0, 1 / 3, -2 / 3]])
 

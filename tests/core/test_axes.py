@@ -110,7 +110,7 @@ def test_pieces_add_up_to_the_whole(objective, sample, data):
 
 
 @pytest.mark.parametrize("sizes", [[4], [2, 2], [1, 3], [1, 1, 1, 1]])
-def test_case_6_the_gradient_does_not_depend_on_the_micro_batches(sizes):
+def test_the_gradient_does_not_depend_on_the_micro_batches(sizes):
     batch, extras = random_batch(0, lengths=[2, 2, 30, 30])
     for objective in [*EVERY_CHOICE, *map(Objective.preset, PRESETS)]:
         whole = objective.loss_and_grad(**batch, **extras)

@@ -49,24 +49,24 @@ def every_advantage(library, rewards, dtype="float32"):
 @pytest.mark.parametrize(
     "rewards",
     [[[0.35] * 7, [0.7] * 7], [[0.7]], [[0.35] * 8]],
-    ids=["hard_1_and_2", "hard_3", "case_5"],
+    ids=["groups_of_seven", "group_of_one", "group_of_eight"],
 )
 def test_a_tied_group_gives_exactly_zero(library, rewards):
     for name, found in every_advantage(library, rewards).items():
         assert_array_equal(found, 0, err_msg=name)
 
 
-def test_hard_4_a_missing_reward(library):
+def test_a_missing_reward_gets_zero_and_enters_no_statistic(library):
     for found in advantages(library, [TRL, VERL], [[1, np.nan, 0, 0]]):
         assert_allclose(found, [[1.1545, 0, -0.5772, -0.5772]], atol=3e-4)
 
 
-def test_case_5_rounding_noise_is_no_advantage(library):
+def test_rounding_noise_is_no_advantage(library):
     for name, found in every_advantage(library, [[0.1 + 0.2, 0.3]], "float64").items():
         assert abs(found).max() < 1e-4, name
 
 
-def test_case_5_a_real_difference_is_of_order_one(library):
+def test_a_real_difference_is_of_order_one(library):
     for name, found in every_advantage(library, [[0.35] * 7 + [0]]).items():
         is_shared_lead = name.startswith("pass_at_k")
         assert not found.any() if is_shared_lead else -3 < found[0, -1] < -0.25, name
@@ -75,25 +75,25 @@ def test_case_5_a_real_difference_is_of_order_one(library):
 @pytest.mark.parametrize(
     "padding",
     [(0, -1e4, 0), (-np.inf,) * 3, (np.nan,) * 3],
-    ids=["hard_5", "hard_6", "hard_7_and_8"],
+    ids=["overflowing_ratio", "minus_infinity", "nan"],
 )
-def test_padding(library, padding):
+def test_extreme_padding_is_ignored(library, padding):
     batch = token(*([-1, x] for x in padding), advantage=1, mask=[1, 0])
     assert {o.aggregation for o in CLIPS} == {"token_mean", "sequence_mean"}
     assert_gives(library, [*CLIPS, KL], batch, -1, [-1, 0])
 
 
-def test_hard_9_every_token_masked(library):
+def test_a_fully_masked_batch_gives_zero(library):
     assert_gives(library, [*CLIPS, KL], token(-1, -2, -3, advantage=1, mask=0), 0, [0])
 
 
 @pytest.mark.parametrize(
     ("objectives", "delta", "advantage", "loss"),
     [
-        pytest.param(CLIPS, 100, 1, -1.2, id="hard_10"),
-        pytest.param([Objective.from_trl(delta=3), VERL], 100, -1, 3, id="hard_11"),
-        pytest.param(CLIPS, 100, 0, 0, id="hard_12"),
-        pytest.param(CLIPS, -100, -1, 0.8, id="hard_13"),
+        pytest.param(CLIPS, 100, 1, -1.2, id="huge_ratio_positive_advantage"),
+        pytest.param([Objective.from_trl(delta=3), VERL], 100, -1, 3, id="dual_clip"),
+        pytest.param(CLIPS, 100, 0, 0, id="huge_ratio_zero_advantage"),
+        pytest.param(CLIPS, -100, -1, 0.8, id="tiny_ratio_negative_advantage"),
     ],
 )
 def test_a_clipped_ratio_of_any_size(library, objectives, delta, advantage, loss):
@@ -108,10 +108,10 @@ def test_an_unclipped_ratio_is_capped_and_still_pulls_back(library):
 @pytest.mark.parametrize(
     ("logp", "ref_logp", "dtype", "loss", "grad"),
     [
-        pytest.param(-101, -1, "float32", CAPPED - 21, 1 - CAPPED, id="hard_14"),
-        pytest.param(-1, -101, "float32", 99, 1, id="hard_15"),
-        pytest.param(-1e-5, 0, "float32", 5e-11, -1e-5, id="hard_16"),
-        pytest.param(-1e-9, 0, "float64", 5e-19, -1e-9, id="hard_17"),
+        pytest.param(-101, -1, "float32", CAPPED - 21, 1 - CAPPED, id="far_below_reference"),
+        pytest.param(-1, -101, "float32", 99, 1, id="far_above_reference"),
+        pytest.param(-1e-5, 0, "float32", 5e-11, -1e-5, id="tiny_gap_float32"),
+        pytest.param(-1e-9, 0, "float64", 5e-19, -1e-9, id="tiny_gap_float64"),
     ],
 )
 def test_the_kl_at_any_gap(library, logp, ref_logp, dtype, loss, grad):
@@ -129,14 +129,14 @@ def test_the_weighted_kl_keeps_its_gradient_at_a_large_gap(library):
     assert_gives(library, [objective], token(-101, ref_logp=-1), CAPPED - 21, [-20], rtol=1e-5)
 
 
-def test_case_2_an_overflowing_kl(library):
+def test_an_overflowing_kl_is_capped_and_adds_nothing_if_masked(library):
     batch = token([-1, -100], ref_logp=[-1, -1], mask=[1, 1])
     slope = 0.04 / 2 * CAPPED
     assert_gives(library, [Objective()], batch, slope, [0, -slope], rtol=1e-5)
     assert_gives(library, [Objective()], batch | {"mask": [[1, 0]]}, 0, [0, 0])
 
 
-def test_hard_18_bfloat16_does_not_hide_a_narrow_clip(library):
+def test_bfloat16_does_not_hide_a_narrow_clip(library):
     objectives = [
         Objective.preset("gspo"),
         Objective.from_verl(loss_mode="gspo", clip_ratio_low=3e-4, clip_ratio_high=4e-4),
@@ -145,7 +145,7 @@ def test_hard_18_bfloat16_does_not_hide_a_narrow_clip(library):
     assert_gives(library, objectives, batch, -1.0004, [0], "bfloat16")
 
 
-def test_hard_19_bfloat16_does_not_hide_the_kl(library):
+def test_bfloat16_does_not_hide_the_kl(library):
     loss, grad = loss_and_grad(library, KL, token(-1, ref_logp=-0.96875), "bfloat16")
     assert loss == pytest.approx(math.expm1(1 / 32) - 1 / 32, rel=1e-4)
     assert grad.item() == pytest.approx(-math.expm1(1 / 32), rel=2**-8)  # autograd's is bfloat16
@@ -154,13 +154,13 @@ def test_hard_19_bfloat16_does_not_hide_the_kl(library):
 @pytest.mark.parametrize(
     ("objective", "divisors"),
     [
-        pytest.param(TRL, [16] * 4, id="hard_20_token_mean"),
-        pytest.param(Objective(), [4, 4, 28, 28], id="hard_20_sequence_mean"),
-        pytest.param(Objective.from_trl(loss_type="bnpo"), [16] * 4, id="hard_21_bnpo"),
-        pytest.param(Objective.from_verl(loss_mode="geo_mean"), [4, 4, 28, 28], id="hard_21_geo"),
+        pytest.param(TRL, [16] * 4, id="token_mean"),
+        pytest.param(Objective(), [4, 4, 28, 28], id="sequence_mean"),
+        pytest.param(Objective.from_trl(loss_type="bnpo"), [16] * 4, id="trl_bnpo"),
+        pytest.param(Objective.from_verl(loss_mode="geo_mean"), [4, 4, 28, 28], id="verl_geo_mean"),
     ],
 )
-def test_two_micro_batches(library, objective, divisors):
+def test_micro_batches_share_the_whole_batchs_divisor(library, objective, divisors):
     mask, signs = np.arange(7) < np.c_[[1, 1, 7, 7]], np.array([1, -1, 1, -1])
     logps = dict.fromkeys(["logp", "old_logp", "ref_logp"], -np.ones((2, 7)))
     weights = call(library, objective.weights, array(library, mask, "float32"))
@@ -172,7 +172,7 @@ def test_two_micro_batches(library, objective, divisors):
         assert_allclose(grad[1], (mask * np.c_[-signs / divisors])[rows], rtol=1e-6)
 
 
-def test_case_4_cut_off_answers_leave_the_divisor(library):
+def test_cut_off_answers_leave_the_divisor(library):
     mask = np.arange(8) < np.c_[[3, 5, 8]]
     batch = dict.fromkeys(["logp", "old_logp", "ref_logp"], -np.ones((3, 8)))
     batch |= {"advantages": [1, 1, 1], "mask": mask}

@@ -174,7 +174,7 @@ def test_each_bound_counts_the_tokens_that_it_acts_on(objective, low, high):
     assert "kl" not in found
 
 
-def test_case_4_diagnostics_are_finite_with_no_scored_token():
+def test_diagnostics_are_finite_with_no_scored_token():
     batch = random_batch(0)[0] | {"mask": np.zeros((8, 6))}
     for objective in EVERY_CHOICE:
         found = objective.diagnostics(**batch)
