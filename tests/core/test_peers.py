@@ -1,4 +1,4 @@
-"""peers.json holds values that TRL 1.20.0 and verl 0.9.1 computed."""
+"""peers.json holds values that TRL 1.20.0 and verl 0.9.1 computed. See make_peers.py."""
 
 import json
 import math
