@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from grpo.model.packing import build_tree
-from grpo.records import Group
+from grpo.records import Group, episodes_of
+from grpo.scoring.tree import build_tree
 
 
 def useful_flop(model: Any, groups: Sequence[Group], beta: float) -> float:
@@ -20,11 +20,11 @@ def useful_flop(model: Any, groups: Sequence[Group], beta: float) -> float:
 
 
 def _forward_flop(model: Any, groups: Sequence[Group]) -> float:
-    rollouts = [answer.rollout for group in groups for answer in group.answers]
-    if not rollouts:
+    turns = [turn for episode in episodes_of(groups) for turn in episode.turns]
+    if not turns:
         return 0.0
-    tree, config = build_tree([rollout.input_ids for rollout in rollouts]), model.config
-    predictors = [path[-len(r.answer_ids) :] for path, r in zip(tree.paths, rollouts, strict=True)]
+    tree, config = build_tree([turn.input_ids for turn in turns]), model.config
+    predictors = [path[-len(t.sampled_ids) :] for path, t in zip(tree.paths, turns, strict=True)]
     embedding = model.get_input_embeddings().weight
     matrices = [p for p in model.base_model.parameters() if p.ndim == 2 and p is not embedding]
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)

@@ -8,14 +8,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from grpo.system.allocator import tune_allocator
+from grpo.system.allocator import trim_heap_if_due, tune_allocator
 from models import RANDOM_MODELS, random_model
 from workloads import WORKLOADS, Workload
 
@@ -66,18 +66,15 @@ def measure(case: Case) -> dict[str, Any]:
         return json.loads(result.read_text())
 
 
-def run_grpo(case: Case, workload: Workload) -> list[Step]:
+def load_grpo(case: Case, workload: Workload) -> Any:
+    """Our trainer's Setup for this workload."""
     import torch
 
-    from arithmetic import useful_flop
-    from grpo.job import make_job
-    from grpo.model.estimate import estimate_bytes
-    from grpo.model.paths import plain_path
     from grpo.system.display import Display
     from grpo.system.processes import World
-    from grpo.task import training_task
-    from grpo.trainer.setup import prepare
-    from grpo.trainer.steps import take_step
+    from grpo.trainer.job import make_job, training_task
+    from grpo.trainer.paths import plain_path
+    from grpo.trainer.setup import load
 
     model, tokenizer = case.model, None
     if case.model in RANDOM_MODELS:
@@ -88,21 +85,46 @@ def run_grpo(case: Case, workload: Workload) -> list[Step]:
         | {"model": model, "tokenizer": tokenizer, "data": workload.rows(case.seed)}
         | {"eval_data": [{"prompt": "never sampled", "answer": "0"}]}
     )
-    run = prepare(job, training_task(job), Display(), World())
-    if case.trainer == "plain":
-        path = plain_path(run.policy)
-        collector = replace(run.collector, sample=partial(path.sample, run.policy))
-        run = replace(run, path=path, collector=collector)
-    longest = max(len(prompt.ids) for prompt in run.prompts) + workload.max_new_tokens
-    estimate = estimate_bytes(run.policy, run.path, workload.beta > 0, longest)
-    learner, steps = run.make_learner(), []
-    for done in range(workload.warm_up + workload.steps):
-        began = time.perf_counter() - STARTED
-        step = take_step(run, learner, done + 1, done * workload.prompts_per_step)
-        flop = useful_flop(run.policy.model, step.groups, workload.beta)
-        memory = {"peak_bytes": peak_bytes(case.device), "estimate_bytes": estimate}
-        steps.append(step.metrics | memory | {"began": began, "flop": flop})
-    return steps
+    setup = load(job, training_task(job), Display(), World())
+    if case.trainer != "plain":
+        return setup
+    path = plain_path(setup.policy)
+    return replace(setup, path=path, collector=replace(setup.collector, sampler=path.sampler))
+
+
+class TimedRun:
+    """Stands in for the trainer's Run: it keeps each step's figures, and writes no files."""
+
+    def __init__(self, setup: Any, workload: Workload) -> None:
+        self._setup, self._workload, self.cursor, self.results = setup, workload, 0, list[Step]()
+
+    def steps(self) -> Iterator[int]:
+        for step in range(1, self._workload.warm_up + self._workload.steps + 1):
+            self._began = time.perf_counter() - STARTED
+            self._setup.stopwatch.start_step()
+            trim_heap_if_due(step)
+            yield step
+
+    def record(self, rollouts: Any, *_: Any) -> None:
+        from arithmetic import useful_flop
+        from grpo.trainer.metrics import sample_metrics
+
+        metrics = sample_metrics(rollouts) | self._setup.stopwatch.metrics()
+        flop = useful_flop(self._setup.policy.model, rollouts.groups, self._workload.beta)
+        peak = peak_bytes(self._setup.config.device)
+        self.results.append(metrics | {"began": self._began, "flop": flop, "peak_bytes": peak})
+        self.cursor += len(rollouts.groups)
+
+
+def run_grpo(case: Case, workload: Workload) -> list[Step]:
+    from grpo.trainer.estimate import estimate_bytes
+    from grpo.trainer.loop import train
+
+    setup = load_grpo(case, workload)
+    longest = max(len(prompt.ids) for prompt in setup.prompts) + workload.max_new_tokens
+    estimate = estimate_bytes(setup.policy, setup.path, workload.beta > 0, longest)
+    train(setup, setup.make_learner(), run := TimedRun(setup, workload))
+    return [step | {"estimate_bytes": estimate} for step in run.results]
 
 
 class Stopwatch:

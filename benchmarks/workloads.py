@@ -75,11 +75,12 @@ class Workload:
     seeds: int = 1
     group_size: int = 8
     prompt_repeats: int = 1  # problems joined into one prompt
+    lora_rank: int | None = None  # for our trainer alone
 
     def settings(self) -> dict[str, Any]:
         """As keywords of `grpo.train`."""
         names = "prompts_per_step", "group_size", "max_new_tokens", "beta", "lr", "reward"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "lora_rank")}
 
     def rows(self, seed: int, count: int | None = None) -> list[dict[str, Any]]:
         rng = random.Random(seed)

@@ -1,10 +1,12 @@
 """Run the commands in this process, in the folder that the `workplace` fixture lays out."""
 
+import json
+import tomllib
 from pathlib import Path
 
 from click.testing import CliRunner
 
-from grpo.cli import cli
+from grpo.commands.cli import cli
 from grpo.config import flag
 from tiny import read_jsonl, save_tiny, write_jsonl
 
@@ -76,9 +78,22 @@ def metrics(run="run"):
 
 
 def outcome(run):
-    """All that must be the same in two runs that are the same."""
-    names = "samples.jsonl", "eval_steps.jsonl", "eval_samples.jsonl", "eval.json"
-    files = [*(Path(run, name) for name in names), *Path(run, "model").glob("*.safetensors")]
-    assert len(files) == 5
-    timeless = [{k: v for k, v in line.items() if "seconds" not in k} for line in metrics(run)]
-    return {"metrics": timeless} | {file.name: file.read_bytes() for file in files}
+    """Every file of a run, but for its times and for where it and its inputs lie."""
+    paths = [path for path in Path(run).rglob("*") if path.is_file()]
+    files = {path.relative_to(run).as_posix(): path.read_bytes() for path in paths}
+    files["metrics.jsonl"] = [_without(line, "seconds") for line in metrics(run)]
+    files["config.toml"] = _placeless(tomllib.loads(files["config.toml"].decode()))
+    for name in [name for name in files if name.endswith("progress.json")]:
+        progress = files[name] = json.loads(files[name])
+        progress["origin"]["settings"] = _placeless(progress["origin"]["settings"])
+        del progress["log_bytes"]["metrics.jsonl"]
+    del files["report.html"]  # it must be there, but it charts the times
+    return files
+
+
+def _placeless(settings):
+    return {k: v for k, v in settings.items() if k not in ("out", "model", "data", "reward")}
+
+
+def _without(line, word):
+    return {key: value for key, value in line.items() if word not in key}

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from commands import SMALL, invoke, train
-from grpo.cli import cli
+from grpo.commands.cli import cli
 from grpo.config import Config, flag
 from grpo.trainer import loop, setup
 from tiny import FAMILIES, FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("workplace")
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_tiny_model_learns_and_reloads_with_the_same_logits(family, monkeypatch):
-    runs, prepare = [], setup.prepare
-    monkeypatch.setattr(setup, "prepare", lambda *args: runs.append(prepare(*args)) or runs[0])
+    runs, load = [], setup.load
+    monkeypatch.setattr(setup, "load", lambda *args: runs.append(load(*args)) or runs[0])
     save_tiny(family, family, initializer_range=0.02)
     # A digit and then a letter, which no single favourite token can give.
     Path("pattern.py").write_text(
@@ -121,7 +121,7 @@ def test_sigterm_saves_the_model_too():
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(monkeypatch):
-    monkeypatch.setattr(loop, "take_step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(loop, "sample_groups", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     assert "Out of memory. Use a smaller --model" in train().stderr
 
 

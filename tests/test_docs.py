@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo.cli import TRAINING_KEYS
+from grpo.commands.cli import TRAINING_KEYS
 from grpo.config import flag
 
 ROOT = Path(__file__).parents[1]

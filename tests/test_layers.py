@@ -1,30 +1,80 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import grpo
 
+ROOT = Path(grpo.__file__).parent
 # A part may import those before it.
 ORDER = [
-    *("core", "errors", "records", "config", "system", "check"),
-    *("data", "chat", "rewards", "job", "task", "rollout", "comparison", "results"),
-    *("report", "trackers", "runs", "model", "trainer", "commands", "api"),
-    *("__init__", "cli", "__main__"),
+    *("core", "errors", "records", "config", "system", "check", "data", "rewards", "model"),
+    *("scoring", "sampling", "rollout", "runs", "report", "evaluation", "trainer", "commands"),
+    *("__init__", "__main__"),
 ]
 
 
+def name_of(file):
+    return ".".join(("grpo", *file.relative_to(ROOT).with_suffix("").parts))
+
+
+SOURCES = {name_of(file): file.read_text(encoding="utf-8") for file in ROOT.rglob("*.py")}
+
+
+def imported_by(module, source):
+    """The files of grpo that the source imports, in any form and at any depth."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            package = module.split(".")[: -node.level]  # empty if the import is absolute
+            base = ".".join([*package, *filter(None, [node.module])])
+            names += [file_of(f"{base}.{alias.name}") or base for alias in node.names]
+    return set(filter(None, map(file_of, names)))
+
+
+def file_of(name):
+    return next((file for file in (name, f"{name}.__init__") if file in SOURCES), None)
+
+
+def level(module):
+    return ORDER.index(module.split(".")[1])
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("from grpo.trainer.loop import train", "grpo.trainer.loop"),
+        ("from grpo.trainer import loop", "grpo.trainer.loop"),
+        ("from grpo import trainer", "grpo.trainer.__init__"),
+        ("from grpo import config", "grpo.config"),
+        ("from grpo import Objective", "grpo.__init__"),
+        ("import os, grpo.trainer.loop as loop", "grpo.trainer.loop"),
+        ("import grpo", "grpo.__init__"),
+        ("def late():\n    from ..trainer import loop", "grpo.trainer.loop"),
+        ("from . import kl", "grpo.core.kl"),
+    ],
+)
+def test_every_form_of_import_is_seen(source, found):
+    assert imported_by("grpo.core.weights", source) == {found}
+
+
 def test_imports_run_one_way():
-    root, graph = Path(grpo.__file__).parent, {}
-    for file in root.rglob("*.py"):
-        parts = file.relative_to(root).with_suffix("").parts
-        nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-        modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        graph[parts] = [tuple(name.split(".")[1:]) for name in modules if name.startswith("grpo.")]
-        for imported in graph[parts]:
-            assert ORDER.index(imported[0]) <= ORDER.index(parts[0]), f"{file} imports {imported}"
+    graph = {module: imported_by(module, source) for module, source in SOURCES.items()}
+    upward = [(a, b) for a, imported in graph.items() for b in imported if level(b) > level(a)]
+    assert upward == []
     TopologicalSorter(graph).prepare()  # raises on a cycle inside a part
+
+
+def test_each_class_name_means_one_type():
+    nodes = [node for source in SOURCES.values() for node in ast.parse(source).body]
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_importing_grpo_needs_numpy_alone():

@@ -2,14 +2,19 @@
 
 import json
 import string
+from dataclasses import replace
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from grpo.model.policy import Policy, load_policy
-from grpo.records import Answer, Group, Rollout, Row
+from grpo.model.loading import load_policy
+from grpo.model.policy import Policy
+from grpo.records import Episode, Group, Request, Row, Turn
+from grpo.sampling.sampler import sample_all
+from grpo.scoring.fast import FastScorer
+from grpo.scoring.plain import PlainScorer
 
 VOCABULARY = ["<s>", "</s>", "<unk>", *string.digits, *"abcdefgh +?:"]
 BOS, EOS = 0, 1
@@ -115,26 +120,51 @@ def save_tiny(folder, family="llama", **overrides):
     return folder
 
 
-def rollout(prompt_ids, answer_ids):
-    truncated = answer_ids[-1] != EOS
-    return Rollout(tuple(prompt_ids), tuple(answer_ids), (0.0,) * len(answer_ids), truncated)
+def turn(context_ids, sampled_ids):
+    ending = "end_token" if sampled_ids[-1] == EOS else "length"
+    return Turn(tuple(context_ids), tuple(sampled_ids), (0.0,) * len(sampled_ids), ending)
 
 
-def ragged_rollouts():
+def episode(context_ids, sampled_ids, completion=""):
+    return Episode((turn(context_ids, sampled_ids),), completion)
+
+
+def requests(contexts, group_size, max_new_tokens, greedy=False):
+    return [
+        Request(context, max_new_tokens, seed, greedy)
+        for place, context in enumerate(contexts)
+        for seed in np.random.SeedSequence((0, place)).spawn(group_size)
+    ]
+
+
+def sample(sampler, *asked):
+    """One-turn episodes, group after group. It takes the arguments of `requests`."""
+    return [Episode((turn,)) for turn in sample_all(sampler, requests(*asked))]
+
+
+def tree_logp(policy, episodes):
+    return FastScorer.score(policy, episodes).logp
+
+
+def padded_logp(policy, episodes):
+    return PlainScorer.score(policy, episodes).logp
+
+
+def ragged_episodes():
     """Four groups of four, with every way in which sequences can share a prefix."""
     rng = np.random.default_rng(0)
     long = [int(token) for token in rng.integers(len(VOCABULARY), size=150)]  # over one block
     answers = [[5, 6, 7, EOS], [5, 6, 7, EOS], [5, 6, 8, *long[:20]], [EOS]]
     prompts = [long, [*long[:140], EOS, 5], [*long, 5]]  # the last runs on into the first's answers
-    return [rollout(prompt, answer) for prompt in prompts for answer in answers] + [
-        rollout([BOS], answer) for answer in answers
+    return [episode(prompt, answer) for prompt in prompts for answer in answers] + [
+        episode([BOS], answer) for answer in answers
     ]
 
 
-def group(rewards, rollouts=None, prompt="a"):
-    rollouts = rollouts or [rollout([BOS], [EOS])] * len(rewards)
-    answers = [Answer(r, "", {"r": reward}) for r, reward in zip(rollouts, rewards, strict=True)]
-    return Group(Row(prompt, {}, "test"), answers)
+def group(rewards, episodes=None, prompt="a"):
+    episodes = episodes or [episode([BOS], [EOS])] * len(rewards)
+    rewarded = [replace(e, rewards={"r": r}) for e, r in zip(episodes, rewards, strict=True)]
+    return Group(Row(prompt, {}, "test"), rewarded)
 
 
 def write_jsonl(path, rows):

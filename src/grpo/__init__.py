@@ -3,8 +3,8 @@
 Importing them needs numpy alone. Calling `train`, `doctor` or `evaluate` needs the `train` extra.
 """
 
-from grpo.api import doctor, evaluate, train
 from grpo.check.audit import check_loss
+from grpo.commands.api import doctor, evaluate, train
 from grpo.core.formulas import group_advantages, grpo_objective, kl_k3
 from grpo.core.objective import Objective
 from grpo.errors import UserError

@@ -3,8 +3,8 @@
 import signal
 import sys
 
-from grpo.api import require_train_extra
 from grpo.check import command
+from grpo.commands.api import require_train_extra
 from grpo.errors import UserError
 from grpo.system.allocator import tune_allocator
 from grpo.system.signals import handled
@@ -17,7 +17,7 @@ def main() -> None:
         require_train_extra()
     except UserError as error:
         sys.exit(f"{error}\nWithout it, there is only: grpo check FILE.py:NAME")
-    from grpo.cli import cli
+    from grpo.commands.cli import cli
 
     tune_allocator()
     with handled(signal.SIGTERM, signal.default_int_handler):  # stop as on Ctrl-C

@@ -15,6 +15,7 @@ from grpo.errors import UserError
 Precision = Literal["auto", "float32", "bfloat16"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
+RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its settings
 PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
 FULL_LR, LORA_LR = 5e-6, 5e-5
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
@@ -134,7 +135,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
     if settings.get("resume") is True:
         if not isinstance(settings.get("out"), str):
             raise UserError("--resume needs --out, the folder of the run to continue.")
-        stored = Path(settings["out"], "config.toml").expanduser()
+        stored = Path(settings["out"], RUN_CONFIG).expanduser()
         settings = (_read_toml(stored) if stored.is_file() else {}) | settings
     try:
         config = Config(**(settings if "data" in settings else BUILT_IN_TASK | settings))
@@ -142,7 +143,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
         problems = []
         for fault in error.errors():
             key = str(fault["loc"][0])
-            place = flag(key) if key in flags else f"{key} in {file or 'config.toml'}"
+            place = flag(key) if key in flags else f"{key} in {file or RUN_CONFIG}"
             if fault["type"] == "extra_forbidden":
                 problems.append(f"{place} {_what_instead(key)}.")
             else:

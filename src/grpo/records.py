@@ -1,18 +1,25 @@
-"""Plain data that passes between the layers.
+"""Plain data that passes between the parts.
 
-Shapes, here and everywhere: P prompts, G answers per prompt, B answers in all, T answer tokens,
+A Request goes to the sampler and comes back as a Turn. An Episode is the turns of one attempt at
+a prompt, with its rewards. A Group holds the episodes of one prompt, and Rollouts those of a step.
+
+Shapes, here and everywhere: P prompts, G episodes per prompt, B = P * G, T sampled tokens,
 N tokens in a prefix tree, V vocabulary, H hidden size, D head size.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-Tokens = tuple[int, ...]
+if TYPE_CHECKING:
+    from numpy.random import SeedSequence
+
+TokenIds = tuple[int, ...]
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]  # one line of metrics.jsonl
+FinishReason = Literal["end_token", "stop_string", "length"]
 
 
 @dataclass(frozen=True)
@@ -26,85 +33,116 @@ class Row:
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row, with its prompt as the model reads it."""
+
     row: Row
-    ids: Tokens
+    ids: TokenIds
 
 
 @dataclass(frozen=True)
 class Request:
-    """A prompt to answer. Its seed alone decides the random draws, whatever else is sampled."""
+    """Asks for one turn. Its seed alone decides the random draws, whatever else is sampled."""
 
-    prompt_ids: Tokens
-    seed: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Sampling:
-    group_size: int
+    context_ids: TokenIds
     max_new_tokens: int
+    seed: "SeedSequence"
     greedy: bool = False
 
 
 @dataclass(frozen=True)
-class Rollout:
-    """One sampled answer."""
+class Turn:
+    """One call of the model: what it saw, and what it sampled."""
 
-    prompt_ids: Tokens
-    answer_ids: Tokens  # with the end token, so that stopping is trained
-    sampler_logp: tuple[float, ...]
-    truncated: bool  # cut off at max_new_tokens
-    stopped: bool = False  # ended by a stop string, and so without an end token
-
-    @property
-    def text_ids(self) -> Tokens:
-        """The answer without its end token. Not every end token is marked as special."""
-        return self.answer_ids if self.truncated or self.stopped else self.answer_ids[:-1]
+    context_ids: TokenIds
+    sampled_ids: TokenIds  # with the end token, so that stopping is trained
+    sampler_logp: tuple[float, ...]  # of each sampled token
+    finish_reason: FinishReason
+    policy_version: int = 0  # how many steps the weights that sampled it had been trained
 
     @property
-    def input_ids(self) -> Tokens:
-        """What the model reads to score the answer. The last token predicts nothing."""
-        return self.prompt_ids + self.answer_ids[:-1]
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+    @property
+    def text_ids(self) -> TokenIds:
+        """The sampled tokens without the end token. Not every end token is marked as special."""
+        return self.sampled_ids[:-1] if self.finish_reason == "end_token" else self.sampled_ids
+
+    @property
+    def input_ids(self) -> TokenIds:
+        """What the model reads to score this turn. The last token predicts nothing."""
+        return self.context_ids + self.sampled_ids[:-1]
 
 
 @dataclass(frozen=True)
-class Answer:
-    """A rollout with its text and its rewards. None means that it was not scored."""
+class Episode:
+    """One attempt at a prompt. A plain answer is an episode of one turn.
 
-    rollout: Rollout
-    text: str
-    rewards: dict[str, float | None]
-    weights: Sequence[float] = ()  # one for each reward, or none for a plain sum
+    It is one row of the objective: the sampled tokens of all its turns, in order. A turn's context
+    may extend the turn before it or rewrite it, and the turn is scored on exactly that context.
+    """
+
+    turns: tuple[Turn, ...]
+    completion: str = ""  # the text that the rewards read
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by function; None: unscored
+    reward_weights: Sequence[float] = ()  # one for each function, or none for a plain sum
     logged: dict[str, Any] = field(default_factory=dict)  # by the rewards, through log_extra
 
     @property
+    def sampled_ids(self) -> TokenIds:
+        return tuple(token for turn in self.turns for token in turn.sampled_ids)
+
+    @property
+    def sampler_logp(self) -> tuple[float, ...]:
+        return tuple(logp for turn in self.turns for logp in turn.sampler_logp)
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens."""
+        return sum(len(turn.sampled_ids) for turn in self.turns)
+
+    @property
+    def truncated(self) -> bool:
+        return self.turns[-1].truncated
+
+    @property
     def reward(self) -> float | None:
-        pairs = zip(self.weights or repeat(1.0), self.rewards.values(), strict=False)
+        """The weighted sum of the rewards, or None if no function scored it."""
+        pairs = zip(self.reward_weights or repeat(1.0), self.rewards.values(), strict=False)
         scores = [weight * score for weight, score in pairs if score is not None]
         return sum(scores) if scores else None
 
 
 @dataclass(frozen=True)
 class Group:
+    """The episodes of one prompt, which are compared with each other."""
+
     row: Row
-    answers: list[Answer]
+    episodes: list[Episode]
+    replaced: bool = False  # by another prompt's group, so it is logged and not trained on
 
     @property
     def tied(self) -> bool:
-        """No answer beats another, so the group carries no signal."""
-        return not varies(answer.reward for answer in self.answers)
+        """No episode beats another, so the group carries no signal."""
+        return not varies(episode.reward for episode in self.episodes)
 
 
 @dataclass(frozen=True)
-class Batch:
+class Rollouts:
     """Groups, and the metrics that the rewards logged while they scored them."""
 
     groups: list[Group]
     logged_metrics: dict[str, list[float]] = field(default_factory=dict)
 
-    def __add__(self, other: "Batch") -> "Batch":
+    @property
+    def kept(self) -> list[Group]:
+        """The groups to train on."""
+        return [group for group in self.groups if not group.replaced]
+
+    def __add__(self, other: "Rollouts") -> "Rollouts":
         ours, theirs = self.logged_metrics, other.logged_metrics
         joined = {name: ours.get(name, []) + theirs.get(name, []) for name in ours | theirs}
-        return Batch(self.groups + other.groups, joined)
+        return Rollouts(self.groups + other.groups, joined)
 
 
 @dataclass(frozen=True)
@@ -116,11 +154,17 @@ class TrainerState:
     epoch: float
 
 
-# One list of `group_size` rollouts for each request.
-Sampler = Callable[[Sequence[Request], Sampling], list[list[Rollout]]]
+def episodes_of(groups: Iterable[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
 
 
 def varies(rewards: Iterable[float | None]) -> bool:
     """Whether some differ by more than rounding, as 0.1 + 0.2 and 0.3 do not."""
     scored = [reward for reward in rewards if reward is not None]
     return bool(scored) and not math.isclose(min(scored), max(scored), rel_tol=1e-14)
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that are not None."""
+    present = [value for value in values if value is not None]
+    return sum(present) / len(present) if present else None

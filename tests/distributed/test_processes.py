@@ -68,7 +68,7 @@ KINDS = {
     },
 }
 METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in PRESETS}
-CASE_24 = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}
+ONE_TIED = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}
 # name -> (what it must equal, processes, settings)
 RUNS = {
     f"{kind}-{count}-{'sharded' if shard else 'whole'}": (kind, count, settings | {"shard": shard})
@@ -106,9 +106,9 @@ def endings(tmp_path_factory):
         runs = {2: STOPS | SCRIPTS, 3: {}}
         for name, (_, count, settings) in RUNS.items():
             runs[count][name] = settings
-        for name in ("case-24-whole", "case-24-sharded"):
+        for name in ("one-tied-whole", "one-tied-sharded"):
             reward = {"reward": "faults.py:tied_on_the_first", "shard": "sharded" in name}
-            runs[2][name] = CASE_24 | reward
+            runs[2][name] = ONE_TIED | reward
         runs[2]["begun-by-2"] = {"steps": 2, "shard": True}
         runs[3]["begun-by-2"] = runs[3]["begun-by-1"] = {"resume": True, "shard": True}
         grpo.train(**BASE | {"out": "begun-by-1", "steps": 2})
@@ -155,11 +155,11 @@ def test_any_count_of_processes_gives_the_run_of_one(endings, run):
     assert any(line["grad_norm"] for line in metrics(run)) == (kind != "all-tied")
 
 
-@pytest.mark.parametrize("run", ["case-24-whole", "case-24-sharded"])
-def test_case_24_a_process_with_only_tied_groups_holds_nobody_up(endings, run):
+@pytest.mark.parametrize("run", ["one-tied-whole", "one-tied-sharded"])
+def test_a_process_with_only_tied_groups_holds_nobody_up(endings, run):
     samples = read_jsonl(Path(run, "samples.jsonl"))
     assert [sample["logged/rank"] for sample in samples] == ["0"] * 4 + ["1"] * 8
-    expected = alone("case-24", **CASE_24, reward="faults.py:tied_in_the_first_group")
+    expected = alone("one-tied", **ONE_TIED, reward="faults.py:tied_in_the_first_group")
     ours, theirs = samples, read_jsonl(Path(expected, "samples.jsonl"))
     assert [sample["advantage"] for sample in ours] == [sample["advantage"] for sample in theirs]
     assert (

@@ -12,27 +12,29 @@ from transformers import AutoTokenizer
 
 from grpo.errors import UserError
 from grpo.model import lora
-from grpo.model.engine import sample_shared
-from grpo.model.logprobs import tree_logp
-from grpo.model.paths import choose_path, sampler_gap
-from grpo.model.plain import padded_logp, sample_padded
-from grpo.model.policy import load_model, load_tokenizer, save_policy
-from grpo.records import Request, Sampling
+from grpo.model.loading import load_model, load_tokenizer, save_policy
+from grpo.sampling.fast import FastSampler
+from grpo.sampling.plain import PlainSampler
+from grpo.scoring.scorer import sampler_gap
+from grpo.trainer.paths import choose_path
 from tiny import (
     BOS,
     VOCABULARY,
     load_tiny,
     nudge,
-    ragged_rollouts,
+    padded_logp,
+    ragged_episodes,
+    sample,
     save_tiny,
     tiny_adapter,
     tiny_model,
     tiny_tokenizer,
+    tree_logp,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-REQUESTS = [Request((BOS, 4, 5), (0,)), Request((BOS, *range(3, 20)), (1,))]
+ASKED = [(BOS, 4, 5), (BOS, *range(3, 20))], 4, 8
 IDS = torch.tensor([[BOS, 4, 5, 9, 12]])
 # name -> (family, peft's options, whether it takes the fast path)
 KINDS = {
@@ -73,12 +75,8 @@ def adapter_folder(base, tmp_path):
     return tmp_path / "adapter"
 
 
-def sample(sampler, policy):
-    return [rollout for group in sampler(policy, REQUESTS, Sampling(4, 8)) for rollout in group]
-
-
 def gradient(scorer, policy):
-    logp = scorer(policy, ragged_rollouts()[10:])
+    logp = scorer(policy, ragged_episodes()[10:])
     weights = torch.randn(logp.shape, generator=torch.Generator().manual_seed(0))
     gradients = torch.autograd.grad((weights * logp).sum(), list(policy.trainable().values()))
     return torch.cat([part.flatten() for part in gradients])
@@ -95,12 +93,14 @@ def test_each_kind_of_adapter_agrees_with_peft_and_the_plain_path_and_reloads(ki
     assert (reason is None) == fast
 
     before = {name: p.clone() for name, p in policy.model.named_parameters()}
-    rollouts, plain = sample(path.sample, policy), sample(sample_padded, policy)
-    assert [r.answer_ids for r in rollouts] == [r.answer_ids for r in plain]
-    assert sampler_gap(path.logp(policy, rollouts), rollouts).max() < 2e-4
-    assert sampler_gap(padded_logp(policy, rollouts), rollouts).max() < 2e-4
+    episodes, plain = sample(path.sampler, *ASKED), sample(PlainSampler(policy), *ASKED)
+    assert [r.sampled_ids for r in episodes] == [r.sampled_ids for r in plain]
+    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).max() < 2e-4
+    assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
     expected = gradient(padded_logp, policy)
-    assert (gradient(path.logp, policy) - expected).norm() < 5e-5 * expected.norm()
+    assert (
+        gradient(tree_logp if fast else padded_logp, policy) - expected
+    ).norm() < 5e-5 * expected.norm()
     assert all(torch.equal(p, before[name]) for name, p in policy.model.named_parameters())
 
     logits = policy.model(IDS).logits
@@ -115,7 +115,7 @@ def test_each_kind_of_adapter_agrees_with_peft_and_the_plain_path_and_reloads(ki
 def test_a_layer_that_the_fast_path_would_ignore_is_found_before_it_has_moved(kind):
     family, options, _ = KINDS[kind]
     policy = load_tiny(peft.get_peft_model(tiny_model(family), peft.LoraConfig(**options)))
-    assert choose_path(policy, longest=20)[0].logp is padded_logp
+    assert choose_path(policy, longest=20)[0].name == "plain"
 
 
 @pytest.mark.parametrize(("family", "layers"), [("llama", 14), ("gpt2", 8)])
@@ -141,12 +141,12 @@ def test_a_fresh_adapter_follows_the_seed_and_leaves_the_global_generator_alone(
 
 
 def test_the_reference_is_the_starting_adapter_and_shares_the_base(base, adapter_folder):
-    policy, rollouts = load_tiny(adapter_folder), ragged_rollouts()[12:]
-    reference, start = policy.frozen_copy(), tree_logp(policy, rollouts)
-    assert (start - tree_logp(load_tiny(base), rollouts)).abs().max() > 0.1
+    policy, episodes = load_tiny(adapter_folder), ragged_episodes()[12:]
+    reference, start = policy.frozen_copy(), tree_logp(policy, episodes)
+    assert (start - tree_logp(load_tiny(base), episodes)).abs().max() > 0.1
     nudge(policy.model)
-    assert_close(tree_logp(reference, rollouts), start)
-    assert (tree_logp(policy, rollouts) - start).abs().max() > 0.1
+    assert_close(tree_logp(reference, episodes), start)
+    assert (tree_logp(policy, episodes) - start).abs().max() > 0.1
     own = {p.data_ptr() for p in policy.model.parameters()}
     copied = [name for name, p in reference.model.named_parameters() if p.data_ptr() not in own]
     assert copied == list(policy.trainable())
@@ -159,7 +159,7 @@ def test_decoding_merges_the_adapter_unless_that_would_round_it_away(dtype, merg
     policy.model.model.layers[0].mlp.up_proj.lora_A.default.register_forward_hook(
         lambda *_: calls.append(1)
     )
-    sample(sample_shared, policy)
+    sample(FastSampler(policy), *ASKED)
     assert (not calls) == merges
 
 
@@ -167,15 +167,15 @@ def test_decoding_merges_the_adapter_unless_that_would_round_it_away(dtype, merg
 def test_sampler_and_scorer_agree_in_bfloat16(kind):
     family, options, _ = KINDS[kind]
     policy = load_tiny(tiny_adapter(tiny_model(family), **options), dtype=torch.bfloat16)
-    rollouts = sample(sample_shared, policy)
-    assert sampler_gap(tree_logp(policy, rollouts), rollouts).mean() < 0.03
+    episodes = sample(FastSampler(policy), *ASKED)
+    assert sampler_gap(tree_logp(policy, episodes), episodes).mean() < 0.03
     exact = gradient(padded_logp, replace(policy, dtype=torch.float32))
     assert (gradient(tree_logp, policy) - exact).norm() < 0.1 * exact.norm()
 
 
 def test_a_frozen_output_layer_gets_no_weight_gradient_computed():
     def computed(policy):
-        logp = tree_logp(policy, ragged_rollouts()[12:])
+        logp = tree_logp(policy, ragged_episodes()[12:])
         with torch.profiler.profile(record_shapes=True) as profile:
             logp.sum().backward()
         products = [event for event in profile.events() if event.name == "aten::addmm_"]
@@ -195,6 +195,8 @@ def test_peft_loads_the_saved_adapter_from_another_folder(base, tmp_path, monkey
     assert_close(loaded(IDS).logits, policy.model(IDS).logits)
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
     assert not (tmp_path / "out" / "model.safetensors").exists()
+    targets = json.loads((tmp_path / "out" / "adapter_config.json").read_text())["target_modules"]
+    assert targets == sorted(targets)
 
 
 def test_only_the_active_adapter_is_trained_and_saved_whatever_its_name(adapter_folder, tmp_path):

@@ -4,11 +4,21 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from grpo.errors import UserError
-from grpo.model.logprobs import tree_logp
-from grpo.model.paths import choose_path, sampler_gap
-from grpo.model.policy import save_policy
-from grpo.records import Request, Sampling
-from tiny import BOS, EOS, load_tiny, nudge, ragged_rollouts, rollout, tiny_model, tiny_tokenizer
+from grpo.model.loading import save_policy
+from grpo.scoring.scorer import sampler_gap
+from grpo.trainer.paths import choose_path
+from tiny import (
+    BOS,
+    EOS,
+    episode,
+    load_tiny,
+    nudge,
+    ragged_episodes,
+    sample,
+    tiny_model,
+    tiny_tokenizer,
+    tree_logp,
+)
 
 
 def test_small_updates_add_up_in_a_model_that_came_in_bfloat16():
@@ -17,7 +27,7 @@ def test_small_updates_add_up_in_a_model_that_came_in_bfloat16():
     torch.nn.init.constant_(weight, 0.02)
     policy = load_tiny(model.bfloat16(), dtype=torch.bfloat16)
     start, optimizer = weight.detach().clone(), torch.optim.Adam(policy.model.parameters(), 1e-6)
-    tree_logp(policy, ragged_rollouts()[12:]).sum().backward()
+    tree_logp(policy, ragged_episodes()[12:]).sum().backward()
     for _ in range(100):
         optimizer.step()
     assert policy.model is model
@@ -26,7 +36,7 @@ def test_small_updates_add_up_in_a_model_that_came_in_bfloat16():
 
 @pytest.mark.parametrize("family", ["llama", "llama3-rope", "gpt2"])
 def test_a_model_that_came_in_bfloat16_reloads_as_it_was_trained(family, tmp_path):
-    policy, ids = load_tiny(tiny_model(family).bfloat16()), ragged_rollouts()[0].input_ids
+    policy, ids = load_tiny(tiny_model(family).bfloat16()), ragged_episodes()[0].turns[0].input_ids
     nudge(policy.model, 1e-3)
     save_policy(policy, tiny_tokenizer(), tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -34,11 +44,11 @@ def test_a_model_that_came_in_bfloat16_reloads_as_it_was_trained(family, tmp_pat
 
 
 def test_a_model_from_the_midst_of_training_brings_no_dropout_and_no_gradient():
-    model, rollouts = tiny_model("gpt2").train(), ragged_rollouts()[12:]
+    model, episodes = tiny_model("gpt2").train(), ragged_episodes()[12:]
     model(torch.tensor([[BOS, 4]])).logits.sum().backward()
     policy = load_tiny(model)
     assert all(parameter.grad is None for parameter in model.parameters())
-    assert torch.equal(tree_logp(policy, rollouts), tree_logp(policy, rollouts))
+    assert torch.equal(tree_logp(policy, episodes), tree_logp(policy, episodes))
 
 
 def test_frozen_weights_stay_frozen():
@@ -61,18 +71,22 @@ def test_objects_that_cannot_be_trained_are_refused():
 def test_the_reference_has_the_policys_temperature(family):
     policy = load_tiny(tiny_model(family), temperature=0.6)
     path, _ = choose_path(policy, longest=20)
-    [rollouts] = path.sample(policy, [Request((BOS, 4), (0,))], Sampling(4, 6))
-    assert sampler_gap(path.logp(policy.frozen_copy(), rollouts), rollouts).max() < 2e-4
+    episodes = sample(path.sampler, [(BOS, 4)], 4, 6)
+    assert (
+        sampler_gap(path.scorer.score(policy.frozen_copy(), episodes).logp, episodes).max() < 2e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_an_end_token_that_is_also_the_padding_is_scored_and_attended_to(family):
     policy = load_tiny(tiny_model(family, pad_token_id=EOS))
     path, _ = choose_path(policy, longest=50)
-    rows = [rollout([BOS, EOS, 4], [5, 9, EOS]), rollout([BOS, *[7] * 39], [5] * 6)]
-    logp = path.logp(policy, rows)[0]
+    rows = [episode([BOS, EOS, 4], [5, 9, EOS]), episode([BOS, *[7] * 39], [5] * 6)]
+    logp = path.scorer.score(policy, rows).logp[0]
     assert (logp != 0).tolist() == [True] * 3 + [False] * 3
-    alone = (policy.model(torch.tensor([rows[0].input_ids])).logits[0, 2:] / 0.7).log_softmax(-1)
+    alone = (
+        policy.model(torch.tensor([rows[0].turns[0].input_ids])).logits[0, 2:] / 0.7
+    ).log_softmax(-1)
     assert_close(logp[:3], alone[range(3), [5, 9, EOS]], atol=1e-4, rtol=0)
-    groups = path.sample(policy, [Request(row.prompt_ids, (0,)) for row in rows], Sampling(2, 4))
-    assert sampler_gap(path.logp(policy, groups[0]), groups[0]).max() < 2e-4
+    episodes = sample(path.sampler, [row.turns[0].context_ids for row in rows], 2, 4)[:2]
+    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).max() < 2e-4

@@ -18,8 +18,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo.errors import UserError
-from grpo.report import lines
 from grpo.report.page import write_report
+from grpo.runs import reading
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format1"
 HOSTILE = '</bdi><script src="x">&amp;{{ 7*7 }}\x1b[2J\x00\r\u202e\ud800'
@@ -410,7 +410,7 @@ def test_a_damaged_file_is_named_and_the_old_report_survives(run, name, content,
 
 
 def test_an_overlong_line_is_refused(run, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(reading, "MAX_LINE_BYTES", 1000)
     write_lines(run / "samples.jsonl", [sample(completion="x" * 3000, step=1)])
     with pytest.raises(UserError, match=r"samples\.jsonl has a line of over"):
         Page(run)

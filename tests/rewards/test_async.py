@@ -10,14 +10,14 @@ from grpo.errors import UserError
 from grpo.records import Row, TrainerState
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
-from tiny import rollout
+from tiny import episode
 
 ROWS = [Row("p", {}, "line 1"), Row("p", {}, "line 2")]
 
 
 def scorer(*functions):
-    rewards, rollouts = Rewards(load_rewards(functions), ROWS), [rollout([0], [1])] * 2
-    return lambda: rewards.score(ROWS, rollouts, ["1", "x"], TrainerState(0, 1, 0)).rewards[0]
+    rewards, episodes = Rewards(load_rewards(functions), ROWS), [episode([0], [1], t) for t in "1x"]
+    return lambda: rewards.score(ROWS, episodes, TrainerState(0, 1, 0)).rewards[0]
 
 
 def in_a_script(call):

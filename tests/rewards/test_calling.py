@@ -11,7 +11,7 @@ from grpo.errors import UserError
 from grpo.records import Row, TrainerState
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
-from tiny import rollout
+from tiny import episode
 
 ROWS = [
     Row("text", {"gold": [1]}, "line 1"),
@@ -20,8 +20,8 @@ ROWS = [
 
 
 def score(function):
-    rollouts, state = [rollout([0], [5, 1]), rollout([0], [6])], TrainerState(3, 10, 0.5)
-    scores = Rewards({"mine": function}, ROWS).score(ROWS, rollouts, ["x", "y"], state)
+    episodes, state = [episode([0], [5, 1], "x"), episode([0], [6], "y")], TrainerState(3, 10, 0.5)
+    scores = Rewards({"mine": function}, ROWS).score(ROWS, episodes, state)
     return [rewards["mine"] for rewards in scores.rewards]
 
 
@@ -94,7 +94,7 @@ def test_a_faulty_function_is_named_with_its_fault(function, words):
 def score_texts(function, texts, rows=None, datasets=()):
     rows = rows or [Row("p", {}, f"line {i + 1}") for i in range(len(texts))]
     rewards = Rewards(load_rewards([function]), *datasets or [rows])
-    scores = rewards.score(rows, [rollout([0], [1])] * len(rows), texts, TrainerState(0, 1, 0))
+    scores = rewards.score(rows, [episode([0], [1], text) for text in texts], TrainerState(0, 1, 0))
     return [value for each in scores.rewards for value in each.values()]
 
 

@@ -6,7 +6,7 @@ from grpo.errors import UserError
 from grpo.records import Row, TrainerState
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
-from tiny import EOS, rollout, save_tiny, tiny_model, tiny_tokenizer
+from tiny import EOS, episode, save_tiny, tiny_model, tiny_tokenizer
 
 ROWS = [Row("1+2?", {}, "line 1"), Row([{"role": "user", "content": "4?"}], {}, "line 2")]
 
@@ -26,7 +26,9 @@ def test_the_reward_is_the_first_logit_on_prompt_and_completion(tmp_path):
     expected = [{"judge": model(torch.tensor([each])).logits[0, 0].item()} for each in ids]
     for spec in (model.train(), f"model:{tmp_path / 'judge'}"):
         rewards = Rewards(load_rewards([spec]), ROWS)
-        scores = rewards.score(ROWS, [rollout([0], [1])] * 2, ["3", "ab"], TrainerState(0, 1, 0))
+        scores = rewards.score(
+            ROWS, [episode([0], [1], text) for text in ("3", "ab")], TrainerState(0, 1, 0)
+        )
         assert scores.rewards == [pytest.approx(each) for each in expected]
 
 

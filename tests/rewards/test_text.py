@@ -8,7 +8,7 @@ from grpo.errors import UserError
 from grpo.records import Row, TrainerState
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
-from tiny import EOS, rollout
+from tiny import EOS, episode
 
 
 def scores(spec, text, answer="007", ids=(EOS,)):
@@ -16,7 +16,7 @@ def scores(spec, text, answer="007", ids=(EOS,)):
     prompts = ["p", [{"role": "user", "content": "p"}]]
     rows = [Row(prompt, {"answer": answer}, "line 1") for prompt in prompts]
     rewards = Rewards(load_rewards([spec]), rows)
-    return rewards.score(rows, [rollout([0], ids)] * 2, [text] * 2, TrainerState(0, 1, 0))
+    return rewards.score(rows, [episode([0], ids, text)] * 2, TrainerState(0, 1, 0))
 
 
 def score(*args, **kwargs):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,8 +18,9 @@ from safetensors.torch import load_file
 import grpo
 from commands import REWARDS, USUAL, flags, invoke, metrics, outcome, train
 from grpo.runs import files
-from grpo.runs.log import RunLog
-from grpo.trainer import journal, loop, tensors
+from grpo.runs.log import LogWriter
+from grpo.trainer import checkpoint, health
+from grpo.trainer import run as run_module
 from grpo.trainer.update import Learner
 from tiny import (
     TEMPLATE,
@@ -62,7 +64,7 @@ def on_call(monkeypatch, owner, name, count, action):
     ],
     ids=str,
 )
-def test_case_23_three_steps_and_three_more_are_six(settings):
+def test_three_steps_and_three_more_are_six(settings):
     from transformers import AutoModelForCausalLM
 
     tiny_adapter(AutoModelForCausalLM.from_pretrained(os.path.abspath("tiny"))).save_pretrained(
@@ -72,8 +74,44 @@ def test_case_23_three_steps_and_three_more_are_six(settings):
     train(**RUN | settings | {"steps": 3, "beta": 0.04})
     assert "Resuming after step 3" in resume(steps=6).stderr
     assert outcome("run") == outcome("whole")
-    assert metrics()[0]["kl"] < 1e-10 < metrics()[3]["kl"]  # case 22: the reference is the start
+    assert metrics()[0]["kl"] < 1e-10 < metrics()[3]["kl"]  # the reference is the start
     assert os.listdir("run/checkpoint") == ["step-6"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "how"), [(3, "ended"), (6, "ended"), (6, "interrupted"), (7, "killed")]
+)
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_resumed_run_writes_every_byte_of_the_unbroken_one(monkeypatch, stop, how, lora_rank):
+    """With warnings that rest on the steps before the stop: of a trend, and of a constant."""
+
+    def written():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
+    monkeypatch.setattr(health, "ENTROPY_LEFT", 0.55)
+    settings = {"steps": 16, "lr": 0.004, "save_every": 4, "eval_every": 3, "lora_rank": lora_rank}
+    settings["reward"] = ["rewards.py:digits", "rewards.py:constant"]
+    train(**settings)
+    expected = written()
+    (trend,) = [w for w in read_jsonl(Path("run/warnings.jsonl")) if "Entropy" in w["message"]]
+    assert trend["step"] > stop
+    shutil.rmtree("run")
+
+    with monkeypatch.context() as patch:
+        if how == "killed":
+            on_call(patch, Learner, "prepare", stop + 1, lambda: shutil.copytree("run", "left"))
+        elif how == "interrupted":
+            on_call(patch, Learner, "prepare", stop + 1, interrupt)
+        train(**settings | ({"steps": stop} if how == "ended" else {}))
+    if how == "killed":
+        shutil.rmtree("run")
+        os.rename("left", "run")
+    assert "Resuming after" in resume(steps=16).stderr
+    assert written() == expected
 
 
 def test_a_kill_at_any_write_loses_nothing(monkeypatch):
@@ -125,10 +163,10 @@ def test_a_real_kill_is_resumed():
     ("owner", "name", "count", "saved"),
     [
         (Learner, "backward", 5, 2),  # before the first update of step 3
-        (Learner, "_step", 5, 3),  # between its two updates
-        (RunLog, "write_step", 3, 3),
-        (RunLog, "write_eval_step", 2, 3),
-        (tensors, "save_tensors", 2, 4),
+        (Learner, "update", 5, 3),  # between its two updates
+        (LogWriter, "write_step", 3, 3),
+        (LogWriter, "write_eval_step", 2, 3),
+        (checkpoint, "save_tensors", 2, 4),
     ],
 )
 def test_a_signal_saves_and_stops_at_a_whole_step(monkeypatch, number, owner, name, count, saved):
@@ -153,8 +191,8 @@ def test_a_signal_saves_and_stops_at_a_whole_step(monkeypatch, number, owner, na
 def test_only_a_second_ctrl_c_cuts_the_saving_short(monkeypatch, number, saved):
     inherited = signal.signal(number, signal.default_int_handler)
     try:
-        on_call(monkeypatch, Learner, "plan", 3, lambda: signal.raise_signal(number))
-        on_call(monkeypatch, tensors, "save_tensors", 1, lambda: signal.raise_signal(number))
+        on_call(monkeypatch, Learner, "prepare", 3, lambda: signal.raise_signal(number))
+        on_call(monkeypatch, checkpoint, "save_tensors", 1, lambda: signal.raise_signal(number))
         assert train(save_every=0).exit_code == 130
     finally:
         signal.signal(number, inherited)
@@ -166,7 +204,7 @@ def test_a_fault_in_the_last_evaluation_leaves_a_report_and_is_resumed(monkeypat
         raise grpo.UserError("The reward raised.")
 
     train(**RUN, out="whole")
-    on_call(monkeypatch, loop, "answer_held_out", 2, fault)
+    on_call(monkeypatch, run_module, "answer_held_out", 2, fault)
     assert "To continue" in train(**RUN).stderr
     assert "Not finished" in Path("run/report.html").read_text()
     resume()
@@ -196,7 +234,7 @@ def test_a_reward_cannot_swallow_a_signal():
 @pytest.mark.parametrize(
     ("owner", "name", "count"),
     [(files.os, "fsync", count) for count in (4, 9, 16, 23, 30, 33)]
-    + [(tensors, "save_file", 2), (journal, "save_policy", 1)],
+    + [(checkpoint, "save_file", 2), (checkpoint, "save_policy", 1)],
 )
 def test_a_full_disk_is_named_and_resumed(monkeypatch, owner, name, count):
     def full():
@@ -283,12 +321,12 @@ def test_a_run_overwrites_nothing():
     assert "is damaged" in resume().stderr
     shutil.rmtree("run/checkpoint")
     assert "has no checkpoint to resume" in resume().stderr
-    assert outcome("run") == expected
+    assert outcome("run") == {k: v for k, v in expected.items() if not k.startswith("checkpoint")}
 
 
 def test_a_run_that_was_stopped_before_its_first_step_leaves_its_folder_free(monkeypatch):
     with monkeypatch.context() as patch:
-        on_call(patch, Learner, "plan", 1, lambda: signal.raise_signal(signal.SIGTERM))
+        on_call(patch, Learner, "prepare", 1, lambda: signal.raise_signal(signal.SIGTERM))
         assert train(seed=1).exit_code == 130
     train()
     train(out="whole")
@@ -296,7 +334,7 @@ def test_a_run_that_was_stopped_before_its_first_step_leaves_its_folder_free(mon
 
 
 @pytest.mark.parametrize("steps_hit", [[3], [1, 2]])
-def test_case_3_a_gradient_that_is_not_finite_is_named_and_reaches_no_file(monkeypatch, steps_hit):
+def test_a_gradient_that_is_not_finite_is_named_and_reaches_no_file(monkeypatch, steps_hit):
     calls, clip = [], Learner.clip_gradient
 
     def poisoned(learner):
@@ -314,10 +352,10 @@ def test_case_3_a_gradient_that_is_not_finite_is_named_and_reaches_no_file(monke
 
 
 def test_weights_that_overflowed_never_replace_a_checkpoint(monkeypatch):
-    learners, step = [], Learner._step
-    monkeypatch.setattr(Learner, "_step", lambda self: learners.append(self) or step(self))
+    learners, step = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda self, *a: learners.append(self) or step(self, *a))
     on_call(
-        monkeypatch, Learner, "_step", 3, lambda: learners[0].parameters[0].data.fill_(torch.inf)
+        monkeypatch, Learner, "update", 3, lambda: learners[0].parameters[0].data.fill_(torch.inf)
     )
     assert "were not saved" in train(**RUN).stderr
     assert os.listdir("run/checkpoint") == ["step-2"]
@@ -327,7 +365,7 @@ def test_evaluating_never_changes_the_training():
     write_jsonl(Path("eval.jsonl"), [{"prompt": "a?"}])
     train(**RUN | {"eval_every": 1, "eval_data": "eval.jsonl"})
     train(**RUN | {"eval_every": 0, "eval_data": "rows.jsonl", "out": "other"})
-    for key in ("metrics", "samples.jsonl", "model.safetensors"):
+    for key in ("metrics.jsonl", "samples.jsonl", "model/model.safetensors"):
         assert outcome("run")[key] == outcome("other")[key]
     assert [line["step"] for line in read_jsonl(Path("run/eval_steps.jsonl"))] == [*range(7)]
     assert [line["step"] for line in read_jsonl(Path("other/eval_steps.jsonl"))] == [0, 6]

@@ -8,7 +8,7 @@ import pytest
 from safetensors.torch import load_file
 
 from commands import invoke, metrics
-from grpo.runs.folder import FORMAT_VERSION
+from grpo.runs.schema import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
 INPUTS = {"model": "inputs/tiny", "data": "inputs/rows.jsonl", "reward": "inputs/rewards.py:digits"}

@@ -29,19 +29,19 @@ HEALTHY = {
 )
 def test_each_fault_has_its_warning_once_it_has_lasted(change, lasting, words):
     history = [HEALTHY] * 6 + [HEALTHY | change] * lasting
-    (message,) = problems_after(history, 100).values()
+    (message,) = problems_after(history).values()
     assert words in message
-    assert message not in problems_after(history[:-1], 100).values()
-    assert not problems_after(history[:6], 100)
+    assert message not in problems_after(history[:-1]).values()
+    assert not problems_after(history[:6])
 
 
 def test_a_slow_rise_in_kl_and_a_mastered_reward_are_no_faults():
     history = [HEALTHY | {"kl": step / 10, "spread/r": float(step < 3)} for step in range(30)]
-    assert not any(problems_after(history[:n], 30) for n in range(1, 31))
+    assert not any(problems_after(history[:n]) for n in range(1, 31))
 
 
 @pytest.mark.usefixtures("workplace")
-def test_case_12_a_reward_that_never_varies_is_named_once():
+def test_a_reward_that_never_varies_is_named_once():
     result = train(reward=["rewards.py:digits", "rewards.py:constant"], steps=8)
     assert result.stderr.count("The reward constant never varies") == 1
     assert "digits never varies" not in result.stderr

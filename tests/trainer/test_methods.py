@@ -31,24 +31,32 @@ def moved():
     return any(not start[name].equal(end[name]) for name in start)
 
 
-@pytest.mark.parametrize("method", PRESETS)
-def test_every_preset_trains_a_tiny_model_to_a_higher_reward(method):
+def lasting_gain(method):
+    """The mean reward of the last five steps, less that of the first. Chance is about 0.04."""
     save_tiny("tiny", initializer_range=0.02)
     Path("first.py").write_text(
         "def first(completions): return [t[:1] == 'c' for t in completions]"
     )
     # Most answers end at a stop string, so that a method which masks the others has some left.
-    settings = {"steps": 20, "lr": 3e-3, "updates_per_batch": 2, "stop": list("abcd12")}
-    result = train(
-        method=method, reward="first.py:first", max_new_tokens=6, group_size=16, **settings
-    )
-    assert ": better" in result.stdout
-    # At this rate one step can flip so small a model, and the next flip it back.
-    assert max(line["reward"] for line in metrics()[-5:]) > metrics()[0]["reward"] + 0.5
+    settings = {"steps": 32, "lr": 2e-3, "updates_per_batch": 2, "stop": list("abcd12")}
+    train(method=method, reward="first.py:first", max_new_tokens=6, group_size=16, **settings)
+    rewards = [line["reward"] for line in metrics()]
+    return np.mean(rewards[-5:]) - rewards[0]
+
+
+@pytest.mark.parametrize("method", PRESETS)
+def test_every_preset_trains_a_tiny_model_to_a_reward_that_lasts(method):
+    assert lasting_gain(method) > 0.5
+    assert json.loads(Path("run/eval.json").read_text())["verdict"] == "better"
     assert ("kl" in metrics()[0]) == (PRESETS[method].get("beta", 0.04) > 0)
 
 
-def test_case_1_a_loss_of_0_still_moves_the_weights():
+def test_a_broken_preset_would_fail_that_test(monkeypatch):
+    monkeypatch.setitem(PRESETS, "grpo", {"beta": 4.0})  # a hundred times too much
+    assert lasting_gain("grpo") < 0.5
+
+
+def test_a_loss_of_0_still_moves_the_weights():
     Path("fixed.py").write_text("def fixed(prompts): return ([1, 0, 0, 1] * 99)[: len(prompts)]")
     result = train(reward="fixed.py:fixed", beta=0, steps=1, group_size=4, max_new_tokens=1)
     assert metrics()[0]["loss"] == pytest.approx(0, abs=1e-9)
@@ -57,7 +65,7 @@ def test_case_1_a_loss_of_0_still_moves_the_weights():
     assert "step 1/1  reward 0.500" in result.stderr
 
 
-def test_case_4_with_every_answer_masked_nothing_moves_and_the_limit_is_named():
+def test_with_every_answer_masked_nothing_moves_and_the_limit_is_named():
     save_tiny("tiny", eos_token_id=None, vocab_size=2000, initializer_range=0.02)
     Path("ids.py").write_text("def ids(completion_ids): return list(map(sum, completion_ids))")
     result = train(
@@ -69,7 +77,7 @@ def test_case_4_with_every_answer_masked_nothing_moves_and_the_limit_is_named():
     assert not moved()
 
 
-def test_case_8_an_unscored_answer_stays_out_of_the_baseline():
+def test_an_unscored_answer_stays_out_of_the_baseline():
     Path("gap.py").write_text("def gap(prompts): return ([-1, None, -1, -2] * 99)[: len(prompts)]")
     train(reward="gap.py:gap", method="dr_grpo", group_size=4, steps=1)
     assert [s["advantage"] for s in samples()[:4]] == pytest.approx([1 / 3, 0, 1 / 3, -2 / 3])

@@ -1,15 +1,12 @@
-from dataclasses import replace
-
 from grpo import Objective
-from grpo.records import Batch
-from grpo.trainer.metrics import sample_metrics, update_metrics
-from grpo.trainer.update import Plan, UpdateStats
-from tiny import BOS, EOS, group, rollout
+from grpo.records import Episode, Rollouts, Turn
+from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
+from tiny import BOS, EOS, episode, group
 
 
 def test_metrics_of_worked_samples():
-    rollouts = [rollout([BOS], [5, 5, 5]), replace(rollout([BOS], [EOS]), sampler_logp=(-2.0,))]
-    batch = Batch([group([1, 0], rollouts), group([0.5, None], rollouts)], {"x": [1, 2]})
+    episodes = [episode([BOS], [5, 5, 5]), Episode((Turn((BOS,), (EOS,), (-2.0,), "end_token"),))]
+    batch = Rollouts([group([1, 0], episodes), group([0.5, None], episodes)], {"x": [1, 2]})
     assert sample_metrics(batch) == {
         "reward": 0.5,
         "reward/r": 0.5,
@@ -24,10 +21,11 @@ def test_metrics_of_worked_samples():
 
 
 def test_metrics_of_worked_updates():
-    sums = {"kl": 1.6, "clip_fraction": 4}
-    stats = UpdateStats(0.5, sums, 0.7, 1.5, 0.08, 8, [1.0, float("nan")])
-    plan = Plan(["a pass"], [], tokens=8)
-    assert update_metrics(plan, stats, Objective()) == {
+    updates = [
+        UpdateStats(8, 8, 0.1, {"kl": 0, "clip_fraction": 0}, 0.08, 1, 1, grad_norm=1),
+        UpdateStats(8, 8, 0.4, {"kl": 1.6, "clip_fraction": 4}, 0.08, 0.7, 1.5, float("nan")),
+    ]
+    assert update_metrics(updates, Objective()) == {
         "kl": 0.1,
         "clip_fraction": 0.25,
         "ratio_min": 0.7,
@@ -38,9 +36,9 @@ def test_metrics_of_worked_updates():
         "skipped_updates": 1,
         "sampler_gap": 0.01,
     }
-    assert "kl" not in update_metrics(plan, stats, Objective(beta=0))
+    assert "kl" not in update_metrics(updates, Objective(beta=0))
 
 
-def test_case_5_rounding_noise_is_a_tie():
-    metrics = sample_metrics(Batch([group([0.1 + 0.2, 0.3])]))
+def test_rounding_noise_is_a_tie():
+    metrics = sample_metrics(Rollouts([group([0.1 + 0.2, 0.3])]))
     assert (metrics["tied_fraction"], metrics["spread/r"]) == (1, 0)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,20 +7,22 @@ import torch
 
 from grpo import Objective, group_advantages, grpo_objective
 from grpo.core.presets import PRESETS
-from grpo.model.paths import choose_path, plain_path
-from grpo.model.plain import padded_logp, padded_logp_and_entropy
-from grpo.records import Request, Sampling
+from grpo.records import Episode
+from grpo.scoring.fast import FastScorer
+from grpo.scoring.plain import PlainScorer
 from grpo.system.processes import World
+from grpo.trainer.paths import choose_path
 from grpo.trainer.placement import Replicas
-from grpo.trainer.update import Learner, UpdateStats
-from tiny import FAMILIES, group, ragged_rollouts, tiny_policy
+from grpo.trainer.stopwatch import Stopwatch
+from grpo.trainer.update import Learner
+from tiny import BOS, EOS, FAMILIES, group, padded_logp, ragged_episodes, sample, tiny_policy, turn
 
-ROLLOUTS = ragged_rollouts()
+EPISODES = ragged_episodes()
 REWARDS = [[1, 0, 0.5, 0.5], [2, 2, 2, 2], [0, 0, 1, 0], [0, 3, 1, 1]]
-GROUPS = [group(rewards, ROLLOUTS[4 * i : 4 * i + 4]) for i, rewards in enumerate(REWARDS)]
+GROUPS = [group(rewards, EPISODES[4 * i : 4 * i + 4]) for i, rewards in enumerate(REWARDS)]
 ADVANTAGES = group_advantages(REWARDS).ravel()
 LIMIT = 23
-MASK = np.arange(23) < np.array([[len(rollout.answer_ids)] for rollout in ROLLOUTS])
+MASK = np.arange(23) < np.array([[len(episode.sampled_ids)] for episode in EPISODES])
 
 
 def learner_for(
@@ -29,11 +32,19 @@ def learner_for(
     path, _ = choose_path(policy, longest=200)
     objective = objective or Objective(beta=beta)
     placement = Replicas(policy, objective.beta > 0, World())
-    return Learner(placement, replace(path, token_budget=budget), objective, lr)
+    scorer = replace(path.scorer, token_budget=budget)
+    return Learner(placement, scorer, objective, lr, Stopwatch(World()))
+
+
+def prepare(learner, groups, policy_version=0):
+    batch = learner.prepare(groups, policy_version)
+    options = {"lengths": batch.lengths, "max_length": LIMIT, "kl": batch.kl}
+    return batch, learner.objective.advantages(batch.rewards, **options)
 
 
 def learn(learner, groups, updates):
-    return learner.learn(learner.plan(groups, LIMIT), updates)
+    prepared = prepare(learner, groups)
+    return [learner.update(*prepared) for _ in range(updates)]
 
 
 def nudge(learner, seed):
@@ -52,11 +63,19 @@ def take_gradient(learner):
     return gradient
 
 
-def backward(learner, passes):
-    stats = UpdateStats()
-    for part in passes:
-        learner.backward(part, stats)
-    return stats, take_gradient(learner)
+def backward(learner, prepared, budget=10_000):
+    learner.scorer = replace(learner.scorer, token_budget=budget)
+    return learner.accumulate_gradient(*prepared), take_gradient(learner)
+
+
+def after_a_first_pass(learner, budgets):
+    """By budget: the batch and its advantages, once old_logp is known."""
+    found = {}
+    for budget in budgets:
+        learner.scorer = replace(learner.scorer, token_budget=budget)
+        found[budget] = prepare(learner, GROUPS)
+        backward(learner, found[budget], budget)
+    return found
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -64,18 +83,15 @@ def backward(learner, passes):
 def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, beta):
     """Held to the formula as the paper writes it, over plain rows with nothing skipped."""
     learner = learner_for(family, beta)
-    ref_logp = padded_logp(learner.policy, ROLLOUTS).detach()
+    ref_logp = padded_logp(learner.policy, EPISODES).detach()
     nudge(learner, 1)
-    old_logp = padded_logp(learner.policy, ROLLOUTS).detach()
-    plans = []
-    for budget in (1, 180, 10_000):
-        learner.path = replace(learner.path, token_budget=budget)
-        plans.append(learner.plan(GROUPS, LIMIT).passes)
-        backward(learner, plans[-1])
-    assert len(plans[0]) >= len(plans[1]) > len(plans[2]) == 1
+    old_logp = padded_logp(learner.policy, EPISODES).detach()
+    batches = after_a_first_pass(learner, (1, 180, 10_000))
+    cuts = [len(replace(learner.scorer, token_budget=b).split(EPISODES)) for b in batches]
+    assert cuts[0] >= cuts[1] > cuts[2] == 1
     nudge(learner, 2)
 
-    logp, mask = padded_logp(learner.policy, ROLLOUTS), torch.tensor(MASK)
+    logp, mask = padded_logp(learner.policy, EPISODES), torch.tensor(MASK)
     ratio, gap, a = (logp - old_logp).exp(), ref_logp - logp, torch.tensor(ADVANTAGES)[:, None]
     surrogate = torch.minimum(ratio * a, ratio.clamp(0.8, 1.2) * a)
     terms = surrogate - beta * (gap.exp() - gap - 1)
@@ -84,8 +100,8 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
     objective = grpo_objective(logp.detach(), old_logp, ref_logp, ADVANTAGES, MASK, beta=beta)
     clipped = int((surrogate < ratio * a).sum())
 
-    for passes in plans:
-        stats, gradient = backward(learner, passes)
+    for budget, prepared in batches.items():
+        stats, gradient = backward(learner, prepared, budget)
         assert stats.loss == pytest.approx(-objective, abs=2e-5)
         assert (gradient - expected).norm() < 1e-4 * expected.norm()
         assert stats.token_sums["clip_fraction"] == pytest.approx(clipped)
@@ -93,14 +109,14 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_case_13_ratio_is_1_and_kl_is_0_before_the_first_update(family):
+def test_ratio_is_1_and_kl_is_0_before_the_first_update(family):
     learner = learner_for(family)
-    requests = [Request(rollout.prompt_ids, (0,)) for rollout in ROLLOUTS[::4]]
-    groups = learner.path.sample(learner.policy, requests, Sampling(4, 8))
-    passes = learner.plan(list(map(group, REWARDS, groups)), 8).passes
-    first, _ = backward(learner, passes)
+    sampler = choose_path(learner.policy, longest=200)[0].sampler
+    sampled = sample(sampler, [episode.turns[0].context_ids for episode in EPISODES[::4]], 4, 8)
+    prepared = prepare(learner, [group(r, sampled[4 * i :][:4]) for i, r in enumerate(REWARDS)])
+    first, _ = backward(learner, prepared)
     assert first.sampler_gap < 1e-5 * first.scored_tokens
-    stats, gradient = backward(learner, passes)  # a second forward pass, against the stored logp
+    stats, gradient = backward(learner, prepared)  # a second forward pass, against the stored logp
     assert stats.token_sums["kl"] < 1e-8
     assert stats.token_sums["clip_fraction"] == 0
     assert stats.loss == pytest.approx(0, abs=1e-9)  # the mean advantage, so every ratio is 1
@@ -108,13 +124,13 @@ def test_case_13_ratio_is_1_and_kl_is_0_before_the_first_update(family):
 
 
 def count_passes(learner, groups, updates=1):
-    calls, logp = [], learner.path.logp
+    calls, scorer = [], learner.scorer
 
-    def counted(policy, rollouts):
-        calls.append(("policy" if policy is learner.policy else "reference", len(rollouts)))
-        return logp(policy, rollouts)
+    def counted(policy, episodes, with_entropy):
+        calls.append(("policy" if policy is learner.policy else "reference", len(episodes)))
+        return scorer.score(policy, episodes, with_entropy)
 
-    learner.path = replace(learner.path, logp=counted)
+    learner.scorer = SimpleNamespace(split=scorer.split, score=counted)
     learn(learner, groups, updates)
     return calls
 
@@ -128,7 +144,7 @@ def test_no_pass_runs_whose_result_is_known():
 def test_skipping_a_tied_batch_leaves_the_optimiser_as_computing_it_would():
     skipping, computing = learner_for(beta=0), learner_for(beta=1e-30)
     for learner in (skipping, computing):
-        learner.path = plain_path(learner.policy)
+        learner.scorer = PlainScorer(10_000)
         for groups in (GROUPS[2:], GROUPS[1:2], GROUPS[2:]):
             learn(learner, groups, 1)
     torch.testing.assert_close(weights(skipping), weights(computing))
@@ -136,19 +152,19 @@ def test_skipping_a_tied_batch_leaves_the_optimiser_as_computing_it_would():
 
 def test_several_updates_move_the_policy_and_never_the_reference():
     learner = learner_for(lr=1e-2)
-    start = padded_logp(learner.policy, ROLLOUTS)
-    stats = learn(learner, GROUPS, updates=3)
-    assert len(stats.grad_norms) == 3
+    start = padded_logp(learner.policy, EPISODES)
+    first, _, stats = learn(learner, GROUPS, updates=3)
+    assert first.token_sums["clip_fraction"] == 0
     assert stats.token_sums["clip_fraction"] > 0
     assert stats.token_sums["kl"] > 0
-    assert torch.equal(padded_logp(learner.reference, ROLLOUTS), start)
+    assert torch.equal(padded_logp(learner.reference, EPISODES), start)
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     learner = learner_for()
     start = weights(learner)
     hook = learner.parameters[3].register_hook(lambda gradient: gradient * torch.inf)
-    assert not np.isfinite(learn(learner, GROUPS, 1).grad_norms[0])
+    assert not np.isfinite(learn(learner, GROUPS, 1)[0].grad_norm)
     assert torch.equal(weights(learner), start)
     hook.remove()
     learn(learner, GROUPS, 1)
@@ -156,10 +172,10 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     assert not torch.equal(weights(learner), start)
 
 
-def test_case_21_small_updates_survive_bfloat16():
+def test_small_updates_survive_bfloat16():
     learner = learner_for(lr=1e-6, dtype=torch.bfloat16)
     start = weights(learner)
-    assert learn(learner, GROUPS, 1).token_sums["kl"] < 1e-8
+    assert learn(learner, GROUPS, 1)[0].token_sums["kl"] < 1e-8
     assert (weights(learner) - start).abs().median() == pytest.approx(1e-6, rel=0.05)
 
 
@@ -173,32 +189,98 @@ OBJECTIVES = {
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
-def test_cases_6_and_19_any_objective_gets_the_whole_batchs_gradient_from_any_passes(name):
+def test_any_objective_gets_the_whole_batchs_gradient_from_any_passes(name):
     """Held to the objective's own loss over plain rows, in one piece and with nothing skipped."""
     objective = OBJECTIVES[name]
     if objective.aggregation == "constant":
         objective = replace(objective, length_constant=40)
     learner = learner_for(objective=objective)
-    ref_logp = padded_logp(learner.policy, ROLLOUTS).detach().double()
+    ref_logp = padded_logp(learner.policy, EPISODES).detach().double()
     nudge(learner, 1)
     with torch.no_grad():
-        old_logp, old_entropy = padded_logp_and_entropy(learner.policy, ROLLOUTS)
-    plans = []
-    for budget in (1, 10_000):
-        learner.path = replace(learner.path, token_budget=budget)
-        plans.append(learner.plan(GROUPS, LIMIT).passes)
-        backward(learner, plans[-1])
+        old_logp, old_entropy = PlainScorer.score(learner.policy, EPISODES, with_entropy=True)
+    batches = after_a_first_pass(learner, (1, 10_000))
     nudge(learner, 2)
 
     lengths, kl = MASK.sum(axis=1).reshape(4, 4), (old_logp - ref_logp).sum(1).reshape(4, 4)
     advantages = objective.advantages(REWARDS, lengths=lengths, max_length=LIMIT, kl=kl.numpy())
-    truncated = [rollout.truncated for rollout in ROLLOUTS]
+    truncated = [episode.truncated for episode in EPISODES]
     shares = objective.weights(MASK, truncated=truncated, entropy=old_entropy.numpy(), group_size=4)
-    logp, entropy = padded_logp_and_entropy(learner.policy, ROLLOUTS)
+    logp, entropy = PlainScorer.score(learner.policy, EPISODES, with_entropy=True)
     extras = {"truncated": truncated, "entropy": entropy, "sampler_logp": 0 * old_logp}
     inputs = logp.double(), old_logp, ref_logp, advantages.ravel(), MASK
     objective.loss(*inputs, weights=shares, **extras).backward()
     expected = take_gradient(learner)
     assert expected.norm() > 0
-    for passes in plans:
-        assert (backward(learner, passes)[1] - expected).norm() < 1e-3 * expected.norm()
+    for budget, prepared in batches.items():
+        assert (backward(learner, prepared, budget)[1] - expected).norm() < 1e-3 * expected.norm()
+
+
+def three_turns(first_reply):
+    """The second turn extends the first. Before the third, the agent rewrote its history."""
+    first = turn([BOS, *range(3, 20)], first_reply)
+    second = turn([*first.context_ids, *first.sampled_ids, 20, 21], [9, 10, EOS])  # a tool's output
+    third = turn([*first.context_ids, 22, *second.sampled_ids, 23], [11, 12, 13, 14, EOS])
+    return Episode((first, second, third))
+
+
+SEVERAL_TURNS = [three_turns([5, 6, 7, EOS]), three_turns([5, 8, EOS]), EPISODES[12]]
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("scorer", [FastScorer, PlainScorer])
+@pytest.mark.parametrize("budget", [1, 10_000])
+def test_an_episode_of_three_turns_counts_once_and_each_turn_sees_its_own_context(
+    family, scorer, budget
+):
+    """Held to the paper's loss, with each turn alone through the model's own forward."""
+    learner, rewards = learner_for(family, beta=0.5), [1, 0, 0.25]
+    learner.scorer = scorer(budget)
+    nudge(learner, 1)
+
+    def logp_of(policy, episode):
+        parts = []
+        for each in episode.turns:
+            logits = policy.model(policy.tensor([each.context_ids + each.sampled_ids])).logits[0]
+            table = (logits[len(each.context_ids) - 1 : -1] / 0.8).log_softmax(-1)
+            parts.append(table[range(len(table)), each.sampled_ids])
+        return torch.cat(parts)
+
+    for episode, advantage in zip(SEVERAL_TURNS, group_advantages([rewards])[0], strict=True):
+        logp = logp_of(learner.policy, episode)
+        gap = logp_of(learner.reference, episode) - logp
+        terms = (logp - logp.detach()).exp() * advantage - 0.5 * (gap.exp() - gap - 1)
+        (-terms.mean() / 3).backward()
+    expected = take_gradient(learner)
+
+    stats, gradient = backward(learner, prepare(learner, [group(rewards, SEVERAL_TURNS)]), budget)
+    assert (gradient - expected).norm() < 1e-4 * expected.norm()
+    assert stats.trained_tokens == 12 + 11 + 4  # sampled tokens alone, and no tool output
+
+
+def test_the_tree_computes_what_turns_share_once_and_forks_at_rewritten_history():
+    policy, read = tiny_policy(), []
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: read.append(inputs[0].numel())
+    )
+    FastScorer.score(policy, SEVERAL_TURNS[:1])
+    assert read == [18 + (4 + 2 + 2) + (1 + 3 + 1 + 4)]  # the prompt, and the two branches
+
+
+def test_a_turn_from_older_weights_is_weighed_against_what_its_sampler_recorded():
+    learner = learner_for(beta=0)
+    sampler = choose_path(learner.policy, longest=20)[0].sampler
+    old = sample(sampler, [(BOS, 4)], 2, 5)
+    nudge(learner, 1)
+    sampler.sync(1)
+    new = sample(sampler, [(BOS, 5)], 2, 5)
+    mixed = [Episode(a.turns + b.turns) for a, b in zip(old, new, strict=True)]
+    prepared = prepare(learner, [group([0, 1], mixed)], policy_version=1)
+    stats, _ = backward(learner, prepared)
+    now = padded_logp(learner.policy, mixed).detach()
+    for row, episode in enumerate(old):
+        old_logp, n = prepared[0].old_logp[row], episode.length
+        assert tuple(old_logp[:n].tolist()) == episode.sampler_logp
+        assert (old_logp[:n] - now[row, :n]).abs().max() > 0.01
+        assert (old_logp[n:] - now[row, n:]).abs().max() < 1e-4
+    assert stats.ratio_max - stats.ratio_min > 0.01

@@ -1,1 +1,1 @@
-"""Everything that touches a language model: loading, sampling and scoring."""
+"""The language model: loading and saving it, its family, its adapter and its memory."""

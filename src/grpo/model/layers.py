@@ -10,11 +10,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-Setting = Callable[[], AbstractContextManager[Any]]
+ContextFactory = Callable[[], AbstractContextManager[Any]]
 
 
 @contextmanager
 def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Within this, each of these modules runs the given function in place of its `forward`."""
     own = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
     try:
         for module, forward in forwards.items():
@@ -33,7 +34,7 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def checkpointed(
-    model: nn.Module, enabled: bool, setting: Setting = nullcontext
+    model: nn.Module, enabled: bool, setting: ContextFactory = nullcontext
 ) -> AbstractContextManager[None]:
     """Within this, each block keeps only its input, and runs again in the backward pass.
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from grpo.errors import UserError, describe
+from grpo.model.families import is_transposed, linear_weight
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -35,7 +35,7 @@ def add_adapter(model: PreTrainedModel, rank: int) -> "PeftModel":
         r=rank,
         lora_alpha=ALPHA,
         target_modules="all-linear",
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        fan_in_fan_out=any(map(is_transposed, model.modules())),
     )
     try:
         # A failure leaves layers replaced and weights frozen, so a copy without data goes first.
@@ -130,6 +130,8 @@ def make_trainable(adapter: Any) -> None:
     if base and Path(base).is_dir():  # now, since the working directory may change
         base = str(Path(base).absolute())
     config.base_model_name_or_path = base or None
+    if isinstance(config.target_modules, set):  # each process would save it in another order
+        config.target_modules = sorted(config.target_modules)
 
 
 def save_adapter(adapter: Any, folder: Path) -> None:
@@ -165,7 +167,7 @@ def adapted_linears(model: nn.Module) -> set[nn.Module]:
 def merged(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The [out, in] weight and the bias of one linear layer that equals this adapted one."""
     base = layer.get_base_layer()
-    weight, bias = base.weight.T if isinstance(base, Conv1D) else base.weight, base.bias
+    weight, bias = linear_weight(base), base.bias
     for name in set(layer.active_adapters) & set(layer.lora_A):  # one at most
         down, up, scale = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
         weight = torch.addmm(weight, up.weight, down.weight, alpha=scale)

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from grpo.report.axes import Axis, axis_over
-from grpo.report.runs import MAX_NAMED_CURVES, NAMED_CURVES, Run
 from grpo.report.series import Point
+from grpo.report.summary import MAX_NAMED_CURVES, NAMED_CURVES, RunSummary
 
 MAX_DOTS = 30  # more than this would hide the line
 
@@ -53,7 +53,7 @@ class Chart:
     merged: bool  # some points stand for several steps
 
 
-def charts_of(runs: Sequence[Run]) -> list[Chart]:
+def charts_of(runs: Sequence[RunSummary]) -> list[Chart]:
     steps = axis_over(
         [run.last_step for run in runs] + [run.last_eval.step for run in runs if run.last_eval],
         whole=True,
@@ -81,12 +81,12 @@ def charts_of(runs: Sequence[Run]) -> list[Chart]:
     return charts
 
 
-def some_are_left_out(runs: Sequence[Run]) -> bool:
+def some_are_left_out(runs: Sequence[RunSummary]) -> bool:
     too_many = any(len(_starting_with(runs, key)) > MAX_NAMED_CURVES for key in NAMED_CURVES)
     return too_many or any(run.curves_left_out for run in runs)
 
 
-def _names(runs: Sequence[Run], key: str) -> list[str]:
+def _names(runs: Sequence[RunSummary], key: str) -> list[str]:
     if key not in NAMED_CURVES:
         return [key] if any(key in run.curves for run in runs) else []
     names = _starting_with(runs, key)
@@ -95,7 +95,7 @@ def _names(runs: Sequence[Run], key: str) -> list[str]:
     return names[:MAX_NAMED_CURVES]
 
 
-def _starting_with(runs: Sequence[Run], prefix: str) -> list[str]:
+def _starting_with(runs: Sequence[RunSummary], prefix: str) -> list[str]:
     return list(dict.fromkeys(n for run in runs for n in run.curves if n.startswith(prefix)))
 
 

@@ -4,17 +4,17 @@ from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
 
-from grpo.report.runs import Run
+from grpo.report.summary import RunSummary
 
 
-def differing_settings(runs: Sequence[Run]) -> dict[str, list[Any]]:
+def differing_settings(runs: Sequence[RunSummary]) -> dict[str, list[Any]]:
     """One value for each run, and None where it has none."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "out")
     table = {key: [run.settings.get(key) for run in runs] for key in keys}
     return {key: values for key, values in table.items() if _vary(values)}
 
 
-def cautions(runs: Sequence[Run]) -> list[str]:
+def cautions(runs: Sequence[RunSummary]) -> list[str]:
     found = []
     if sides := _sides(runs, lambda run: run.start and run.start.prompts):
         found.append(
@@ -44,7 +44,7 @@ def cautions(runs: Sequence[Run]) -> list[str]:
     return found
 
 
-def _sides(runs: Sequence[Run], view: Callable[[Run], object]) -> str:
+def _sides(runs: Sequence[RunSummary], view: Callable[[RunSummary], object]) -> str:
     """Such as "a, b against c", or "" if all agree. A run whose view is empty takes no side."""
     sides: dict[str, list[str]] = {}
     for run in runs:
@@ -53,7 +53,7 @@ def _sides(runs: Sequence[Run], view: Callable[[Run], object]) -> str:
     return " against ".join(map(", ".join, sides.values())) if len(sides) > 1 else ""
 
 
-def _rewarded_differently(runs: Sequence[Run]) -> str:
+def _rewarded_differently(runs: Sequence[RunSummary]) -> str:
     starts = [(run.name, run.start) for run in runs if run.start]
     for (first, a), (second, b) in combinations(starts, 2):
         if a.answers == b.answers and a.rewards != b.rewards:
@@ -61,7 +61,7 @@ def _rewarded_differently(runs: Sequence[Run]) -> str:
     return ""
 
 
-def _rewards(run: Run) -> list[str]:
+def _rewards(run: RunSummary) -> list[str]:
     """Each function with its weight, in any order."""
     functions, weights = run.settings.get("reward"), run.settings.get("reward_weight")
     if not isinstance(functions, list):
@@ -71,7 +71,7 @@ def _rewards(run: Run) -> list[str]:
     return sorted(map(repr, zip(functions, weights, strict=False)))
 
 
-def _reward_names(run: Run) -> list[str]:
+def _reward_names(run: RunSummary) -> list[str]:
     """The settings do not tell one Python object from another, but their names may."""
     return sorted(name for name in run.curves if name.startswith("reward/"))
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from grpo.core.formulas import group_advantages
-from grpo.report.formats import HeldOutSample, TrainingSample, digest
-from grpo.report.lines import damaged, offset_of_step, read_lines
+from grpo.report.texts import ShownHeldOut, ShownSample, digest
+from grpo.runs.reading import damaged, offset_of_step, read_lines
 
 PAIRS = 10
 GROUPS_PER_STEP = 2
@@ -22,8 +22,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Pair:
-    before: HeldOutSample
-    after: HeldOutSample
+    before: ShownHeldOut
+    after: ShownHeldOut
 
     @property
     def outcome(self) -> str:
@@ -54,7 +54,7 @@ class Start:
 
 @dataclass(frozen=True)
 class ShownGroup:
-    answers: list[tuple[TrainingSample, int]]  # the best first, each with its number of copies
+    answers: list[tuple[ShownSample, int]]  # the best first, each with its number of copies
     size: int
     tied: bool
 
@@ -111,12 +111,12 @@ def read_steps(path: Path, last_step: int, has_advantages: bool) -> list[ShownSt
     return [step for step in steps if step.groups]
 
 
-def _held_out(path: Path, when: str) -> Iterator[HeldOutSample]:
-    return (row for row in read_lines(path, HeldOutSample) if row.when == when)
+def _held_out(path: Path, when: str) -> Iterator[ShownHeldOut]:
+    return (row for row in read_lines(path, ShownHeldOut) if row.when == when)
 
 
 def _read_step(path: Path, stage: str, step: int, has_advantages: bool) -> ShownStep:
-    lines = read_lines(path, TrainingSample, offset_of_step(path, step))
+    lines = read_lines(path, ShownSample, offset_of_step(path, step))
     shown: list[ShownGroup] = []
     total = tied = 0
     for _, members in groupby(takewhile(lambda s: s.step == step, lines), lambda s: s.group):
@@ -129,15 +129,15 @@ def _read_step(path: Path, stage: str, step: int, has_advantages: bool) -> Shown
     return ShownStep(stage, step, shown, total, tied)
 
 
-def _add_format_1_advantages(answers: Sequence[TrainingSample]) -> None:
+def _add_format_1_advantages(answers: Sequence[ShownSample]) -> None:
     rewards = [answer.reward for answer in answers if answer.reward is not None]
     advantages = iter(group_advantages([rewards])[0] if rewards else [])
     for answer in answers:
         answer.advantage = 0.0 if answer.reward is None else float(next(advantages))
 
 
-def _condense(answers: Sequence[TrainingSample]) -> ShownGroup:
-    copies: dict[object, list[TrainingSample]] = {}
+def _condense(answers: Sequence[ShownSample]) -> ShownGroup:
+    copies: dict[object, list[ShownSample]] = {}
     for answer in sorted(answers, key=lambda a: math.inf if a.reward is None else -a.reward):
         key = answer.completion, answer.truncated, answer.advantage, *answer.rewards.values()
         copies.setdefault(key, []).append(answer)

@@ -3,7 +3,6 @@
 import os
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,8 +13,10 @@ from grpo.report.axes import axis_over
 from grpo.report.charts import charts_of, some_are_left_out
 from grpo.report.contrast import cautions, differing_settings
 from grpo.report.examples import OUTCOMES, read_pairs, read_steps
-from grpo.report.formats import shorten
-from grpo.report.runs import MAX_NAMED_CURVES, Run, read_run
+from grpo.report.summary import MAX_NAMED_CURVES, RunSummary, read_run
+from grpo.report.texts import shorten
+from grpo.runs.files import PARTIAL, replace_file
+from grpo.runs.schema import EVAL_SAMPLES, SAMPLES
 from grpo.system.terminal import printable
 
 MAX_RUNS = 24  # the styles have 8 colours and 3 kinds of line
@@ -34,7 +35,7 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
         raise UserError(
             f"Cannot read {error.filename or 'a run'}: {error.strerror}. Check the file."
         ) from None
-    _write_whole(out, page)
+    _write(out, page)
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -46,7 +47,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [Path(*parts[-depth:]).as_posix() for parts in paths]
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[RunSummary]) -> str:
     templates = Environment(
         loader=PackageLoader("grpo.report"),
         autoescape=True,
@@ -73,8 +74,8 @@ def _render(runs: Sequence[Run]) -> str:
         common,
         run=run,
         outcomes=OUTCOMES,
-        pairs=read_pairs(run.folder / "eval_samples.jsonl") if run.evaluation else None,
-        steps=read_steps(run.folder / "samples.jsonl", run.last_step, run.format_version > 1),
+        pairs=read_pairs(run.folder / EVAL_SAMPLES) if run.evaluation else None,
+        steps=read_steps(run.folder / SAMPLES, run.last_step, run.format_version > 1),
     )
 
 
@@ -98,19 +99,12 @@ def _share(value: float) -> str:
     return "under 1%" if 0 < value < 0.01 else "over 99%" if 0.99 < value < 1 else f"{value:.0%}"
 
 
-def _write_whole(out: Path, page: str) -> None:
-    partial = out.parent / f".report-{uuid.uuid4().hex}.partial"
+def _write(out: Path, page: str) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.write(page)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(out)
+        # A run and `grpo report` may write the same page at once, so each has its own draft.
+        replace_file(out, page, out.parent / f".report-{uuid.uuid4().hex}{PARTIAL}")
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror}. Check the folder and its free space."
         ) from None
-    finally:
-        with suppress(OSError):
-            partial.unlink()

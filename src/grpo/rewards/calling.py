@@ -4,14 +4,19 @@ import copy
 import inspect
 import itertools
 import math
+import random
+import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from grpo.errors import UserError
-from grpo.records import Rollout, Row, TrainerState
+from grpo.records import Episode, Messages, Row, TrainerState
 from grpo.rewards.arguments import SUPPLIED, choose_keywords, columns_of
 from grpo.rewards.blame import explain
 from grpo.rewards.loading import BuiltIn, RewardFunction
@@ -21,14 +26,22 @@ MAX_REWARD = 1e100  # leaves room to add and square rewards in float64
 
 
 @dataclass(frozen=True)
-class Scores:
-    rewards: list[dict[str, float | None]]  # for each answer, by function
+class RewardResults:
+    rewards: list[dict[str, float | None]]  # for each episode, by function
     # What the functions passed to log_metric and to log_extra.
     metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
+    @property
+    def logged(self) -> list[dict[str, Any]]:
+        """`extras`, for each episode."""
+        return [
+            {name: values[i] for name, values in self.extras.items() if i < len(values)}
+            for i in range(len(self.rewards))
+        ]
 
-_Sample = tuple[Row, Rollout, str]
+
+_Sample = tuple[Row, Episode]
 
 
 class Rewards:
@@ -48,15 +61,12 @@ class Rewards:
                 function.require([replace(row, columns=values(row)) for row in rows])
 
     def score(
-        self,
-        rows: Sequence[Row],
-        rollouts: Sequence[Rollout],
-        texts: Sequence[str],
-        state: TrainerState,
-    ) -> Scores:
-        """`rows`, `rollouts` and `texts` have one entry for each answer."""
-        samples = list(zip(rows, rollouts, texts, strict=True))
-        scores = Scores([{} for _ in rows])
+        self, rows: Sequence[Row], episodes: Sequence[Episode], state: TrainerState
+    ) -> RewardResults:
+        """Call every function on all the episodes. `rows` has one entry for each episode."""
+        samples = list(zip(rows, episodes, strict=True))
+        texts = [episode.completion for episode in episodes]
+        scores = RewardResults([{} for _ in rows])
         for name, outcome in self._run(list(self._functions), samples, state, scores).items():
             if isinstance(outcome, BaseException):
                 retry = partial(self._retry, name, samples, state)
@@ -67,10 +77,10 @@ class Rewards:
         return scores
 
     def _retry(self, name: str, samples: list[_Sample], state: TrainerState, part: range) -> object:
-        return self._run([name], [samples[i] for i in part], state, Scores([]))[name]
+        return self._run([name], [samples[i] for i in part], state, RewardResults([]))[name]
 
     def _run(
-        self, names: list[str], samples: list[_Sample], state: TrainerState, log: Scores
+        self, names: list[str], samples: list[_Sample], state: TrainerState, log: RewardResults
     ) -> dict[str, Any]:
         """Each function's result or exception. The async ones run together, after the others."""
         outcomes: dict[str, Any] = {}
@@ -90,18 +100,15 @@ class Rewards:
         return {name: outcomes[name] for name in names}
 
     def _arguments(
-        self, name: str, samples: list[_Sample], state: TrainerState, log: Scores
+        self, name: str, samples: list[_Sample], state: TrainerState, log: RewardResults
     ) -> dict[str, Any]:
         keywords = self._keywords[name]
-        values = [keywords.values(row) for row, _, _ in samples]
+        values = [keywords.values(row) for row, _ in samples]
         lists: dict[str, list[Any]] = {
-            "prompts": [row.prompt for row, _, _ in samples],
-            "completions": [
-                text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
-                for row, _, text in samples
-            ],
-            "completion_ids": [list(rollout.answer_ids) for _, rollout, _ in samples],
-            "truncated": [rollout.truncated for _, rollout, _ in samples],
+            "prompts": [row.prompt for row, _ in samples],
+            "completions": [_completion(row, episode) for row, episode in samples],
+            "completion_ids": [list(episode.sampled_ids) for _, episode in samples],
+            "truncated": [episode.truncated for _, episode in samples],
             **{keyword: [each[keyword] for each in values] for keyword in keywords.columns},
         }
         hooks = {
@@ -114,6 +121,30 @@ class Rewards:
             k: hooks[k] if k in hooks else copy.deepcopy(lists[k])
             for k in (*keywords.supplied, *keywords.columns)
         }
+
+
+@contextmanager
+def seeded_generators(seeds: list[int]) -> Iterator[None]:
+    """Seed the global generators for a while, so that a reward's draws depend on no earlier call.
+
+    Only users' code draws from those. The sampler and the order of the rows have their own.
+    """
+    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            restore.enter_context(torch.random.fork_rng(devices=[]))
+            torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _completion(row: Row, episode: Episode) -> str | Messages:
+    """Text for a text prompt, and messages for a chat."""
+    text = episode.completion
+    return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
 
 
 async def _awaited(awaitable: Any, count: int) -> Any:

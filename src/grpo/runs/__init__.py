@@ -1,1 +1,1 @@
-"""The run directory. docs/runs.md describes its format."""
+"""The run directory. `schema.py` defines its format, and docs/runs.md describes it."""

@@ -1,19 +1,26 @@
 """How a run differs from the one in its checkpoint, or from that of another process."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpo.config import Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
-from grpo.runs.progress import Origin, Progress
-from grpo.task import Task
+from grpo.records import Row
+from grpo.runs.schema import Origin, Progress
 
 FREE = ("out", "steps", "save_every", "eval_every", "log_to")
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 MOVABLE = ("model", "data", "eval_data")  # their content is compared, and not their place
 
 
-def check_resume(progress: Progress, config: Config, task: Task) -> list[str]:
+def check_resume(
+    progress: Progress,
+    config: Config,
+    rows: Sequence[Row],
+    held_out: Sequence[Row],
+    reward_code: Mapping[str, str],
+) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences."""
     origin = progress.origin
     # Through `Config`, a setting that the checkpoint is too old to know takes its default.
@@ -25,12 +32,12 @@ def check_resume(progress: Progress, config: Config, task: Task) -> list[str]:
         for key in new
         if old[key] != new[key] and key not in FREE + MOVABLE and new[key] != "auto"
     }
-    if list(task.reward_code) != list(origin.reward_code):
-        was, now = (", ".join(names) for names in (origin.reward_code, task.reward_code))
+    if list(reward_code) != list(origin.reward_code):
+        was, now = (", ".join(names) for names in (origin.reward_code, reward_code))
         changes["reward"] = f"--reward was {was}, and is now {now}."
-    if fingerprint(task.rows) != origin.rows:
+    if fingerprint(rows) != origin.rows:
         changes["data"] = f"The training rows of --data {config.data} have changed."
-    if fingerprint(task.held_out) != origin.held_out:
+    if fingerprint(held_out) != origin.held_out:
         source = f"--eval-data {config.eval_data}" if config.eval_data else f"--data {config.data}"
         changes["eval_data"] = f"The held-out rows of {source} have changed."
     if refused := [text for key, text in changes.items() if key not in ROUNDING_ONLY]:
@@ -43,7 +50,7 @@ def check_resume(progress: Progress, config: Config, task: Task) -> list[str]:
     warnings = [f"{text} Rounding will differ from an unbroken run's." for text in changes.values()]
     return warnings + [
         f"The code of the reward {name} has changed. Steps up to {progress.step} used the old one."
-        for name, code in task.reward_code.items()
+        for name, code in reward_code.items()
         if code != origin.reward_code[name]
     ]
 

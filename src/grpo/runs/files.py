@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from grpo.errors import UserError, WriteError, describe
@@ -12,14 +12,19 @@ PARTIAL = ".partial"
 
 
 def write_whole(path: Path, text: str) -> None:
-    partial = path.with_name(path.name + PARTIAL)
     with writing(path):
-        try:
-            partial.write_bytes(text.encode("utf-8", "backslashreplace"))
-            sync(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, text, path.with_name(path.name + PARTIAL))
+
+
+def replace_file(path: Path, text: str, draft: Path) -> None:
+    """Write the file `draft`, and rename it to `path` once it is on the disk."""
+    try:
+        draft.write_bytes(text.encode("utf-8", "backslashreplace"))
+        sync(draft)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 @contextmanager
@@ -45,6 +50,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Within this, any failure becomes a WriteError that names `path`."""
     try:
         yield
     except UserError:

@@ -14,15 +14,24 @@ from filelock import FileLock, Timeout
 
 from grpo.config import Config
 from grpo.errors import UserError, WriteError
-from grpo.report.runs import read_version
+from grpo.runs.checkpoints import latest_checkpoint
 from grpo.runs.files import PARTIAL, write_whole
-from grpo.runs.log import GROWING
-from grpo.runs.progress import CHECKPOINTS, latest_checkpoint
+from grpo.runs.reading import read_version
+from grpo.runs.schema import (
+    CHECKPOINTS,
+    CONFIG,
+    EVAL_SAMPLES,
+    FORMAT_VERSION,
+    GROWING,
+    HEADER,
+    METRICS,
+    MODEL,
+    Header,
+)
 
-FORMAT_VERSION = 2
 LOCK = ".lock"
 # What a run may write before its first step. Its mark, run.json, is the last to be removed.
-_OWN_FILES = (*GROWING, "eval_samples.jsonl", "config.toml", "run.json")
+_OWN_FILES = (*GROWING, EVAL_SAMPLES, CONFIG, HEADER)
 _OWN_FOLDERS = (CHECKPOINTS, "tensorboard", "wandb")
 
 
@@ -45,8 +54,8 @@ def claim(config: Config) -> Iterator[Path]:
             _require_free(folder)  # again: another run may have come and gone meanwhile
             ours = True
             _clear(folder)
-            header = {"format_version": FORMAT_VERSION, "grpo": version("grpo")}
-            write_whole(folder / "run.json", json.dumps(header))
+            header = Header(format_version=FORMAT_VERSION, grpo=version("grpo"))
+            write_whole(folder / HEADER, json.dumps(header.model_dump()))
             write_config(folder, config)
             yield folder
     except Exception as error:
@@ -61,7 +70,7 @@ def claim(config: Config) -> Iterator[Path]:
 
 def write_config(folder: Path, config: Config) -> None:
     placed = config.model_copy(update={"out": str(folder.absolute())})
-    write_whole(folder / "config.toml", placed.to_toml())
+    write_whole(folder / CONFIG, placed.to_toml())
 
 
 def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
@@ -87,25 +96,25 @@ def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
 def _require_free(folder: Path) -> None:
     """Empty, or left by a run that was stopped before it finished a step."""
     names = {path.name.removesuffix(PARTIAL) for path in folder.iterdir()} - {LOCK}
-    false_start = "run.json" in names and names <= {*_OWN_FILES, *_OWN_FOLDERS}
+    false_start = HEADER in names and names <= {*_OWN_FILES, *_OWN_FOLDERS}
     if names and not (false_start and not _has_steps(folder)):
-        resume = ", or pass --resume to continue that run" if "run.json" in names else ""
+        resume = ", or pass --resume to continue that run" if HEADER in names else ""
         raise UserError(
             f"{folder} is not empty, and a run overwrites nothing. Choose another --out{resume}."
         )
 
 
 def _require_resumable(folder: Path) -> None:
-    if not (folder / "run.json").is_file():
+    if not (folder / HEADER).is_file():
         raise UserError(
             f"There is no checkpoint to resume: {folder} holds no run. "
             "Check --out, or leave out --resume to start one."
         )
     read_version(folder)
-    if latest_checkpoint(folder) is None and (_has_steps(folder) or (folder / "model").exists()):
+    if latest_checkpoint(folder) is None and (_has_steps(folder) or (folder / MODEL).exists()):
         raise UserError(
             f"{folder} has no checkpoint to resume. To train its result further, start a new run "
-            f"with --model {folder / 'model'}"
+            f"with --model {folder / MODEL}"
         )
 
 
@@ -122,7 +131,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _has_steps(folder: Path) -> bool:
-    logged = (folder / "metrics.jsonl").is_file() and (folder / "metrics.jsonl").stat().st_size
+    logged = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
     checkpoint = latest_checkpoint(folder)
     return bool(logged or (checkpoint and checkpoint.name != "step-0"))
 

@@ -1,1 +1,1 @@
-"""The training run."""
+"""Training. `loop.py` is the algorithm."""

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from grpo.records import Metrics
-from grpo.trainer.metrics import mean
+from grpo.records import Metrics, mean
 
 STREAK = 5  # steps over which a lasting condition is judged
 TREND = 3  # steps at each end of a trend
@@ -17,13 +16,14 @@ LENGTH_FACTOR, LENGTH_GROWTH = 2, 4
 Problem = tuple[str, str]  # (kind, message)
 
 
-def problems_after(history: Sequence[Metrics], steps: int) -> dict[str, str]:
-    """By kind, after the last step of `history` in a run of `steps`."""
-    lasting = lasting_problems(history, STREAK) if len(history) >= min(STREAK, steps) else ()
+def problems_after(history: Sequence[Metrics]) -> dict[str, str]:
+    """Messages by kind, after the last step of `history`."""
+    lasting = lasting_problems(history, STREAK) if len(history) >= STREAK else ()
     return dict([*lasting, *step_problems(history[-1]), *_trends(history)])
 
 
 def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Problem]:
+    """Those that have held over the last `window` steps."""
     tied, cut_off, unscored = (
         _level(history[-window:], f"{kind}_fraction") for kind in ("tied", "truncated", "unscored")
     )

@@ -1,21 +1,50 @@
-"""A run: evaluate, take the steps, and evaluate again."""
+"""GRPO's training loop, in the order of Algorithm 1 in DeepSeekMath (Shao et al., 2024)."""
 
-from contextlib import closing
+from dataclasses import replace
 
-from grpo.results import TrainResult
-from grpo.trainer.journal import Journal
-from grpo.trainer.setup import Run
-from grpo.trainer.steps import answer_held_out, take_step
+from grpo.records import Rollouts
+from grpo.trainer.run import Run
+from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
 
 
-def train(run: Run, learner: Learner, journal: Journal) -> TrainResult:
-    progress, steps, placement = journal.progress, run.config.steps, learner.placement
-    with closing(journal), journal.saving_at_any_stop():
-        with run.display.working("Training", steps, progress.step):
-            while progress.step < steps:
-                if journal.evaluation_is_due():
-                    journal.write_evaluation(answer_held_out(run, placement))
-                journal.write_step(take_step(run, learner, progress.step + 1, progress.cursor))
-        journal.save()
-        return journal.finish(answer_held_out(run, placement))
+def train(setup: Setup, learner: Learner, run: Run) -> None:
+    config, objective = setup.config, learner.objective
+    for step in run.steps():
+        # Sample a group of episodes for each prompt, and give each episode its rewards.
+        with learner.placement.full_weights():
+            rollouts = sample_groups(setup, step, run.cursor, objective.resample_rounds)
+
+        # Score the sampled tokens under the frozen reference.
+        batch = learner.prepare(rollouts.kept, policy_version=step - 1)
+
+        # Compare each episode with the others of its group.
+        advantages = objective.advantages(
+            batch.rewards, lengths=batch.lengths, max_length=config.max_new_tokens, kl=batch.kl
+        )
+
+        # Take optimiser steps on the clipped surrogate, with the KL penalty.
+        updates = [learner.update(batch, advantages) for _ in range(config.updates_per_batch)]
+
+        setup.path.sampler.sync(step)
+        run.record(rollouts, advantages, updates)  # log, and save if that is due
+
+
+def sample_groups(setup: Setup, step: int, cursor: int, resample_rounds: int) -> Rollouts:
+    """The groups of the prompts from `cursor` on.
+
+    For up to `resample_rounds` more rounds, as in DAPO, the next prompts replace the tied groups.
+    """
+    config, state = setup.config, setup.state(step - 1, cursor)
+    rollouts = Rollouts([])
+    for rounds_left in range(resample_rounds, -1, -1):
+        if not (missing := config.prompts_per_step - len(rollouts.kept)):
+            break
+        first = len(rollouts.groups)
+        prompts = setup.take_prompts(cursor + first, missing)
+        new = setup.collector.collect(prompts, config.group_size, state, first)
+        groups = [replace(group, replaced=group.tied and rounds_left > 0) for group in new.groups]
+        rollouts += Rollouts(groups, new.logged_metrics)
+    setup.interrupts.check()
+    setup.stopwatch.lap("sampling")
+    return rollouts

@@ -1,61 +1,108 @@
 """A step's line of metrics.jsonl."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Self, SupportsFloat
 
 import numpy as np
 
 from grpo.core.objective import Objective
-from grpo.records import Batch, Group, Metrics, varies
-from grpo.trainer.update import Plan, UpdateStats
+from grpo.records import Group, Metrics, Rollouts, episodes_of, mean, varies
+
+TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
 
 
-def sample_metrics(batch: Batch) -> Metrics:
-    answers = [answer for group in batch.groups for answer in group.answers]
-    names = answers[0].rewards
-    logp = [logp for answer in answers for logp in answer.rollout.sampler_logp]
+@dataclass
+class UpdateStats:
+    """What one optimiser step measured. It holds sums, which are divided only at the end."""
+
+    trained_tokens: int  # that count in the loss
+    scored_tokens: int = 0  # those of them that went through the model
+    loss: float = 0.0
+    token_sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOKEN_MEANS, 0.0))
+    sampler_gap: float = 0.0
+    ratio_min: float = math.inf
+    ratio_max: float = -math.inf
+    grad_norm: float = 0.0  # before clipping
+
+    def add(
+        self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, sampler_gap: float
+    ) -> None:
+        """Count one micro-batch, with the result of `Objective.diagnostics` on it."""
+        self.scored_tokens += tokens
+        self.loss += loss
+        self.sampler_gap += sampler_gap
+        for name in diagnostics.keys() & TOKEN_MEANS:
+            self.token_sums[name] += float(diagnostics[name]) * tokens
+        self.ratio_min = min(self.ratio_min, float(diagnostics["ratio_min"]))
+        self.ratio_max = max(self.ratio_max, float(diagnostics["ratio_max"]))
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        """Over the processes, or over the updates, of one batch."""
+        return cls(
+            trained_tokens=parts[0].trained_tokens,
+            scored_tokens=sum(part.scored_tokens for part in parts),
+            loss=sum(part.loss for part in parts),
+            token_sums={k: sum(part.token_sums[k] for part in parts) for k in parts[0].token_sums},
+            sampler_gap=sum(part.sampler_gap for part in parts),
+            ratio_min=min(part.ratio_min for part in parts),
+            ratio_max=max(part.ratio_max for part in parts),
+        )
+
+
+def step_metrics(
+    step: int, rollouts: Rollouts, updates: Sequence[UpdateStats], objective: Objective
+) -> Metrics:
+    metrics = {"step": step} | sample_metrics(rollouts) | update_metrics(updates, objective)
+    if objective.resample_rounds:
+        metrics["resampled_groups"] = sum(group.replaced for group in rollouts.groups)
+        metrics["unfilled_groups"] = sum(group.tied for group in rollouts.kept)
+    return metrics
+
+
+def sample_metrics(rollouts: Rollouts) -> Metrics:
+    groups, episodes = rollouts.groups, episodes_of(rollouts.groups)
+    names = episodes[0].rewards
+    logp = [logp for episode in episodes for logp in episode.sampler_logp]
     return _finite(
         {
-            "reward": mean(answer.reward for answer in answers),
-            **{f"reward/{n}": mean(answer.rewards[n] for answer in answers) for n in names},
-            **{f"spread/{n}": mean(_spread(group, n) for group in batch.groups) for n in names},
-            "truncated_fraction": fmean(answer.rollout.truncated for answer in answers),
-            "tied_fraction": fmean(group.tied for group in batch.groups),
-            "unscored_fraction": fmean(answer.reward is None for answer in answers),
-            "answer_tokens": len(logp) / len(answers),
+            "reward": mean(episode.reward for episode in episodes),
+            **{f"reward/{n}": mean(episode.rewards[n] for episode in episodes) for n in names},
+            **{f"spread/{n}": mean(_spread(group, n) for group in groups) for n in names},
+            "truncated_fraction": fmean(episode.truncated for episode in episodes),
+            "tied_fraction": fmean(group.tied for group in groups),
+            "unscored_fraction": fmean(episode.reward is None for episode in episodes),
+            "answer_tokens": len(logp) / len(episodes),
             "entropy": -fmean(logp),  # the tokens were drawn from the policy, so this estimates it
-            **{f"logged/{name}": mean(values) for name, values in batch.logged_metrics.items()},
+            **{f"logged/{name}": mean(values) for name, values in rollouts.logged_metrics.items()},
         }
     )
 
 
-def update_metrics(plan: Plan, stats: UpdateStats, objective: Objective) -> Metrics:
-    updates = len(stats.grad_norms)
-    tokens = max(plan.tokens, 1) * updates
-    means = {k: total / tokens for k, total in stats.token_sums.items()}
+def update_metrics(updates: Sequence[UpdateStats], objective: Objective) -> Metrics:
+    total, norms = UpdateStats.total(updates), [update.grad_norm for update in updates]
+    tokens, scored = max(total.trained_tokens, 1) * len(updates), total.scored_tokens
+    means = {name: value / tokens for name, value in total.token_sums.items()}
     return _finite(
         {
             **{name: value for name, value in means.items() if name != "kl" or objective.beta},
-            "ratio_min": stats.ratio_min if stats.scored_tokens else 1.0,
-            "ratio_max": stats.ratio_max if stats.scored_tokens else 1.0,
-            "trained_tokens": plan.tokens,
-            "loss": stats.loss / updates,
-            "grad_norm": fmean(stats.grad_norms),
-            "skipped_updates": sum(not math.isfinite(norm) for norm in stats.grad_norms),
-            "sampler_gap": stats.sampler_gap / stats.scored_tokens if stats.scored_tokens else None,
+            "ratio_min": total.ratio_min if scored else 1.0,
+            "ratio_max": total.ratio_max if scored else 1.0,
+            "trained_tokens": total.trained_tokens,
+            "loss": total.loss / len(updates),
+            "grad_norm": fmean(norms),
+            "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+            "sampler_gap": total.sampler_gap / scored if scored else None,
         }
     )
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return sum(present) / len(present) if present else None
 
 
 def _spread(group: Group, name: str) -> float | None:
     """One reward's standard deviation within the group."""
-    rewards = [reward for a in group.answers if (reward := a.rewards[name]) is not None]
+    rewards = [reward for e in group.episodes if (reward := e.rewards[name]) is not None]
     if not rewards:
         return None
     return float(np.std(rewards)) if varies(rewards) else 0.0

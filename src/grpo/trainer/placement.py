@@ -1,4 +1,4 @@
-"""Where the trained weights live: whole on every process, or split over them."""
+"""Where the trained weights live. Here every process has them all; sharding.py splits them."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -34,31 +34,31 @@ class Replicas:
         self.policy, self.world = policy, world
         self.reference = policy.frozen_copy() if with_reference else None
 
-    def run(self, policy: Policy, score: Callable[[], T]) -> T:
-        """One pass of `policy`, which is ours or the reference."""
+    def forward(self, policy: Policy, score: Callable[[], T]) -> T:
+        """Run `score`, a forward pass of `policy`, which is ours or the reference."""
         return score()
 
-    def idle_passes(self, own: int) -> int:
-        """How many more passes this process must run, to keep the others company."""
+    def filler_passes(self, own: int) -> int:
+        """How many passes beyond its `own` this process must run, because others run more."""
         return 0
 
     def all_reduce(self, gradients: Sequence[Tensor]) -> None:
         self.world.all_reduce(gradients)
 
     @contextmanager
-    def whole(self) -> Iterator[None]:
-        """Within this, the policy that we were given has today's weights, to sample with."""
+    def full_weights(self) -> Iterator[None]:
+        """Within this, the model that was loaded holds all the current weights, to sample with."""
         yield
 
-    def hand_back(self) -> None:
-        """Training is over: that policy keeps today's weights."""
+    def keep_full_weights(self) -> None:
+        """As `full_weights`, but for good: training is over."""
 
     @contextmanager
-    def handing_back(self) -> Iterator[None]:
-        """At an error too, since the model may be the caller's own object."""
+    def keeping_full_weights_at_error(self) -> Iterator[None]:
+        """The model may be the caller's own object, which must not be left empty."""
         try:
             yield
         except BaseException as stop:
             if self.world.all_raised(stop):
-                self.hand_back()
+                self.keep_full_weights()
             raise

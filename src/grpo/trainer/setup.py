@@ -1,32 +1,36 @@
-"""From a job to the parts of a run."""
+"""Load the model for a job, and put together the parts that sample and learn."""
 
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from grpo.chat import Codec, require_room
 from grpo.config import FULL_LR, LORA_LR, Config
+from grpo.data import row_order
 from grpo.errors import UserError
-from grpo.job import Job
-from grpo.model.paths import ComputePath, choose_path
-from grpo.model.policy import Policy, load_policy, load_tokenizer
+from grpo.model.families import context_limit
+from grpo.model.loading import load_policy, load_tokenizer
+from grpo.model.policy import Policy
 from grpo.records import Prompt, TrainerState
-from grpo.rollout import Collector
+from grpo.rollout.chat import Codec, require_room
+from grpo.rollout.collect import Collector
 from grpo.system.display import Display
 from grpo.system.hardware import choose_device, choose_dtype
 from grpo.system.processes import World
 from grpo.system.signals import Interrupts
-from grpo.task import Task
+from grpo.trainer.job import Job, Task
+from grpo.trainer.paths import ComputePath, choose_path
 from grpo.trainer.placement import Replicas, with_views
+from grpo.trainer.stopwatch import Stopwatch
 from grpo.trainer.update import Learner
 
 
 @dataclass(frozen=True)
-class Run:
+class Setup:
+    """The loaded parts of a job. `train`, `doctor` and `eval` all start from one."""
+
     config: Config  # with nothing left on `auto`, and no relative path
     prompts: list[Prompt]
     held_out: list[Prompt]
@@ -37,28 +41,35 @@ class Run:
     display: Display
     world: World
     interrupts: Interrupts
+    stopwatch: Stopwatch
 
     def make_learner(self) -> Learner:
         objective, kind = self.config.make_objective(), Replicas
         if self.config.shard and self.world.size > 1:
-            from grpo.trainer.shards import Shards
+            from grpo.trainer.sharding import Shards
 
             kind = Shards
         placement = kind(self.policy, objective.beta > 0, self.world)
-        return Learner(placement, self.path, objective, self.config.lr or 0)
+        scorer, lr = self.path.scorer, self.config.lr or 0
+        return Learner(placement, scorer, objective, lr, self.stopwatch, self.interrupts.hold)
+
+    def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
+        """From this place on, in the endless stream of shuffled epochs."""
+        places = row_order(len(self.prompts), self.config.seed, range(cursor, cursor + count))
+        return [self.prompts[place] for place in places]
 
     def state(self, finished_steps: int, cursor: int) -> TrainerState:
         return TrainerState(finished_steps, self.config.steps, cursor / max(len(self.prompts), 1))
 
 
 def on_a_copy(job: Job, trained: bool | None = None) -> Job:
-    """For the commands that only look: a model object keeps its layers, device and precision."""
+    """For `doctor` and `eval`, which must leave a model object as it was: the job, with a copy."""
     if not isinstance(model := job.objects.get("model"), nn.Module):
         return job
     return replace(job, objects={**job.objects, "model": with_views(model, model, trained)})
 
 
-def prepare(job: Job, task: Task, display: Display, world: World) -> Run:
+def load(job: Job, task: Task, display: Display, world: World) -> Setup:
     config, model = job.config, job.source("model")
     device = choose_device(config.device)
     dtype = choose_dtype(config.precision, device)
@@ -69,7 +80,8 @@ def prepare(job: Job, task: Task, display: Display, world: World) -> Run:
         codec = Codec(_tokenizer(job), config.chat, config.system_prompt)
         prompts, held_out = codec.encode_all(task.rows), codec.encode_all(task.held_out)
         policy = load_policy(
-            model,
+            # By its full path, as a resumed run loads it: an adapter's model card records that.
+            job.portable_config().model if isinstance(model, str) else model,
             codec.tokenizer,
             device=device,
             dtype=dtype,
@@ -81,11 +93,11 @@ def prepare(job: Job, task: Task, display: Display, world: World) -> Run:
             memory_budget=int(config.memory_budget * 1e9) if config.memory_budget else None,
         )
         _require_known_tokens(prompts + held_out, policy)
-        require_room(prompts + held_out, config.max_new_tokens, policy.context)
+        require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
         path, obstacle = choose_path(policy, longest)
 
-    display.note(f"{name} on {device} in {precision}, {'plain' if obstacle else 'fast'} path.")
+    display.note(f"{name} on {device} in {precision}, {path.name} path.")
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and codec.wraps_text and texts:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
@@ -99,11 +111,11 @@ def prepare(job: Job, task: Task, display: Display, world: World) -> Run:
         "precision": precision,
         "lr": usual_lr if config.lr is None else config.lr,
     }
-    sampler = partial(path.sample, policy)
-    collector = Collector(sampler, codec, task.rewards, config.reward_weight, config.seed, world)
+    rewards = task.rewards, config.reward_weight
+    collector = Collector(path.sampler, codec, *rewards, config.max_new_tokens, config.seed, world)
     config = job.portable_config().model_copy(update=resolved)
-    surroundings = warnings, display, world, Interrupts(world)
-    return Run(config, prompts, held_out, policy, path, collector, *surroundings)
+    surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
+    return Setup(config, prompts, held_out, policy, path, collector, *surroundings)
 
 
 def _tokenizer(job: Job) -> PreTrainedTokenizerBase:

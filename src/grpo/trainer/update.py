@@ -1,232 +1,228 @@
-"""Scored groups to optimiser steps. The loss is the core's own code, run on torch."""
+"""From groups to optimiser steps. The loss is the core's own code, run on torch tensors."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from grpo.core.objective import Objective
 from grpo.core.weights import KL
-from grpo.model.paths import ComputePath
 from grpo.model.policy import Policy
-from grpo.records import Group, Rollout
+from grpo.records import Episode, Group, Turn, episodes_of
+from grpo.scoring.scorer import Scorer, TokenScores, by_episode, sampler_logp
+from grpo.scoring.tree import count_nodes
+from grpo.trainer.metrics import UpdateStats
 from grpo.trainer.placement import Replicas
+from grpo.trainer.stopwatch import Stopwatch
 
 MAX_GRAD_NORM = 1.0
-IDLE = [Rollout((0,), (0,), (0.0,), truncated=True)]  # the least that makes a pass
-TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
-
-
-@dataclass
-class Pass:
-    """Whole answers that go through the model together.
-
-    Its tensors are float64 on the CPU: they are small, and not every device has float64.
-    """
-
-    rollouts: list[Rollout]
-    advantages: Tensor  # [B]
-    weights: Tensor  # [B, T, 3], from the whole batch, and 0 on padding
-    ref_logp: Tensor | None  # [B, T]
-    old_logp: Tensor | None = None  # [B, T], known once the first update has run
 
 
 @dataclass(frozen=True)
-class Plan:
-    """A batch, ready for its updates."""
+class Batch:
+    """A step's episodes, with all that its updates share. Row b of a table is episode b.
 
-    passes: list[Pass]  # of this process
-    advantages: list[float]  # of every answer, with or without a pass
-    tokens: int  # that count in the loss
-    idle_passes: int = 0
+    The tensors are float64 on the CPU: they are small, and not every device has float64.
+    """
+
+    groups: Sequence[Group]
+    rewards: NDArray[np.float64]  # [P, G, reward functions], with NaN where one is missing
+    lengths: NDArray[np.int64]  # [P, G]
+    kl: NDArray[np.float64] | None  # [P, G], if the objective takes the KL from the reward
+    weights: Tensor  # [B, T, 3]: each token's share of the whole batch's loss, and 0 on padding
+    ref_logp: Tensor | None  # [B, T]
+    sampler_logp: Tensor  # [B, T]
+    old_logp: Tensor  # [B, T], with NaN where the first update will fill in its own logp
+
+    @property
+    def mask(self) -> Tensor:
+        """[B, T]: the tokens that count in the loss."""
+        return self.weights[..., KL] > 0
 
 
-@dataclass
-class UpdateStats:
-    """Sums over the passes and updates of one batch."""
+@dataclass(frozen=True)
+class MicroBatch:
+    """Whole episodes that go through the model together."""
 
-    loss: float = 0.0
-    token_sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOKEN_MEANS, 0.0))
-    ratio_min: float = math.inf
-    ratio_max: float = -math.inf
-    sampler_gap: float = 0.0  # of the first update only
-    scored_tokens: int = 0  # the same
-    grad_norms: list[float] = field(default_factory=list)  # one for each update, before clipping
-    optimizer_seconds: float = 0.0
+    rows: list[int]  # their places in the batch
+    episodes: list[Episode]
 
-    def join(self, other: "UpdateStats") -> None:
-        """Add another process's passes."""
-        self.loss += other.loss
-        self.token_sums = {k: total + other.token_sums[k] for k, total in self.token_sums.items()}
-        self.ratio_min = min(self.ratio_min, other.ratio_min)
-        self.ratio_max = max(self.ratio_max, other.ratio_max)
-        self.sampler_gap += other.sampler_gap
-        self.scored_tokens += other.scored_tokens
+    @property
+    def cells(self) -> tuple[list[int], slice]:
+        """The index of their part of a [B, T] table."""
+        return self.rows, slice(max(episode.length for episode in self.episodes))
+
+
+# With sharded weights every process must run each forward pass, even if it has no rows left.
+FILLER = MicroBatch([], [Episode((Turn((0,), (0,), (0.0,), "length"),))])
 
 
 class Learner:
+    """Holds the policy, its reference and the optimiser."""
+
     def __init__(
-        self, placement: Replicas, path: ComputePath, objective: Objective, lr: float
+        self,
+        placement: Replicas,
+        scorer: Scorer,
+        objective: Objective,
+        lr: float,
+        stopwatch: Stopwatch,
+        before_weights_change: Callable[[], None] = lambda: None,
     ) -> None:
-        self.placement, self.path, self.objective = placement, path, objective
+        self.placement, self.scorer, self.objective = placement, scorer, objective
         self.policy, self.reference = placement.policy, placement.reference
         self.world, self.parameters = placement.world, list(self.policy.trainable().values())
         self.optimizer = torch.optim.AdamW(self.parameters, lr=lr, weight_decay=0.0, fused=True)
-
-    def learn(
-        self, plan: Plan, updates: int, before_update: Callable[[], None] = lambda: None
-    ) -> UpdateStats:
-        """Take `updates` optimiser steps, each on the whole batch."""
-        stats = UpdateStats()
-        for _ in range(updates):
-            for part in plan.passes:
-                self.backward(part, stats)
-            for _ in range(plan.idle_passes):
-                self._idle_backward()
-            before_update()
-            start = time.perf_counter()
-            stats.grad_norms.append(self._step())
-            stats.optimizer_seconds += time.perf_counter() - start
-        total, *others = self.world.gather(stats)
-        for other in others:
-            total.join(other)
-        return total
+        self._stopwatch, self._before_weights_change = stopwatch, before_weights_change
 
     @torch.no_grad()
-    def plan(self, groups: Sequence[Group], max_new_tokens: int, skip: bool = True) -> Plan:
-        """Take the advantages and weights from the whole batch, and cut it into passes."""
-        objective, size = self.objective, len(groups[0].answers)
-        rollouts = [answer.rollout for group in groups for answer in group.answers]
-        lengths = np.array([len(rollout.answer_ids) for rollout in rollouts])
-        mask = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None]).double()
-        entropy, kl, known_ref_logp = self._survey(rollouts, size, mask)
+    def prepare(self, groups: Sequence[Group], policy_version: int) -> Batch:
+        """Compute what needs no gradient. `policy_version` is that of the weights as they are."""
+        objective, episodes = self.objective, episodes_of(groups)
+        rewards, lengths = rewards_and_lengths(groups)
+        mask = torch.from_numpy(np.arange(lengths.max()) < lengths.reshape(-1, 1)).double()
+        rows: Sequence[int] = range(len(episodes))
 
-        advantages = advantages_of(groups, objective, max_new_tokens, kl)
-        truncated = torch.tensor([rollout.truncated for rollout in rollouts])
-        weights = objective.weights(mask, truncated=truncated, entropy=entropy, group_size=size)
-        counts = (weights[..., KL] > 0).sum(dim=1).tolist()
-        # A row with no gradient needs no pass. The weights above still count it.
-        always = not skip or _has_gradient_without_advantage(objective)
-        needed = [i for i, count in enumerate(counts) if count and (always or advantages[i])]
+        logp = entropy = None
+        if (needs_entropy := objective.entropy_quantile < 1) or objective.kl_in_reward:
+            logp, entropy = self._score_rows(self.policy, groups, rows, needs_entropy)
+        truncated = torch.tensor([episode.truncated for episode in episodes])
+        weights = objective.weights(
+            mask, truncated=truncated, entropy=entropy, group_size=lengths.shape[1]
+        )
 
-        passes, (parts, idle) = [], self._cut(rollouts, needed, size)
-        for rows in parts:
-            part, width = [rollouts[i] for i in rows], max(lengths[rows])
-            ref_logp = None if known_ref_logp is None else known_ref_logp[rows, :width]
-            if self.reference and ref_logp is None:
-                ref_logp = self._score(self.reference, part)[0]
-            part_advantages = torch.tensor([advantages[i] for i in rows], dtype=torch.float64)
-            passes.append(Pass(part, part_advantages, weights[rows, :width], ref_logp))
-        for _ in range(idle):
-            if self.reference and known_ref_logp is None:
-                self._score(self.reference, IDLE)
-        return Plan(passes, advantages, sum(counts), idle)
+        # A turn from today's weights gets its old_logp from the first update, at no cost. For one
+        # from older weights, the sampler's record is all there is.
+        recorded, stale = sampler_logp(episodes), _stale_tokens(episodes, policy_version)
+        old_logp = torch.where(stale, recorded, torch.nan)
+
+        ref_logp = kl = None
+        if self.reference:
+            rows = rows if objective.kl_in_reward else _rows_in_loss(weights)
+            ref_logp = self._score_rows(self.reference, groups, rows).logp
+            if objective.kl_in_reward and logp is not None:
+                kl = (recorded.where(stale, logp) - ref_logp).sum(dim=1).view(lengths.shape).numpy()
+        self._stopwatch.lap("reference")
+        return Batch(groups, rewards, lengths, kl, weights, ref_logp, recorded, old_logp)
+
+    def update(self, batch: Batch, advantages: NDArray[np.float64]) -> UpdateStats:
+        """One optimiser step on the whole batch. A gradient that is not finite is not applied."""
+        stats = self.accumulate_gradient(batch, advantages)
+        self._stopwatch.lap("gradient")
+        self._before_weights_change()
+        stats.grad_norm = self.clip_gradient()
+        if math.isfinite(stats.grad_norm):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        self._stopwatch.lap("optimizer")
+        return stats
 
     @torch.enable_grad()
-    def backward(self, part: Pass, stats: UpdateStats) -> None:
-        """Add this pass's share of the loss to the gradient."""
-        logp, entropy = self._score(self.policy, part.rollouts, bool(self.objective.entropy_coef))
-        mask = part.weights[..., KL] > 0
-        recorded = [torch.tensor(r.sampler_logp, dtype=torch.float64) for r in part.rollouts]
-        sampler_logp = pad_sequence(recorded, batch_first=True)
-        if part.old_logp is None:  # the weights have not moved since they sampled these answers
-            part.old_logp = logp.detach()
-            stats.sampler_gap += (part.old_logp - sampler_logp).abs().sum().item()
-            stats.scored_tokens += int(mask.sum())
-        inputs = logp, part.old_logp, part.ref_logp, part.advantages, mask
-        loss = self.objective.loss(
-            *inputs, weights=part.weights, entropy=entropy, sampler_logp=sampler_logp
-        )
+    def accumulate_gradient(
+        self, batch: Batch, advantages: NDArray[np.float64], skip_zeros: bool = True
+    ) -> UpdateStats:
+        """Add the gradient of the loss to the parameters' `grad`, one micro-batch at a time.
+
+        Each token's weight comes from the whole batch, so the sum does not depend on the cut.
+        `advantages` is [P, G]. With `skip_zeros`, a row whose gradient must be 0 is not computed.
+        """
+        row_advantages, rows = torch.from_numpy(advantages.ravel()), _rows_in_loss(batch.weights)
+        if skip_zeros and not _has_gradient_without_advantage(self.objective):
+            rows = [row for row in rows if row_advantages[row]]
+        stats = UpdateStats(trained_tokens=int(batch.mask.sum()))
+        for micro_batch in self._split(batch.groups, rows):
+            self.backward(batch, row_advantages, micro_batch, stats)
+        return UpdateStats.total(self.world.gather(stats))
+
+    def backward(
+        self, batch: Batch, advantages: Tensor, micro_batch: MicroBatch, stats: UpdateStats
+    ) -> None:
+        """The forward and backward pass of one micro-batch. `advantages` is [B]."""
+        objective, cells = self.objective, micro_batch.cells
+        logp, entropy = self._score(self.policy, micro_batch, bool(objective.entropy_coef))
+        if micro_batch is FILLER:
+            (0 * logp.sum()).backward()
+            return
+        old_logp, recorded = batch.old_logp[cells], batch.sampler_logp[cells]
+        old_logp = batch.old_logp[cells] = logp.detach().where(old_logp.isnan(), old_logp)
+        ref_logp = None if batch.ref_logp is None else batch.ref_logp[cells]
+        mask, weights = batch.mask[cells], batch.weights[cells]
+
+        inputs = logp, old_logp, ref_logp, advantages[micro_batch.rows], mask
+        loss = objective.loss(*inputs, weights=weights, entropy=entropy, sampler_logp=recorded)
         loss.backward()
 
-        stats.loss += loss.item()
-        found = {name: float(value) for name, value in self.objective.diagnostics(*inputs).items()}
-        for name in found.keys() & TOKEN_MEANS:
-            stats.token_sums[name] += found[name] * int(mask.sum())
-        stats.ratio_min = min(stats.ratio_min, found["ratio_min"])
-        stats.ratio_max = max(stats.ratio_max, found["ratio_max"])
+        gap = (old_logp - recorded).abs().sum().item()
+        stats.add(loss.item(), objective.diagnostics(*inputs), int(mask.sum()), gap)
 
     def clip_gradient(self) -> float:
-        """Add it up over the processes, and clip it. The result is its norm before."""
+        """Sum the gradient over the processes, and clip it. The result is its norm before."""
         gradients = []
         for parameter in self.parameters:
-            # AdamW treats no gradient unlike a zero one, and a skipped pass stands for zero.
+            # AdamW treats no gradient unlike a zero one, and a skipped row stands for zero.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
         self.placement.all_reduce(gradients)
         return torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM).item()
 
-    def _cut(
-        self, rollouts: Sequence[Rollout], rows: Sequence[int], group_size: int
-    ) -> tuple[list[list[int]], int]:
-        """(this process's share of `rows` as passes, its idle passes). Groups are dealt whole."""
-        groups = [list(members) for _, members in groupby(rows, lambda row: row // group_size)]
+    def _split(self, groups: Sequence[Group], rows: Sequence[int]) -> list[MicroBatch]:
+        """This process's share of `rows`. A group stays on one process, which shares its prompt."""
+        episodes = episodes_of(groups)
+        group_of_row = [place for place, group in enumerate(groups) for _ in group.episodes]
+        by_group = [list(members) for _, members in groupby(rows, group_of_row.__getitem__)]
         costs = [
-            len(rollouts[group[0]].prompt_ids) + sum(len(rollouts[i].answer_ids) for i in group)
-            for group in groups
+            count_nodes([turn.input_ids for row in members for turn in episodes[row].turns])
+            for members in by_group
         ]
-        own = [row for place in self.world.balanced_share(costs) for row in groups[place]]
-        parts = [[own[i] for i in part] for part in self.path.passes([rollouts[i] for i in own])]
-        return parts, self.placement.idle_passes(len(parts))
+        own = [row for place in self.world.balanced_share(costs) for row in by_group[place]]
+        parts = [[own[i] for i in part] for part in self.scorer.split([episodes[r] for r in own])]
+        fillers = [FILLER] * self.placement.filler_passes(len(parts))
+        return [MicroBatch(part, [episodes[row] for row in part]) for part in parts] + fillers
 
-    def _survey(
-        self, rollouts: Sequence[Rollout], group_size: int, mask: Tensor
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """(entropy [B, T], KL [B], ref_logp [B, T]), for the objectives that need them first."""
-        wants_entropy, wants_kl = self.objective.entropy_quantile < 1, self.objective.kl_in_reward
-        if not (wants_entropy or wants_kl):
-            return None, None, None
-        found = mask.new_zeros(3, *mask.shape)
-        parts, idle = self._cut(rollouts, range(len(rollouts)), group_size)
-        for rows in parts + [[]] * idle:
-            part = [rollouts[i] for i in rows] or IDLE
-            logp, entropy = self._score(self.policy, part, wants_entropy)
-            ref_logp = self._score(self.reference, part)[0] if wants_kl and self.reference else None
-            for table, values in zip(found, (logp, entropy, ref_logp), strict=True):
-                if rows and values is not None:
-                    table[rows, : logp.shape[1]] = values
-        logp, entropy, ref_logp = torch.stack(self.world.gather(found)).sum(dim=0)
-        if not wants_kl:
-            return entropy, None, None
-        return entropy, (logp - ref_logp).sum(dim=1), ref_logp
+    def _score_rows(
+        self, policy: Policy, groups: Sequence[Group], rows: Sequence[int], entropy: bool = False
+    ) -> TokenScores:
+        """[B, T] tables, with 0 in the other rows. The processes share the work and the result."""
+        lengths = [episode.length for episode in episodes_of(groups)]
+        tables = torch.zeros(2, len(lengths), max(lengths), dtype=torch.float64)
+        for micro_batch in self._split(groups, rows):
+            for table, values in zip(
+                tables, self._score(policy, micro_batch, entropy), strict=True
+            ):
+                if micro_batch is not FILLER and values is not None:
+                    table[micro_batch.cells] = values
+        tables = torch.stack(self.world.gather(tables)).sum(dim=0)
+        return TokenScores(tables[0], tables[1] if entropy else None)
 
-    @torch.enable_grad()
-    def _idle_backward(self) -> None:
-        (0 * self._score(self.policy, IDLE)[0].sum()).backward()
-
-    def _score(
-        self, policy: Policy, rollouts: Sequence[Rollout], with_entropy: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        run, path = self.placement.run, self.path
-        if not with_entropy:
-            return run(policy, lambda: path.logp(policy, rollouts)).cpu().double(), None
-        logp, entropy = run(policy, lambda: path.logp_and_entropy(policy, rollouts))
-        return logp.cpu().double(), entropy.cpu().double()
-
-    def _step(self) -> float:
-        """Apply the gradient unless it is not finite, and return its norm."""
-        if math.isfinite(norm := self.clip_gradient()):
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm
+    def _score(self, policy: Policy, micro_batch: MicroBatch, with_entropy: bool) -> TokenScores:
+        logp, entropy = self.placement.forward(
+            policy, lambda: self.scorer.score(policy, micro_batch.episodes, with_entropy)
+        )
+        return TokenScores(logp.cpu().double(), None if entropy is None else entropy.cpu().double())
 
 
-def advantages_of(
-    groups: Sequence[Group], objective: Objective, max_new_tokens: int, kl: Tensor | None = None
-) -> list[float]:
-    """One for each answer. An unscored answer stays out of the baseline, and gets 0."""
-    rewards = np.array([[[*a.rewards.values()] for a in g.answers] for g in groups], np.float64)
-    lengths = np.array([[len(a.rollout.answer_ids) for a in g.answers] for g in groups])
-    cost = None if kl is None else kl.numpy().reshape(lengths.shape)
-    advantages = objective.advantages(rewards, lengths=lengths, max_length=max_new_tokens, kl=cost)
-    return [float(advantage) for advantage in advantages.ravel()]
+def rewards_and_lengths(groups: Sequence[Group]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """As `Objective.advantages` takes them: [P, G, reward functions] and [P, G]."""
+    rewards = [[list(episode.rewards.values()) for episode in group.episodes] for group in groups]
+    lengths = [[episode.length for episode in group.episodes] for group in groups]
+    return np.array(rewards, np.float64), np.array(lengths, np.int64)
+
+
+def _stale_tokens(episodes: Sequence[Episode], policy_version: int) -> Tensor:
+    """[B, T]: the tokens that earlier weights sampled."""
+    versions = [t.policy_version for e in episodes for t in e.turns for _ in t.sampled_ids]
+    return by_episode(torch.tensor(versions) < policy_version, episodes)
+
+
+def _rows_in_loss(weights: Tensor) -> list[int]:
+    """Those that the objective has not masked."""
+    return (weights[..., KL] > 0).any(dim=1).nonzero()[:, 0].tolist()
 
 
 def _has_gradient_without_advantage(objective: Objective) -> bool:

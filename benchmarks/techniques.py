@@ -1,0 +1,147 @@
+"""What each technique of the fast path saves, found by switching it off.
+
+A technique belongs to one phase. That phase runs with and without it, in turns and on the same
+inputs, so that a noisy machine slows both alike. Peak memory is read from Linux's /proc.
+"""
+
+import argparse
+import ctypes
+import re
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+from grpo.system.allocator import tune_allocator
+
+tune_allocator()  # before torch is imported
+
+import numpy as np  # noqa: E402
+
+from grpo.sampling import decoder, linears  # noqa: E402
+from grpo.sampling import fast as sampling  # noqa: E402
+from grpo.scoring import attention  # noqa: E402
+from grpo.scoring import fast as scoring  # noqa: E402
+from grpo.trainer import update  # noqa: E402
+from grpo.trainer.loop import sample_groups  # noqa: E402
+from trainers import Case, load_grpo  # noqa: E402
+from workloads import MODEL, WORKLOADS, Workload  # noqa: E402
+
+Switch = Callable[[], AbstractContextManager[Any]]
+SHORT, LEARN = WORKLOADS["short"], WORKLOADS["learn"]
+CASES: dict[str, tuple[str, Workload]] = {
+    **{name: (MODEL, workload) for name, workload in WORKLOADS.items()},
+    "lora": (MODEL, replace(LEARN, lora_rank=16)),
+    "ragged": (MODEL, replace(LEARN, max_new_tokens=128)),
+    "wide": ("random-8m", replace(SHORT, prompts_per_step=20)),
+}
+
+
+def off(owner: Any, name: str, value: Any) -> Switch:
+    return partial(patch.object, owner, name, value)
+
+
+def no_branches(parents: Any, tokens: Any) -> tuple[Any, Any]:
+    return np.arange(len(parents)), np.arange(len(parents))
+
+
+def separate_gathers(whole: Any, places: list[Any]) -> list[Any]:
+    return [whole.index_select(0, rows) for rows in places]
+
+
+def no_merging() -> AbstractContextManager[Any]:
+    return patch.object(linears.lora, "adapted_linears", lambda model: set())
+
+
+# phase -> technique -> what switches it off
+TECHNIQUES: dict[str, dict[str, Switch]] = {
+    "sampling": {
+        "equal rows": off(sampling, "_branches", no_branches),
+        "finished rows": off(sampling, "STATIC_DEVICES", ("cpu",)),  # with equal rows off too
+        "Llama block": off(decoder, "fits", lambda *_: False),
+        "prepacking": off(linears, "packing_works", lambda _: False),
+        "merged adapter": no_merging,
+    },
+    "gradient": {
+        "attention blocks": off(attention, "BLOCK_NODES", 2**20),
+        "one gather": off(attention.GatherRows, "apply", separate_gathers),
+        "recomputation": off(scoring, "recomputing", nullcontext),
+        "chunked logits": off(scoring, "chunk_rows", lambda _: 2**20),
+        "kept chunks": off(scoring, "KEPT_CHUNKS", 0),
+        "zero advantages": off(update, "_has_gradient_without_advantage", lambda _: True),
+    },
+}
+
+
+def measured(work: Callable[[], Any], switch: Switch) -> tuple[float, float]:
+    """(seconds, peak resident bytes)"""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    with switch():
+        start = time.perf_counter()
+        work()
+        seconds = time.perf_counter() - start
+    (peak,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return seconds, 1024.0 * int(peak)
+
+
+def compare(name: str, wanted: list[str] | None, rounds: int) -> None:
+    model, workload = CASES[name]
+    setup = load_grpo(Case("grpo", name, model, "cpu", "float32"), workload)
+    learner = setup.make_learner()
+    for _ in range(2):  # the first step makes the optimiser's state, and the second is timed
+        setup.stopwatch.start_step()
+        batch = learner.prepare(sample_groups(setup, 1, 0, 0).kept, policy_version=0)
+        advantages = learner.objective.advantages(batch.rewards)
+        learner.update(batch, advantages)
+    other_seconds = sum(
+        setup.stopwatch.metrics()[f"{p}_seconds"] for p in ("reference", "optimizer")
+    )
+
+    def gradient() -> None:
+        learner.accumulate_gradient(batch, advantages)
+        learner.optimizer.zero_grad()
+
+    work = {"sampling": partial(sample_groups, setup, 1, 0, 0), "gradient": gradient}
+    found: dict[tuple[str, str], list[tuple[float, float]]] = {}
+    for _ in range(rounds):
+        for phase, switches in TECHNIQUES.items():
+            for technique, switch in ({"": nullcontext} | switches).items():
+                if not (technique and wanted) or technique in wanted:
+                    found.setdefault((phase, technique), []).append(measured(work[phase], switch))
+
+    medians = {
+        key: [median(each) for each in zip(*runs, strict=True)] for key, runs in found.items()
+    }
+    step = other_seconds + sum(medians[phase, ""][0] for phase in work)
+    peak = max(medians[phase, ""][1] for phase in work)
+    print(f"{name}: {step:.1f} s for a step, {peak / 1e9:.2f} GB. Without each technique:")
+    for (phase, technique), (seconds, size) in medians.items():
+        if technique:
+            more_time, more_memory = (
+                (seconds - medians[phase, ""][0]) / step,
+                max(size / peak - 1, 0),
+            )
+            print(
+                f"  {technique:18} time {more_time:+4.0%}  memory {more_memory:+4.0%}", flush=True
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = [name for switches in TECHNIQUES.values() for name in switches]
+    parser.add_argument("--workload", action="append", choices=CASES, help="default: all")
+    parser.add_argument("--technique", action="append", choices=names, help="default: all")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    for name in options.workload or CASES:
+        compare(name, options.technique, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

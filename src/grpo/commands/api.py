@@ -1,0 +1,54 @@
+"""The trainer from Python. These load it on first use, so that `import grpo` needs numpy alone.
+
+Their keywords are the options of `grpo train`, with _ for -, and `config=` names a TOML file.
+`model` may also be a model object, with `tokenizer=`; `data` and `eval_data` may be lists of
+dicts, Datasets or DataFrames; `reward` may be a function or a list; `objective` is a dict of
+changes to the method, or an `Objective`. Bad input raises `grpo.UserError`.
+"""
+
+from importlib.util import find_spec
+from typing import Any
+
+from grpo.commands.results import DoctorResult, EvalResult, TrainResult
+from grpo.errors import UserError
+
+TRAIN_EXTRA = (
+    *("torch", "transformers", "peft", "datasets", "pyarrow", "safetensors", "filelock"),
+    *("jinja2", "regex", "click", "pydantic", "rich", "tomli_w"),
+)
+
+
+def train(**settings: Any) -> TrainResult:
+    """Train a model, write a run directory, and say whether the model got better.
+
+    The keywords are the options of `grpo train`. `model`, `data` and `reward` also take objects.
+    """
+    require_train_extra()
+    from grpo.commands.train import train
+
+    return train(settings)
+
+
+def doctor(**settings: Any) -> DoctorResult:
+    """Sample and score a few groups, and say whether `train` can learn with these keywords."""
+    require_train_extra()
+    from grpo.commands.doctor import doctor
+
+    return doctor(settings)
+
+
+def evaluate(*, pass_reward: float | None = None, **settings: Any) -> EvalResult:
+    """A model's mean reward and pass@k on `data`. It takes the keywords of `train`."""
+    require_train_extra()
+    from grpo.commands.evaluate import evaluate
+
+    return evaluate(settings, pass_reward)
+
+
+def require_train_extra() -> None:
+    if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
+        raise UserError(
+            f"This needs the `train` extra (missing: {', '.join(missing)}).\n"
+            'In your clone of grpo, run: pip install ".[train]"\n'
+            "Install by path: the package named grpo on PyPI is another project."
+        )

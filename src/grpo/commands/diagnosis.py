@@ -1,0 +1,145 @@
+"""What `grpo doctor` finds: it samples and scores a few groups, and changes no weight."""
+
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+
+from grpo.commands.results import DoctorResult, answer_lines, prompt_line
+from grpo.core.objective import Objective
+from grpo.model.memory import device_bytes
+from grpo.records import Group, Metrics, Rollouts
+from grpo.trainer import health
+from grpo.trainer.estimate import estimate_bytes, fixed_bytes
+from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
+from grpo.trainer.setup import Setup
+from grpo.trainer.update import Learner, rewards_and_lengths
+
+SECONDS = 40  # after which no further groups are begun
+WAVE, ENOUGH, MOST = 4, 16, 64  # groups: at a time; in all; in all while none has a signal
+SHOWN_ANSWERS = 4
+
+
+@dataclass(frozen=True)
+class _Trial:
+    rollouts: Rollouts
+    with_signal: int  # groups
+    metrics: Metrics
+    step_seconds: float
+
+
+def diagnose(setup: Setup) -> DoctorResult:
+    learner = setup.make_learner()
+    with setup.display.working("Sampling and scoring a few groups"):
+        trial = _try(setup, learner)
+    longest = max(len(prompt.ids) for prompt in setup.prompts) + setup.config.max_new_tokens
+    peak = estimate_bytes(setup.policy, setup.path, learner.reference is not None, longest)
+    memory = device_bytes(setup.policy.device)
+
+    found = dict(
+        [*health.lasting_problems([trial.metrics], 1), *health.step_problems(trial.metrics)]
+    )
+    problems = [*setup.warnings, *found.values()]
+    if not trial.with_signal and not {"no signal", "masked"} & found.keys():
+        problems.append(
+            "No answer that counts in the loss has an advantage. If this method masks cut-off "
+            "answers, raise --max-new-tokens; otherwise try --method grpo."
+        )
+    if not setup.config.lr:
+        problems.append("--lr is 0, so no weight can move. Leave it out, or raise it.")
+    if memory and peak > memory:
+        problems.append(
+            f"Training may need {peak / 1e9:.1f} GB, and there are {memory / 1e9:.1f}. Use "
+            "--lora-rank 16, --beta 0, --gradient-checkpointing or a smaller --model."
+        )
+    least = fixed_bytes(setup.policy, learner.reference is not None)
+    if setup.config.shard:  # each process still samples with all the weights
+        least = sum(weight.nbytes for weight in setup.policy.model.parameters())
+    fits = not memory or least < memory
+    sound = not trial.metrics["skipped_updates"]
+    can_learn = bool(trial.with_signal and setup.config.lr and fits and sound)
+
+    lines = _findings(setup, trial)
+    lines.append(
+        f"Estimated memory: up to {peak / 1e9:.1f} GB"
+        + (f" of {memory / 1e9:.1f}" if memory else "")
+    )
+    lines += ["", *(f"Problem: {problem}" for problem in problems)]
+    lines.append("This run can learn." if can_learn else "This run cannot learn as it is.")
+    return DoctorResult("\n".join(lines), can_learn, tuple(problems))
+
+
+def _try(setup: Setup, learner: Learner) -> _Trial:
+    config, objective, start = setup.config, learner.objective, time.perf_counter()
+    rollouts, with_signal, wave = Rollouts([]), 0, min(WAVE, config.prompts_per_step)
+    has_signal = partial(_has_signal, objective, config.max_new_tokens)
+    while (first := len(rollouts.groups)) < (ENOUGH if with_signal else MOST):
+        prompts = setup.take_prompts(first, wave)
+        rollouts += setup.collector.collect(prompts, config.group_size, setup.state(0, 0), first)
+        with_signal = sum(map(has_signal, rollouts.groups))
+        if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
+            break
+    sampling_seconds = (time.perf_counter() - start) / len(rollouts.groups)
+
+    start = time.perf_counter()
+    timed = sorted(rollouts.groups, key=lambda group: not has_signal(group))[:wave]
+    stats = _gradient_stats(learner, timed, config.max_new_tokens)
+    update_seconds = (time.perf_counter() - start) / wave * config.updates_per_batch
+
+    metrics = {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], objective)
+    tied = metrics["tied_fraction"] or 0
+    rounds = sum(tied**n for n in range(objective.resample_rounds + 1))  # the expected number
+    with_pass = 1 if objective.beta else (1 - tied) * rounds
+    per_group = sampling_seconds * rounds + update_seconds * with_pass
+    return _Trial(rollouts, with_signal, metrics, per_group * config.prompts_per_step)
+
+
+def _has_signal(objective: Objective, max_new_tokens: int, group: Group) -> bool:
+    """Whether the rewards give an advantage to some episode that counts in the loss."""
+    rewards, lengths = rewards_and_lengths([group])
+    without_kl = replace(objective, beta=0)
+    (advantages,) = without_kl.advantages(rewards, lengths=lengths, max_length=max_new_tokens)
+    masked = [objective.mask_truncated and episode.truncated for episode in group.episodes]
+    return not group.tied and any(a and not m for a, m in zip(advantages, masked, strict=True))
+
+
+def _gradient_stats(learner: Learner, groups: list[Group], max_new_tokens: int) -> UpdateStats:
+    """Take the gradient with no row skipped, and drop it."""
+    batch = learner.prepare(groups, policy_version=0)
+    advantages = learner.objective.advantages(
+        batch.rewards, lengths=batch.lengths, max_length=max_new_tokens, kl=batch.kl
+    )
+    stats = learner.accumulate_gradient(batch, advantages, skip_zeros=False)
+    stats.grad_norm = learner.clip_gradient()
+    learner.optimizer.zero_grad()
+    return stats
+
+
+def _findings(setup: Setup, trial: _Trial) -> list[str]:
+    metrics, groups, config = trial.metrics, trial.rollouts.groups, setup.config
+    example = min(groups, key=lambda group: group.tied)
+    ranked = sorted(example.episodes, key=lambda a: (a.reward is None, -(a.reward or 0)))
+    del ranked[SHOWN_ANSWERS // 2 : -SHOWN_ANSWERS // 2]
+    lines = [
+        prompt_line(example),
+        *answer_lines(replace(example, episodes=ranked)),
+        "",
+        f"Groups with a signal: {trial.with_signal} of {len(groups)} "
+        f"({trial.with_signal / len(groups):.0%}), at {config.group_size} answers each",
+    ]
+    for name in example.episodes[0].rewards:
+        level, spread = metrics[f"reward/{name}"], metrics[f"spread/{name}"]
+        seen = (
+            "no scores" if level is None else f"mean {level:.3g}, spread within groups {spread:.3g}"
+        )
+        lines.append(f"Reward {name}: {seen}")
+    gap = metrics["sampler_gap"]
+    minutes = trial.step_seconds * config.steps / 60
+    return [
+        *lines,
+        f"Cut off (truncated): {metrics['truncated_fraction']:.0%} of answers, at "
+        f"{config.max_new_tokens} tokens; the mean length is {metrics['answer_tokens']:.1f}",
+        "Sampler and scorer: "
+        + ("not compared" if gap is None else f"{gap:.1g} apart in log-probability, on average"),
+        f"Estimated time: {trial.step_seconds:.1f} s for each step and {minutes:.1f} min for "
+        f"{config.steps}, without evaluation",
+    ]

@@ -1,0 +1,73 @@
+"""`grpo eval`: how good is a model? Its mean reward and pass@k on some rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from grpo.commands.common import require_one_process, torch_session
+from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
+from grpo.errors import UserError
+from grpo.evaluation.scores import mean_pass_at_k, mean_reward
+from grpo.records import Group, episodes_of
+from grpo.system.display import Display
+from grpo.system.processes import World
+from grpo.trainer.job import evaluation_task, make_job
+
+if TYPE_CHECKING:
+    from grpo.trainer.setup import Setup
+
+
+def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResult:
+    require_one_process("eval")
+    if pass_reward is not None and not math.isfinite(pass_reward):
+        raise UserError(f"--pass-reward is {pass_reward}: it must be a finite number.")
+    job, display = make_job(settings), Display()
+    job = replace(job, config=job.config.model_copy(update={"lora_rank": None}), warnings=[])
+    whole_data = settings.get("data") is not None and settings.get("eval_data") is None
+    task = evaluation_task(job, whole_data)
+    with torch_session():
+        from grpo.trainer.setup import load, on_a_copy
+
+        setup = load(on_a_copy(job, trained=True), task, display, World())
+        for warning in setup.warnings:
+            display.warn(warning)
+        return _measure(setup, pass_reward)
+
+
+def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
+    config, size, state = setup.config, setup.config.group_size, setup.state(0, 0)
+    if pass_reward is None:  # each reward gives 1
+        pass_reward = sum(max(w, 0) for w in config.reward_weight or [1.0] * len(config.reward))
+    with setup.display.working(f"Answering {len(setup.held_out)} rows"):
+        greedy = setup.collector.collect(setup.held_out, 1, state, greedy=True).groups
+    if (reward := mean_reward(greedy)) is None:
+        raise UserError("The rewards were None for every row. Have one return a number.")
+    with setup.display.working(f"Sampling {size} answers for each"):
+        sampled = setup.collector.collect(setup.held_out, size, state).groups
+    sampled_reward = mean_reward(sampled)
+    ks = sorted({2**n for n in range(size.bit_length())} | {size})
+    passes = {k: mean_pass_at_k(sampled, k, pass_reward) or 0.0 for k in ks}
+
+    lines = [line for g in greedy[:EXAMPLES] for line in (prompt_line(g), *answer_lines(g))]
+    lines += [
+        "",
+        f"Mean reward of {config.model} on {len(greedy)} rows:",
+        f"  greedy   {_summary(reward, greedy)}",
+        f"  sampled  {_summary(sampled_reward, sampled)}, "
+        f"{size} answers for each row at temperature {config.temperature:g}",
+        f"An answer passes with a reward of {pass_reward:g} or more (--pass-reward):",
+        *(f"  pass@{k:<{len(str(size))}}  {rate:.3f}" for k, rate in passes.items()),
+    ]
+    return EvalResult("\n".join(lines), reward, sampled_reward, passes, len(greedy))
+
+
+def _summary(reward: float | None, groups: Sequence[Group]) -> str:
+    episodes = episodes_of(groups)
+    unscored = fmean(episode.reward is None for episode in episodes)
+    return (
+        f"{'none' if reward is None else f'{reward:.3f}'}  "
+        f"({fmean(episode.truncated for episode in episodes):.0%} cut off"
+        + (f", {unscored:.0%} unscored and left out)" if unscored else ")")
+    )

@@ -1,0 +1,60 @@
+"""What `train`, `doctor` and `evaluate` return. Printed, each is its command's output."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from grpo.records import Group
+from grpo.system.terminal import printable
+
+EXAMPLES = 4
+EXCERPT_LENGTH = 160
+
+
+@dataclass(frozen=True)
+class _Printable:
+    _text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return printable(self._text)
+
+
+@dataclass(frozen=True)
+class TrainResult(_Printable):
+    folder: Path
+    before: float
+    after: float
+    interval: tuple[float, float]
+    verdict: str
+
+
+@dataclass(frozen=True)
+class DoctorResult(_Printable):
+    can_learn: bool
+    problems: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class EvalResult(_Printable):
+    reward: float  # of the greedy answers, as in eval.json
+    sampled_reward: float | None
+    pass_at_k: dict[int, float]
+    rows: int
+
+
+def prompt_line(group: Group) -> str:
+    prompt = group.row.prompt
+    return _excerpt(prompt if isinstance(prompt, str) else prompt[-1]["content"])
+
+
+def answer_lines(group: Group, label: str = "") -> list[str]:
+    return [
+        f"  {label}{label and ' '}[reward {'none' if a.reward is None else f'{a.reward:.3g}'}] "
+        f"{_excerpt(a.completion)}{' (cut off)' if a.truncated else ''}"
+        for a in group.episodes
+    ]
+
+
+def _excerpt(text: str) -> str:
+    half = EXCERPT_LENGTH // 2
+    short = text if len(text) <= EXCERPT_LENGTH else f"{text[:half]} [...] {text[-half:]}"
+    return short.replace("\n", "\\n")

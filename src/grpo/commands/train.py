@@ -1,0 +1,108 @@
+"""`grpo train`: check the job, load the model, run the loop, and give the verdict."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from grpo.commands.common import torch_session, training_job
+from grpo.commands.results import EXAMPLES, TrainResult, answer_lines, prompt_line
+from grpo.records import Group
+from grpo.runs.changes import check_resume
+from grpo.runs.checkpoints import read_progress
+from grpo.runs.folder import claim
+from grpo.runs.schema import REPORT, Comparison, Progress
+from grpo.system.display import Display
+from grpo.system.processes import World, joined
+from grpo.trainer.job import Job, Task, training_task
+
+
+def train(settings: Mapping[str, Any]) -> TrainResult:
+    job = training_job(settings)
+    with (
+        joined(job.config.device) as world,
+        world.enter_on_leader(lambda: claim(job.portable_config())) as folder,
+    ):
+        task = world.everywhere(lambda: training_task(job))
+        progress = world.on_leader(lambda: read_progress(folder))
+        changes = world.on_leader(lambda: _changes_since(progress, job, task))
+        with torch_session():
+            return _train(job, task, world, folder, progress, changes)
+
+
+def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
+    if progress is None:
+        return []
+    config = job.config.model_copy(update={"reward": job.portable_config().reward})
+    return check_resume(progress, config, task.rows, task.held_out, task.reward_code)
+
+
+def _train(
+    job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
+) -> TrainResult:
+    from grpo.trainer import loop, start
+    from grpo.trainer.setup import load
+
+    display = Display()
+    if job.config.resume and not (progress and progress.step):
+        display.note(f"{folder} has no checkpoint past its start, so it begins at step 1.")
+    setup = world.everywhere(lambda: load(job, task, display, world))
+    config, origin = setup.config, start.origin_of(setup, task)
+    if config.shard and world.size > 1:
+        start.require_shared(setup, folder)
+    elif config.shard:
+        display.note("--shard does nothing in one process. Start several with torchrun.")
+    learner = setup.make_learner()
+    display.note(
+        f"{len(setup.prompts)} rows to train on, {len(setup.held_out)} held out. "
+        f"Method {config.method} at beta {config.beta:g} and lr {config.lr:g}"
+        + (f", on {world.size} processes." if world.size > 1 else ".")
+    )
+    with setup.interrupts.installed(), learner.placement.keeping_full_weights_at_error():
+        if progress:
+            run = start.resume(setup, learner, folder, origin, progress)
+            run.warn(changes)
+        else:
+            run = start.begin(setup, learner, folder, origin)
+        with closing(run), run.saving_at_any_stop():
+            with display.working("Training", config.steps, run.progress.step):
+                loop.train(setup, learner, run)
+            change, after = run.finish()
+    return _result(change, run.before, after, folder)
+
+
+def _result(
+    change: Comparison, before: Sequence[Group], after: Sequence[Group], folder: Path
+) -> TrainResult:
+    lines = []
+    for old, new in zip(before[:EXAMPLES], after, strict=False):
+        lines += [prompt_line(old), *answer_lines(old, "before"), *answer_lines(new, "after ")]
+    low, high = change.interval
+    lines += [
+        "",
+        f"Mean reward on {change.rows} held-out rows, with greedy decoding:",
+        f"  before {change.before:.3f}  ({change.truncated_before:.0%} cut off)",
+        f"  after  {change.after:.3f}  ({change.truncated_after:.0%} cut off)",
+        f"  change {change.after - change.before:+.3f}, "
+        f"95% interval {low:+.3f} to {high:+.3f}: {change.verdict}",
+        *_cut_off_lines(change),
+        f"Run directory: {folder}",
+        f"Report: {folder / REPORT}",
+    ]
+    return TrainResult(
+        "\n".join(lines), folder, change.before, change.after, change.interval, change.verdict
+    )
+
+
+def _cut_off_lines(change: Comparison) -> list[str]:
+    same = change.same_ending
+    if same and same.rows == change.rows:
+        return ["No answer went from cut off to finished or back, so cut-offs explain none of it."]
+    lines = [
+        f"Answers that went from cut off to finished, or back, make "
+        f"{change.change_from_cut_offs:+.3f} of that change."
+    ]
+    if same:
+        others = "The other row" if same.rows == 1 else f"The other {same.rows} rows"
+        lines.append(f"{others} went from {same.before:.3f} to {same.after:.3f}: {same.verdict}.")
+    return lines

@@ -1,0 +1,108 @@
+"""All that we know about particular model families. The rest of the code asks here.
+
+Any causal language model trains on the plain path. To put a family on the fast path, add it to
+FAMILIES, and a tiny model of it to `FAST` in tests/tiny.py, which holds it to the plain path.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+
+@dataclass(frozen=True)
+class Family:
+    """A family whose attention goes through transformers' AttentionInterface."""
+
+    # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. sampling/decoder.py
+    # then runs them in fewer operators. Without it, the model's own layers run.
+    llama_block: bool = False
+    query_key_norm: bool = False  # that block also has an RMS norm on each query and key head
+
+
+# By `config.model_type`. Each is tested, since the trial at load sees only short inputs.
+FAMILIES = {
+    "gpt2": Family(),
+    "llama": Family(llama_block=True),
+    "mistral": Family(llama_block=True),
+    "qwen2": Family(llama_block=True),
+    "qwen3": Family(llama_block=True, query_key_norm=True),
+}
+LINEAR_LAYERS = (nn.Linear, Conv1D)  # GPT-2 has the second, which stores its weight transposed
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES.get(config.model_type, Family())
+
+
+def fast_path_obstacle(config: Any, longest: int) -> str | None:
+    """Why the fast path cannot serve sequences of up to `longest` tokens, or None if it can."""
+    if config.model_type not in FAMILIES:
+        return f"the fast path serves {', '.join(FAMILIES)}, and this is {config.model_type}"
+    window = getattr(config, "sliding_window", None)
+    if window and window < longest:
+        return f"its sliding window of {window} tokens is shorter than the sequences"
+    # The fast scorer applies the output layer itself, and in bfloat16 it shifts the logits.
+    if getattr(config, "final_logit_softcapping", None):
+        return "it soft-caps its logits"
+    return None
+
+
+def is_unmodified(module: nn.Module, config: Any) -> bool:
+    """Whether the module is transformers' own for this family, and nobody has patched it."""
+    kind = type(module)
+    return (
+        kind.__module__.startswith(f"transformers.models.{config.model_type}.")
+        and "forward" not in vars(module)
+        and getattr(kind.forward, "__module__", "").startswith("transformers.")
+    )
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv1D)
+
+
+def linear_weight(layer: Any) -> Tensor:
+    """[out, in], for any of LINEAR_LAYERS."""
+    weight: Tensor = layer.weight
+    return weight.T if is_transposed(layer) else weight
+
+
+def context_limit(config: Any) -> int | None:
+    """The most tokens that a sequence may have, if the model says."""
+    limit = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this, one long sequence changes the encoding of every other in its batch.
+        limit = rope["original_max_position_embeddings"]
+    return limit if limit and limit > 0 else None
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A model's widths, for estimates of memory."""
+
+    layers: int
+    hidden: int
+    inner: int  # of the MLP
+    queries: int  # of one token, over all heads
+    keys: int  # the same
+
+
+def sizes_of(config: Any) -> Sizes:
+    """Some families lack a size, or have one for each layer. Those get a usual value."""
+
+    def size(name: str, otherwise: int) -> int:
+        found = vars(config).get(config.attribute_map.get(name, name))
+        return found if isinstance(found, int) and found > 0 else otherwise
+
+    hidden, heads = size("hidden_size", 4096), size("num_attention_heads", 1)
+    head_size = size("head_dim", hidden // heads)
+    return Sizes(
+        layers=size("num_hidden_layers", 32),
+        hidden=hidden,
+        inner=size("intermediate_size", 4 * hidden),
+        queries=head_size * heads,
+        keys=head_size * size("num_key_value_heads", heads),
+    )

@@ -1,0 +1,109 @@
+"""A run directory, reduced to a summary of bounded size."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpo.report.examples import Start, read_start
+from grpo.report.series import Point, Series
+from grpo.runs import schema
+from grpo.runs.reading import damaged, read_lines, read_record, read_settings, read_version
+from grpo.runs.schema import Comparison, EvalStep, RunWarning, StepMetrics
+
+# Users name these, and so there can be any number of them.
+NAMED_CURVES = ("reward/", "spread/", "logged/")
+MAX_NAMED_CURVES = 24  # of each of the three
+MAX_WARNINGS = 30
+
+
+@dataclass
+class RunSummary:
+    folder: Path
+    name: str
+    format_version: int
+    settings: dict[str, Any]
+    evaluation: Comparison | None  # None until the run has finished
+    start: Start | None
+    last_step: int = 0
+    last_eval: EvalStep | None = None
+    curves: dict[str, Series] = field(default_factory=dict)
+    curves_left_out: bool = False
+    warnings: list[tuple[RunWarning, int]] = field(default_factory=list)  # each with its count
+    warnings_left_out: int = 0
+
+
+def read_run(folder: Path, name: str) -> RunSummary:
+    version = read_version(folder)
+    result = folder / schema.RESULT
+    finished = result.exists() and result.stat().st_size  # a kill can leave it empty
+    run = RunSummary(
+        folder,
+        name,
+        version,
+        read_settings(folder, version),
+        read_record(result, Comparison) if finished else None,
+        read_start(folder / schema.EVAL_SAMPLES),
+    )
+    _add_metrics(run)
+    _add_held_out(run)
+    _add_warnings(run)
+    return run
+
+
+def _add_metrics(run: RunSummary) -> None:
+    path = run.folder / schema.METRICS
+    kinds: Counter[str] = Counter()
+    for line, metrics in enumerate(read_lines(path, StepMetrics)):
+        if metrics.step <= run.last_step:
+            raise damaged(path, f"step {metrics.step} comes after step {run.last_step}")
+        run.last_step = step = metrics.step
+        for name, value in metrics.values.items():
+            if value is None:
+                continue
+            if name not in run.curves:
+                kind = next(filter(name.startswith, NAMED_CURVES), "")
+                if kind and kinds[kind] == MAX_NAMED_CURVES:
+                    run.curves_left_out = True
+                    continue
+                kinds[kind] += 1
+                run.curves[name] = Series()
+            run.curves[name].add(line, Point(step, value, value, value))
+
+
+def _add_held_out(run: RunSummary) -> None:
+    rewards, changes, start = Series(), Series(), None
+    for line, each in enumerate(read_lines(run.folder / schema.EVAL_STEPS, EvalStep)):
+        run.last_eval = each
+        if each.reward is None:
+            continue
+        rewards.add(line, Point(each.step, each.reward, each.reward, each.reward))
+        if each.step == 0:
+            start = each.reward
+            changes.add(line, Point(0, 0, 0, 0))
+        elif start is not None and each.interval:
+            change = each.reward - start if each.change is None else each.change
+            changes.add(line, Point(each.step, change, *each.interval))
+    if run.last_eval is None and run.evaluation:
+        # Format 1 measured only the two ends. The gap keeps a line from joining them.
+        before, after = run.evaluation.before, run.evaluation.after
+        rewards.add(0, Point(0, before, before, before))
+        rewards.add(2, Point(run.last_step, after, after, after))
+    if rewards.stretches():
+        run.curves["held_out"] = rewards
+    if run.last_eval and run.last_eval.step and changes.stretches():
+        run.curves["held_out_change"] = changes
+
+
+def _add_warnings(run: RunSummary) -> None:
+    """Warnings that differ only in their numbers count as one, so that a rare one stands out."""
+    kinds: dict[str, tuple[RunWarning, int]] = {}
+    for warning in read_lines(run.folder / schema.WARNINGS, RunWarning):
+        kind = re.sub(r"(?<!\w)\d[\d.,]*", "", warning.message)
+        if kind in kinds or len(kinds) < MAX_WARNINGS:
+            first, count = kinds.get(kind, (warning, 0))
+            kinds[kind] = first, count + 1
+        else:
+            run.warnings_left_out += 1
+    run.warnings = list(kinds.values())

@@ -1,0 +1,204 @@
+"""The stored format: its version, the names of its files, and what each holds.
+
+The names here are stored, so they never change, whatever the records in memory are called. A field
+that an earlier format lacks has a default.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from grpo.config import RUN_CONFIG
+from grpo.records import Episode, FinishReason, Group, TokenIds, Turn
+
+FORMAT_VERSION = 2
+
+HEADER = "run.json"  # a Header
+CONFIG = RUN_CONFIG  # a Config, as TOML
+METRICS = "metrics.jsonl"  # StepMetrics
+SAMPLES = "samples.jsonl"  # TrainingSamples
+WARNINGS = "warnings.jsonl"  # RunWarnings
+EVAL_STEPS = "eval_steps.jsonl"  # EvalSteps
+EVAL_SAMPLES = "eval_samples.jsonl"  # HeldOutSamples
+RESULT = "eval.json"  # a Comparison
+REPORT = "report.html"
+MODEL = "model"
+CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next two
+PROGRESS = "progress.json"  # a Progress
+TENSORS = "tensors.safetensors"
+REFERENCE = f"{CHECKPOINTS}/reference"
+GROWING = (METRICS, SAMPLES, EVAL_STEPS, WARNINGS)  # those that are appended to
+
+MAX_NUMBER = 1e300  # leaves room for sums and differences
+
+
+def _if_finite(number: float | None) -> float | None:
+    return number if number is not None and abs(number) <= MAX_NUMBER else None
+
+
+Measure = Annotated[float | None, AfterValidator(_if_finite)]
+Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+Count = Annotated[int, Field(ge=0, le=2**53)]
+Verdict = Literal["better", "worse", "no clear change"]
+
+
+class Header(BaseModel):
+    format_version: Annotated[int, Field(ge=1)]
+    grpo: Any = None  # the release that began the run
+
+
+class StepMetrics(BaseModel):
+    """On the disk, the values stand beside `step`."""
+
+    step: Count
+    values: dict[str, Measure]
+
+    # Users name some metrics, and pydantic's extra fields refuse a name that is not valid UTF-8.
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_values(cls, line: Any) -> Any:
+        if not isinstance(line, dict):
+            return line
+        return line | {"values": {key: value for key, value in line.items() if key != "step"}}
+
+
+class Sample(BaseModel):
+    """An episode, as `sample_lines` writes it."""
+
+    group: int
+    prompt: Any  # text or messages
+    completion: Any
+    reward: Measure
+    truncated: bool
+    rewards: dict[str, Measure]  # by function
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rewards(cls, line: Any) -> Any:
+        if not isinstance(line, dict):
+            return line
+        columns = [key for key in line if key.startswith("reward/")]
+        return line | {"rewards": {key.removeprefix("reward/"): line[key] for key in columns}}
+
+
+class TrainingSample(Sample):
+    step: Count
+    advantage: Measure = None
+
+
+class HeldOutSample(Sample):
+    when: Literal["before", "after"]
+
+
+class EvalStep(BaseModel):
+    step: Count
+    reward: Measure
+    truncated_fraction: Measure = None
+    change: Measure = None  # over the rows scored both here and at step 0, as the interval is
+    interval: tuple[Number, Number] | None
+    verdict: Verdict | None
+
+
+class Change(BaseModel):
+    """The mean reward of the same rows, before and after training."""
+
+    before: Number
+    after: Number
+    interval: tuple[Number, Number]  # 95%, of after - before
+    rows: Count  # scored both times
+    verdict: Verdict
+
+    @property
+    def change(self) -> float:
+        return self.after - self.before
+
+
+class Comparison(Change):
+    rows_scored_once: Count  # only before or only after, and so left out
+    truncated_before: Number
+    truncated_after: Number
+    change_from_cut_offs: Number | None = None  # the part from rows that changed their ending
+    same_ending: Change | None = None  # on the other rows
+
+
+class RunWarning(BaseModel):
+    step: Count | None
+    message: str
+
+
+class Origin(BaseModel):
+    """What the run began from. A resumed run is held to it."""
+
+    settings: dict[str, Any]
+    rows: str  # this and the rest are hashes
+    held_out: str
+    tokens: str  # of all those prompts, and those that end an answer
+    reward_code: dict[str, str]
+    frozen_weights: str
+    starting_weights: str  # of those that are trained
+
+
+class StartingAnswer(BaseModel):
+    """The answer to a held-out row before training."""
+
+    answer_ids: tuple[int, ...]
+    truncated: bool
+    stopped: bool
+    reward: float | None
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        (turn,) = episode.turns
+        return cls(
+            answer_ids=turn.sampled_ids,
+            truncated=turn.finish_reason == "length",
+            stopped=turn.finish_reason == "stop_string",
+            reward=episode.reward,
+        )
+
+    def turn(self, context_ids: TokenIds) -> Turn:
+        """Without its log-probabilities, which only training reads."""
+        ending: FinishReason = "stop_string" if self.stopped else "end_token"
+        return Turn(context_ids, self.answer_ids, (), "length" if self.truncated else ending)
+
+
+class Progress(BaseModel):
+    """All of a checkpoint but its tensors."""
+
+    origin: Origin
+    before: list[StartingAnswer]
+    step: int = 0  # finished steps
+    cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
+    evaluated: int = 0  # the step of the latest evaluation
+    warned: dict[str, int] = {}  # by kind: the step of the latest warning
+    log_bytes: dict[str, int] = {}  # by file: its length at this step
+
+
+def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:
+    """A `Sample` for each episode, as it is stored. Each starts with the `labels`."""
+    return [
+        {
+            **labels,
+            "group": place,
+            "prompt": group.row.prompt,
+            "completion": episode.completion,
+            "reward": episode.reward,
+            **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
+            "truncated": episode.truncated,
+            **{f"logged/{name}": _plain(value) for name, value in episode.logged.items()},
+        }
+        for place, group in enumerate(groups)
+        for episode in group.episodes
+    ]
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no arrays of other libraries, and no NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Requests in, turns out. `sampler.py` has the protocol; `fast.py` and `plain.py` follow it."""

@@ -1,0 +1,157 @@
+"""Keys and values for decoding. A group of rows reads its context's from one shared copy."""
+
+from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from functools import partial
+from math import prod
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from grpo.model.layers import ContextFactory
+from grpo.model.policy import Policy
+from grpo.scoring.attention import TreeAttention
+from grpo.scoring.tree import Indices, PrefixTree
+from grpo.system.allocator import trim_heap_before
+
+
+class GroupCache(ABC):
+    """`prefill` and `decode` are `Attend` functions. R is the number of rows being decoded.
+
+    It works in float32 at any precision, since bfloat16 scores would blur the softmax. Its products
+    have one batch axis, for each of the K key heads of each context or row.
+    """
+
+    _sampled: Tensor  # [layers, 2, B, K, length, D]: the rows' own keys and values, allocated once
+
+    def __init__(self, policy: Policy, contexts: PrefixTree, groups: Indices, length: int) -> None:
+        """Row r continues context `groups[r]`, for up to `length` tokens."""
+        self._tree_attention = TreeAttention(policy, contexts)
+        paths = [policy.tensor(path) for path in contexts.paths]
+        nodes = pad_sequence(paths, batch_first=True, padding_value=-1)  # [P, context length]
+        self._context_nodes = nodes.clamp(min=0)
+        self._context_mask = torch.where(nodes < 0, -torch.inf, 0.0)[:, None]
+        self._contexts: dict[int, tuple[Tensor, Tensor]] = {}  # [P * K, context length, D]
+        self._policy, self._groups, self._length = policy, groups, length
+        self._in_float32: ContextFactory = nullcontext
+        if policy.dtype != torch.float32:
+            self._in_float32 = partial(torch.autocast, policy.device.type, enabled=False)
+
+    def prefill(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+    ) -> Tensor:
+        """Attention over the tree of contexts, whose keys and values it keeps."""
+        if not self._contexts:  # only now are the sizes of the heads known
+            layers, (_, heads, head_size) = self._policy.text_config.num_hidden_layers, key.shape
+            shape = layers, 2, len(self._groups), heads, self._length, head_size
+            self._sampled = self._allocate(shape)
+            self._context_mask = self._context_mask.repeat_interleave(heads, dim=0)
+            self._arrange(self._groups)
+        keys, values = (
+            part.float()[self._context_nodes].transpose(1, 2).contiguous().flatten(0, 1)
+            for part in (key, value)
+        )
+        self._contexts[layer] = keys.mT, values
+        return self._tree_attention(layer, query, key, value, scale)
+
+    def decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """One new token for each row: a single softmax over its context and its own tokens."""
+        context_keys, context_values = self._contexts[layer]
+        with self._in_float32():
+            scaled = (query.float() * scale).flatten(0, 1)  # [R * K, fold, D]
+            on_own, own_values = self._own(layer, scaled, key, value)
+            on_context = torch.baddbmm(self._context_mask, self._by_group(scaled), context_keys)
+            weights = torch.cat([self._by_row(on_context), on_own], dim=-1).softmax(dim=-1)
+            on_context, on_own = weights.tensor_split([on_context.shape[-1]], dim=-1)
+            output = self._by_row(self._by_group(on_context).bmm(context_values))
+            return output.baddbmm_(on_own, own_values).view(query.shape)
+
+    @abstractmethod
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor: ...
+
+    @abstractmethod
+    def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the new token. The result is each row's scores on itself, and its values."""
+
+    def _arrange(self, groups: Indices) -> None:
+        """Index the rows as a table of [context, key head, place in the group].
+
+        One product then serves all the rows of a group. Smaller groups are padded with row 0.
+        """
+        order = np.argsort(groups, kind="stable")
+        places = np.empty_like(groups)
+        places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+        heads, contexts, width = self._sampled.shape[3], len(self._context_nodes), places.max() + 1
+        cells = ((groups[:, None] * heads + np.arange(heads)) * width + places[:, None]).ravel()
+        rows = np.zeros(contexts * heads * width, np.int64)
+        rows[cells] = np.arange(len(cells))
+        self._cell_of_row, self._row_of_cell = self._policy.tensor(cells), self._policy.tensor(rows)
+
+    def _by_group(self, per_row: Tensor) -> Tensor:
+        """[R * K, fold, X] -> [P * K, up to G * fold, X]"""
+        cells = per_row.index_select(0, self._row_of_cell)
+        return cells.view(self._context_mask.shape[0], -1, cells.shape[2])
+
+    def _by_row(self, per_group: Tensor) -> Tensor:
+        """The inverse of `_by_group`."""
+        cells = per_group.view(self._row_of_cell.shape[0], -1, per_group.shape[2])
+        return cells.index_select(0, self._cell_of_row)
+
+
+class BranchCache(GroupCache):
+    """Holds only the distinct unfinished rows, the branches, in its first R slots."""
+
+    _used = 0  # sampled tokens so far
+
+    def branch(self, parents: Indices, groups: Indices) -> Indices:
+        """Make room for the next token, and give each new branch its slot.
+
+        Branch i continues the one in slot `parents[i]`, in the group `groups[i]`. A parent's first
+        child stays where it is if it can, so that only a fork or an end costs a copy.
+        """
+        count = len(parents)
+        taken, first_children = np.unique(parents, return_index=True)
+        moved = np.setdiff1d(np.arange(count), first_children[taken < count])
+        slots = parents.copy()
+        slots[moved] = np.setdiff1d(np.arange(count), taken)
+        past = self._sampled[..., : self._used, :]
+        for child in moved if self._used else ():  # no parent's slot is written to
+            past[:, :, slots[child]] = past[:, :, parents[child]]
+        self._used += 1
+        keys, values = self._sampled[:, :, :count, :, : self._used].unbind(dim=1)
+        views = keys[..., -1, :], values[..., -1, :], keys.flatten(1, 2).mT, values.flatten(1, 2)
+        self._views = list(zip(*views, strict=True))  # for each layer
+        self._arrange(groups[np.argsort(slots)])
+        return slots
+
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+        trim_heap_before(4 * prod(shape))
+        return torch.empty(shape, dtype=torch.float32, device=self._policy.device)
+
+    def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        new_keys, new_values, keys, values = self._views[layer]
+        new_keys.copy_(key)
+        new_values.copy_(value)
+        return query.bmm(keys), values
+
+
+class StaticCache(GroupCache):
+    """Holds every row throughout. No shape or address changes, as a CUDA graph demands."""
+
+    def move_to(self, position: Tensor) -> None:
+        """The next token goes to this position among the sampled ones, [1]."""
+        self._position = position
+        later = torch.arange(self._length, device=position.device) > position
+        self._own_mask = torch.where(later, -torch.inf, 0.0)
+
+    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+        # Places that are not filled yet are read with a weight of 0, so they must hold no NaN.
+        return torch.zeros(shape, dtype=torch.float32, device=self._policy.device)
+
+    def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self._sampled[layer].unbind()
+        keys.index_copy_(2, self._position, key.float()[:, :, None])
+        values.index_copy_(2, self._position, value.float()[:, :, None])
+        return torch.baddbmm(self._own_mask, query, keys.flatten(0, 1).mT), values.flatten(0, 1)

@@ -1,0 +1,88 @@
+"""From logits to tokens. Both samplers draw here, so the same seeds give the same answers."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from grpo.errors import UserError
+from grpo.model.policy import Policy
+from grpo.model.stops import StopWatcher
+from grpo.records import FinishReason, Turn
+from grpo.sampling.sampler import Wave
+
+BASE = 32
+
+
+def pick(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """[R, V] weights, [R, D] uniforms -> [R] indices, drawn one digit in `BASE` at a time.
+
+    One uniform over the whole vocabulary would meet V boundaries, which rounding moves, so
+    another batch or count of processes would change many more tokens.
+    """
+    rows, levels = torch.arange(len(weights), device=weights.device), []
+    for _ in range(uniforms.shape[1] - 1):
+        levels.append(pad(weights, (0, -weights.shape[1] % BASE)).unflatten(1, (-1, BASE)))
+        weights = levels[-1].sum(dim=-1)
+    index = torch.zeros_like(rows)
+    for level, uniform in zip([weights[:, None], *reversed(levels)], uniforms.T, strict=True):
+        cumulative = level[rows, index].cumsum(dim=-1)
+        index = index * BASE + (cumulative / cumulative[:, -1:] <= uniform[:, None]).sum(dim=-1)
+    return index
+
+
+class Draws:
+    """Draws the tokens of a wave's rows, notes where each row ends, and makes their turns."""
+
+    def __init__(self, policy: Policy, wave: Wave) -> None:
+        self._policy, self._wave = policy, wave
+        streams = [np.random.default_rng(request.seed) for request in wave.requests]
+        digits = math.ceil(math.log(policy.text_config.vocab_size, BASE))
+        uniforms = [s.random((wave.max_new_tokens, digits), np.float32) for s in streams]
+        self._uniforms = policy.tensor(np.stack(uniforms), torch.float32)  # [B, T, D], in [0, 1)
+        self._logp = self._uniforms.new_zeros(self._uniforms.shape[:2])
+        self._tokens = torch.zeros_like(self._logp, dtype=torch.long)
+        self._end_ids, stops = policy.tensor(policy.end_ids), policy.stops
+        self._watchers = {row: StopWatcher(stops) for row in range(len(streams))} if stops else {}
+        self._stopped: dict[int, int] = {}  # row -> its length, if a stop string ended it
+        self.ended = policy.tensor([False] * len(streams), torch.bool)  # [B]
+
+    def draw(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
+        """[R, V] logits of the given rows -> their [R] tokens at this position in the turn."""
+        logp = (logits.float() / self._policy.temperature).log_softmax(dim=-1)
+        if self._wave.greedy:
+            tokens = logp.argmax(dim=-1, keepdim=True)
+        else:  # NaN logits give token 0, and `turns` says so
+            tokens = pick(logp.exp(), self._uniforms[rows, position])[:, None]
+        self._tokens[rows, position] = tokens[:, 0]
+        self._logp[rows, position] = logp.gather(1, tokens)[:, 0]
+        self.ended[rows] |= torch.isin(tokens[:, 0], self._end_ids)
+        if self._watchers:
+            self._watch(rows, tokens[:, 0], position)
+        return tokens[:, 0]
+
+    def _watch(self, rows: Tensor, tokens: Tensor, position: int) -> None:
+        going = ~self.ended[rows]  # the plain path goes on drawing for rows that have ended
+        for row, token in zip(rows[going].tolist(), tokens[going].tolist(), strict=True):
+            if self._watchers[row].completes(token):
+                self._stopped[row] = position + 1
+                self.ended[row] = True
+
+    def turns(self) -> list[Turn]:
+        turns, end_ids = [], self._policy.end_ids
+        rows = zip(self._wave.requests, self._tokens.tolist(), self._logp.tolist(), strict=True)
+        for row, (request, tokens, logp) in enumerate(rows):
+            end = next((t + 1 for t, id_ in enumerate(tokens) if id_ in end_ids), None)
+            reason: FinishReason = "length" if end is None else "end_token"
+            if row in self._stopped:
+                end, reason = self._stopped[row], "stop_string"
+            if np.isnan(logp[:end]).any():
+                raise UserError(
+                    "The model's logits are not finite. If it has been training, lower --lr; "
+                    "if not, its weights are damaged."
+                )
+            sampled = tuple(tokens[:end]), tuple(logp[:end])
+            turns.append(Turn(request.context_ids, *sampled, reason, self._wave.policy_version))
+        return turns

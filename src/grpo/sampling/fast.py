@@ -1,0 +1,125 @@
+"""The fast sampler: one prefill over the prefix tree of the contexts, then a token at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from grpo.model.layers import replaced_forwards
+from grpo.model.policy import Policy
+from grpo.records import TokenIds, Turn
+from grpo.sampling import decoder
+from grpo.sampling.cache import BranchCache, GroupCache, StaticCache
+from grpo.sampling.draws import Draws
+from grpo.sampling.graphs import as_cuda_graph
+from grpo.sampling.linears import Linears
+from grpo.sampling.sampler import Wave, WaveSampler
+from grpo.scoring.attention import hidden_states, shared_prefix_attention
+from grpo.scoring.tree import Indices, PrefixTree, build_tree
+
+STATIC_DEVICES = ("cuda",)
+TOKENS_BETWEEN_WAITS = 16
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+class FastSampler(WaveSampler):
+    shares_contexts = True
+    _forwards: Forwards | None = None  # with copies of the weights, made once for all the waves
+
+    @torch.inference_mode()
+    def decode(self, wave: Wave) -> list[Turn]:
+        policy, draws = self.policy, Draws(self.policy, wave)
+        self._forwards = self._forwards or _decoding_forwards(policy)
+        places: dict[TokenIds, int] = {}
+        groups = np.array([places.setdefault(r.context_ids, len(places)) for r in wave.requests])
+        decode = _decode_static if policy.device.type in STATIC_DEVICES else _decode_branches
+        with replaced_forwards(self._forwards), shared_prefix_attention(policy):
+            decode(policy, build_tree(list(places)), groups, wave.max_new_tokens, draws)
+        return draws.turns()
+
+    def release_weights(self) -> None:
+        self._forwards = None
+
+
+def _decoding_forwards(policy: Policy) -> Forwards:
+    """Stand-ins for the model's layers, with their weights laid out for a few rows at a time."""
+    model, head = policy.model.base_model, policy.model.get_output_embeddings()
+    linears = Linears(policy)
+    forwards: Forwards = {head: linears.prepare(policy.output_weight(), None)}
+    if decoder.fits(model, linears):
+        return forwards | {model: decoder.Decoder(model, linears)}
+    return forwards | {layer: linears.fused(layer) for layer in linears.within(model)}
+
+
+def _prefill(policy: Policy, contexts: PrefixTree, cache: GroupCache) -> Tensor:
+    """Fill the cache. The result is [P, H]: each context's last hidden state."""
+    tokens, positions = policy.tensor(contexts.tokens), policy.tensor(contexts.depths)
+    hidden = hidden_states(policy, tokens, positions, cache.prefill)
+    return hidden[policy.tensor([path[-1] for path in contexts.paths])]
+
+
+def _decode_branches(
+    policy: Policy, contexts: PrefixTree, groups: Indices, length: int, draws: Draws
+) -> None:
+    """For CPUs, where arithmetic is the cost. Row r continues context `groups[r]`.
+
+    Finished rows leave the batch, and rows that are equal so far, a branch, are computed once.
+    """
+    head = policy.model.get_output_embeddings()
+    context_lengths = np.array([len(path) for path in contexts.paths])
+    cache = BranchCache(policy, contexts, groups, length)
+    hidden = _prefill(policy, contexts, cache)
+    rows = np.arange(len(groups))  # the unfinished ones
+    slots = groups  # of each of those rows' branch, in `hidden` and in the cache
+    for position in range(length):
+        logits = head(hidden).index_select(0, policy.tensor(slots))
+        tokens = draws.draw(logits, policy.tensor(rows), position).cpu().numpy()
+        going = ~draws.ended.cpu().numpy()[rows]
+        rows, parents, tokens = rows[going], slots[going], tokens[going]
+        if len(rows) == 0 or position + 1 == length:
+            break
+        leaders, branches = _branches(parents, tokens)
+        branch_slots = cache.branch(parents[leaders], groups[rows[leaders]])
+        slots, leaders = branch_slots[branches], leaders[np.argsort(branch_slots)]
+        positions = policy.tensor(context_lengths[groups[rows[leaders]]] + position)
+        hidden = hidden_states(policy, policy.tensor(tokens[leaders]), positions, cache.decode)
+
+
+def _branches(parents: Indices, tokens: Indices) -> tuple[Indices, Indices]:
+    """(the first row of each distinct pair of parent and token, each row's place among those)"""
+    pairs = parents * (tokens.max() + 1) + tokens
+    _, leaders, branches = np.unique(pairs, return_index=True, return_inverse=True)
+    return leaders, branches
+
+
+def _decode_static(
+    policy: Policy, contexts: PrefixTree, groups: Indices, length: int, draws: Draws
+) -> None:
+    """For CUDA, where launches and waits are the cost. Row r continues context `groups[r]`.
+
+    All rows stay in the batch, so that one graph serves every token, and the host seldom waits.
+    """
+    head = policy.model.get_output_embeddings()
+    context_lengths = policy.tensor([len(contexts.paths[group]) for group in groups])
+    cache = StaticCache(policy, contexts, groups, length)
+    rows = policy.tensor(range(len(groups)))
+    logits = head(_prefill(policy, contexts, cache))[policy.tensor(groups)]
+    tokens, place = torch.zeros_like(rows), policy.tensor([0])  # all that changes between tokens
+
+    def next_logits() -> Tensor:
+        cache.move_to(place)
+        found: Tensor = head(hidden_states(policy, tokens, context_lengths + place, cache.decode))
+        return found
+
+    step = None
+    for position in range(length):
+        tokens.copy_(draws.draw(logits, rows, position))
+        done = position + 1
+        if done == length or (done % TOKENS_BETWEEN_WAITS == 0 and draws.ended.all()):
+            break
+        place.fill_(position)
+        step = step or as_cuda_graph(next_logits, policy.device)
+        logits = step()

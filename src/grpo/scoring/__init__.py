@@ -1,0 +1,1 @@
+"""Log-probabilities of sampled tokens, with their gradient. Start at `scorer.py`."""

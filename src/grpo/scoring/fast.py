@@ -1,0 +1,160 @@
+"""The fast scorer: one pass over a prefix tree, with logits only where a token was sampled.
+
+Every turn goes into the tree as a sequence. Where turns share a prefix, as the episodes of a group
+and the turns of an episode do, it is computed once. Where history was rewritten, the tree forks.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.model.layers import checkpointed
+from grpo.model.policy import Policy
+from grpo.records import Episode
+from grpo.scoring.attention import TreeAttention, hidden_states, shared_prefix_attention
+from grpo.scoring.recompute import recomputing
+from grpo.scoring.scorer import TokenScores, by_episode
+from grpo.scoring.tree import PrefixTree, build_tree, split_by_nodes
+
+CHUNK_SHARE = 1 / 32  # of the memory budget, for one chunk of logits
+KEPT_CHUNKS = 4
+LOGIT_SHARE = (KEPT_CHUNKS + 2) * CHUNK_SHARE  # with those that are being worked on
+LEAST_CHUNK_ROWS = 16  # each chunk reads the whole output layer
+
+
+@dataclass(frozen=True)
+class FastScorer:
+    token_budget: int  # nodes of the tree
+
+    @classmethod
+    def within_budget(cls, policy: Policy) -> Self:
+        for_activations = int(policy.budget_bytes * (1 - LOGIT_SHARE))
+        return cls(for_activations // policy.activation_bytes(recompute=True))
+
+    def split(self, episodes: Sequence[Episode]) -> list[list[int]]:
+        sequences = [[turn.input_ids for turn in episode.turns] for episode in episodes]
+        return split_by_nodes(sequences, self.token_budget)
+
+    @staticmethod
+    def score(
+        policy: Policy, episodes: Sequence[Episode], with_entropy: bool = False
+    ) -> TokenScores:
+        turns = [turn for episode in episodes for turn in episode.turns]
+        tree = build_tree([turn.input_ids for turn in turns])
+        hidden = _tree_hidden_states(policy, tree)
+
+        # The node before a token predicts it. Where turns branch, one node predicts several.
+        predictors = [
+            path[-len(t.sampled_ids) :] for path, t in zip(tree.paths, turns, strict=True)
+        ]
+        nodes, rows = map(policy.tensor, np.unique(np.concatenate(predictors), return_inverse=True))
+        logp, entropy = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
+            hidden[nodes].to(policy.dtype),
+            policy.output_weight(),
+            rows,
+            policy.tensor([token for turn in turns for token in turn.sampled_ids]),
+            policy.temperature,
+            with_entropy,
+            chunk_rows(policy),
+        )
+        entropy = by_episode(entropy[rows], episodes) if with_entropy else None
+        return TokenScores(by_episode(logp, episodes), entropy)
+
+
+def chunk_rows(policy: Policy) -> int:
+    """How many rows of logits are computed at a time."""
+    row_bytes: int = 4 * policy.text_config.vocab_size
+    return max(LEAST_CHUNK_ROWS, int(policy.budget_bytes * CHUNK_SHARE) // row_bytes)
+
+
+def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:
+    """[N, H]"""
+    tree_attention = partial(shared_prefix_attention, policy)
+    saving_memory = recomputing()
+    if policy.gradient_checkpointing:
+        saving_memory = checkpointed(policy.model, True, tree_attention)
+    with tree_attention(), saving_memory:
+        tokens, positions = policy.tensor(tree.tokens), policy.tensor(tree.depths)
+        return hidden_states(policy, tokens, positions, TreeAttention(policy, tree))
+
+
+class _ChunkedLogp(torch.autograd.Function):
+    """log_softmax(hidden @ weight.T / temperature)[rows, targets], in bounded memory.
+
+    The second result is the entropy at each row of `hidden`, or zeros if it is not wanted.
+    The first KEPT_CHUNKS chunks are kept for the backward pass, which computes the rest again.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        rows: Tensor,
+        targets: Tensor,
+        temperature: float,
+        with_entropy: bool,
+        size: int,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.temperature, ctx.size = temperature, size
+        ctx.set_materialize_grads(False)  # an entropy that is only logged costs backward nothing
+        logp = hidden.new_empty(len(rows), dtype=torch.float32)
+        entropy = logp.new_zeros(len(hidden))
+        kept: list[Tensor] = []
+        for chunk, picked in _chunks(len(hidden), size, rows):
+            table = _log_softmax(hidden[chunk], weight, temperature)
+            logp[picked] = table[rows[picked] - chunk.start, targets[picked]]
+            if with_entropy:
+                entropy[chunk] = -table.exp().mul_(table).sum(dim=-1)
+            if any(ctx.needs_input_grad) and len(kept) < KEPT_CHUNKS:
+                kept.append(table)
+        ctx.save_for_backward(hidden, weight, rows, targets, entropy, *kept)
+        return logp, entropy
+
+    @staticmethod
+    def backward(
+        ctx: Any, grad: Tensor | None, entropy_grad: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
+        hidden, weight, rows, targets, entropy, *kept = ctx.saved_tensors
+        grad = entropy.new_zeros(len(rows)) if grad is None else grad / ctx.temperature
+        row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
+        hidden_grad = torch.empty_like(hidden)
+        frozen = not ctx.needs_input_grad[1]
+        weight_grad = None if frozen else torch.zeros_like(weight, dtype=torch.float32)
+        for chunk, picked in _chunks(len(hidden), ctx.size, rows):
+            table = kept.pop(0) if kept else _log_softmax(hidden[chunk], weight, ctx.temperature)
+            # d logp[target] / d logits = one_hot(target) - softmax(logits)
+            factor = -row_grad[chunk, None]
+            if entropy_grad is not None:
+                # d entropy / d logits = -softmax(logits) * (log_softmax(logits) + entropy)
+                scale = -entropy_grad[chunk, None] / ctx.temperature
+                factor = (table + entropy[chunk, None]).mul_(scale).add_(factor)
+            logit_grad = table.exp_().mul_(factor)  # so a second backward pass raises an error
+            places = rows[picked] - chunk.start, targets[picked]
+            logit_grad = logit_grad.index_put_(places, grad[picked], True).to(weight.dtype)
+            hidden_grad[chunk] = logit_grad @ weight
+            if weight_grad is None:
+                continue
+            if weight.dtype == torch.float32:
+                weight_grad.addmm_(logit_grad.T, hidden[chunk])
+            else:  # the product is bfloat16, but the sum over chunks must not be
+                weight_grad += logit_grad.T @ hidden[chunk]
+        return hidden_grad, weight_grad, None, None, None, None, None
+
+
+def _chunks(count: int, size: int, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """(a slice of `hidden`, the places in `rows` that point into it)"""
+    for start in range(0, count, size):
+        yield slice(start, start + size), (rows // size == start // size).nonzero()[:, 0]
+
+
+def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    if temperature != 1:
+        logits /= temperature
+    return torch.log_softmax(logits, dim=-1, out=logits)

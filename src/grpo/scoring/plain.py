@@ -1,0 +1,85 @@
+"""The plain scorer: one padded row for each turn, through the model's own `forward`.
+
+It is the oracle of the fast scorer, and serves the models that the fast one cannot.
+"""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from grpo.model.layers import checkpointed
+from grpo.model.memory import logit_bytes
+from grpo.model.policy import Policy
+from grpo.records import Episode, TokenIds, Turn
+from grpo.scoring.scorer import TokenScores, by_episode
+
+LOWEST_LOGP = -200.0  # its probability is 0 in float32
+
+
+@dataclass(frozen=True)
+class PlainScorer:
+    token_budget: int  # with the padding
+
+    @classmethod
+    def within_budget(cls, policy: Policy) -> Self:
+        token_bytes = policy.activation_bytes() + logit_bytes(policy.text_config)
+        return cls(policy.budget_bytes // token_bytes)
+
+    def split(self, episodes: Sequence[Episode]) -> list[list[int]]:
+        """Episodes of similar length go together, so that little of the budget is padding."""
+        widths = [max(len(turn.input_ids) for turn in episode.turns) for episode in episodes]
+        parts: list[list[int]] = []
+        rows = 0
+        for index in sorted(range(len(episodes)), key=widths.__getitem__):
+            rows += len(episodes[index].turns)
+            if not parts or rows * widths[index] > self.token_budget:
+                parts.append([])
+                rows = len(episodes[index].turns)
+            parts[-1].append(index)
+        return parts
+
+    @staticmethod
+    def score(
+        policy: Policy, episodes: Sequence[Episode], with_entropy: bool = False
+    ) -> TokenScores:
+        turns = [turn for episode in episodes for turn in episode.turns]
+        logps, entropies = [], []
+        for turn, table in zip(turns, _log_softmax_tables(policy, turns), strict=True):
+            logps.append(table.gather(1, policy.tensor(turn.sampled_ids)[:, None])[:, 0])
+            if with_entropy:  # computed again in the backward pass, to keep no more [T, V] tensors
+                entropies.append(checkpoint(_entropy, table, use_reentrant=False))
+        entropy = by_episode(torch.cat(entropies), episodes) if with_entropy else None
+        return TokenScores(by_episode(torch.cat(logps), episodes), entropy)
+
+
+def pad_rows(policy: Policy, sequences: Sequence[TokenIds], side: str) -> tuple[Tensor, Tensor]:
+    """(input_ids, attention_mask), with the padding on the left or the right."""
+    rows = [policy.tensor(sequence) for sequence in sequences]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
+    return ids.clamp(min=0), (ids >= 0).long()
+
+
+def _log_softmax_tables(policy: Policy, turns: Sequence[Turn]) -> Iterator[Tensor]:
+    """For each turn, [T, V]: the distribution that each of its tokens was drawn from."""
+    # On the right, padding is invisible to any causal model and moves no position.
+    ids, mask = pad_rows(policy, [turn.input_ids for turn in turns], "right")
+    options: dict[str, Any] = {"use_cache": False}
+    if "logits_to_keep" in inspect.signature(policy.model.forward).parameters:
+        options["logits_to_keep"] = ids.shape[1] + 1 - min(len(turn.context_ids) for turn in turns)
+    with policy.autocast(), checkpointed(policy.model, policy.gradient_checkpointing):
+        logits = policy.model(input_ids=ids, attention_mask=mask, **options).logits
+    dropped = ids.shape[1] - logits.shape[1]
+    for row, turn in zip(logits, turns, strict=True):
+        first = len(turn.context_ids) - 1 - dropped  # the context's last token predicts the first
+        own = row[first : first + len(turn.sampled_ids)]
+        yield (own.float() / policy.temperature).log_softmax(dim=-1)
+
+
+def _entropy(table: Tensor) -> Tensor:
+    return -(table.exp() * table.clamp(min=LOWEST_LOGP)).sum(dim=-1)  # 0 * -inf would be NaN

@@ -1,0 +1,80 @@
+"""Token sequences as a prefix tree, in which each distinct prefix is one node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo.records import TokenIds
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """Nodes are in depth-first order, so node i sees node j exactly when j <= i < ends[j]."""
+
+    tokens: Indices  # [N]
+    depths: Indices  # [N], which are the positions
+    ends: Indices  # [N], one past the node's last descendant
+    paths: list[Indices]  # for each sequence, the node of each of its tokens
+
+
+def build_tree(sequences: Sequence[TokenIds], keys: Sequence[TokenIds] | None = None) -> PrefixTree:
+    """Sequences share their nodes for as long as their keys, one for each token, are equal.
+
+    By default a token is its own key. Give it another where its id does not say what the model
+    reads there, as with the placeholder of an image.
+    """
+    capacity = sum(map(len, sequences))
+    tokens, depths, ends = np.empty((3, capacity), dtype=np.int64)
+    paths = {}
+    size, path = 0, np.empty(0, dtype=np.int64)
+    for index, shared in _sorted_with_overlap(sequences if keys is None else keys):
+        sequence = sequences[index]
+        fresh = np.arange(size, size + len(sequence) - shared)
+        tokens[fresh], depths[fresh] = sequence[shared:], np.arange(shared, len(sequence))
+        size += len(fresh)
+        path = paths[index] = np.concatenate([path[:shared], fresh])
+        ends[path] = size
+    return PrefixTree(
+        tokens[:size], depths[:size], ends[:size], [paths[i] for i in range(len(sequences))]
+    )
+
+
+def count_nodes(sequences: Sequence[TokenIds]) -> int:
+    return sum(len(sequences[index]) - shared for index, shared in _sorted_with_overlap(sequences))
+
+
+def split_by_nodes(episodes: Sequence[Sequence[TokenIds]], budget: int) -> list[list[int]]:
+    """Indices of `episodes`, each given as its turns' sequences, in trees of up to `budget` nodes.
+
+    An episode is never cut, and a part may always grow to 1.5 times its first one. Otherwise a
+    prompt that fills the budget would be computed again for every answer, to save little memory.
+    """
+    own_nodes = [count_nodes(turns) for turns in episodes]
+    parts: list[list[int]] = []
+    size = 0  # it counts only what first turns share, so the real tree may be smaller
+    for index, shared in _sorted_with_overlap([turns[0] for turns in episodes]):
+        size += own_nodes[index] - shared
+        if not parts or size > max(budget, 1.5 * own_nodes[parts[-1][0]]):
+            parts.append([])
+            size = own_nodes[index]
+        parts[-1].append(index)
+    return parts
+
+
+def _sorted_with_overlap(sequences: Sequence[TokenIds]) -> list[tuple[int, int]]:
+    """(index, tokens in common with the sequence before), in sorted order.
+
+    In that order, no earlier sequence shares a longer prefix than the one just before.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    previous = [(), *(sequences[index] for index in order)]
+    return [(i, _common_length(p, sequences[i])) for i, p in zip(order, previous, strict=False)]
+
+
+def _common_length(first: TokenIds, second: TokenIds) -> int:
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,139 @@
+"""What the user asked for. All of it is checked before torch is imported, which takes seconds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grpo.config import PYTHON_OBJECT, Config, flag, left_over, resolve
+from grpo.core.objective import Objective
+from grpo.core.rules import DEFAULTS
+from grpo.data import absolute_source, hold_out, prompt_key, read_rows
+from grpo.data.sums import sum_rows
+from grpo.errors import UserError
+from grpo.records import Row
+from grpo.rewards.calling import Rewards
+from grpo.rewards.loading import absolute_spec, fingerprint, load_rewards
+
+SOURCES = ("model", "data", "eval_data")
+
+
+@dataclass(frozen=True)
+class Job:
+    """The settings, and the Python objects that some of them stand for."""
+
+    config: Config
+    objects: Mapping[str, Any]
+    warnings: list[str]
+
+    def source(self, key: str) -> Any:
+        """A setting's object if there is one, and otherwise its value."""
+        value = self.objects.get(key, getattr(self.config, key))
+        named = value if key == "reward" else [value]
+        if any(isinstance(name, str) and name == PYTHON_OBJECT for name in named):
+            raise UserError(
+                f"That run's {key} was a Python object, which a file cannot hold. "
+                f"Pass it again, as {key}= in Python or as {flag(key)}."
+            )
+        return value
+
+    def portable_config(self) -> Config:
+        """With every path absolute, so that it means the same from any folder."""
+        config = self.config
+        paths = {"reward": [r if r == PYTHON_OBJECT else absolute_spec(r) for r in config.reward]}
+        model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}
+        data = {
+            key: absolute_source(name)
+            for key in ("data", "eval_data")
+            if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
+        }
+        return config.model_copy(update=paths | model | data)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job's rows and rewards, loaded."""
+
+    rows: list[Row]
+    held_out: list[Row]
+    rewards: Rewards
+    reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
+
+    def warnings(self) -> list[str]:
+        trained_on = set(map(prompt_key, self.rows))
+        if overlap := [row for row in self.held_out if prompt_key(row) in trained_on]:
+            return [
+                f"{len(overlap)} of {len(self.held_out)} evaluation prompts are also trained on, "
+                f"the first at {overlap[0].source}. A gain on them may be only memory."
+            ]
+        return []
+
+
+def make_job(keywords: Mapping[str, Any]) -> Job:
+    """From the keywords of `grpo.train`. None leaves a setting out."""
+    settings = {key: _plain(value) for key, value in keywords.items() if value is not None}
+    file = settings.pop("config", None)
+    objects = {k: keywords[k] for k in SOURCES if not isinstance(settings.get(k, ""), str)}
+    settings |= dict.fromkeys(objects, PYTHON_OBJECT)
+    if "tokenizer" in settings:
+        objects["tokenizer"] = settings.pop("tokenizer")
+    if "reward" in settings:
+        given = settings["reward"]
+        objects["reward"] = rewards = given if isinstance(given, list) else [given]
+        settings["reward"] = [r if isinstance(r, str) else PYTHON_OBJECT for r in rewards]
+    if isinstance(objective := settings.get("objective"), Objective):
+        if settings.setdefault("method", "grpo") != "grpo":
+            raise UserError("An Objective is a whole method. Leave out method=, or pass a dict.")
+        axes = {name: _plain(getattr(objective, name)) for name in DEFAULTS}
+        changed = {k: value for k, value in axes.items() if value != _plain(DEFAULTS[k])}
+        settings["objective"] = changed | {"beta": objective.beta}
+    path = Path(file).expanduser() if file else None
+    return Job(resolve(settings, path), objects, left_over(settings, path) if path else [])
+
+
+def training_task(job: Job) -> Task:
+    return _task(job, *_split(job))
+
+
+def evaluation_task(job: Job, whole_data: bool) -> Task:
+    """Every row of `data`, or else the rows that training would hold out."""
+    if whole_data or job.config.eval_data is not None:
+        return _task(job, [], _read(job, "data" if whole_data else "eval_data"))
+    return _task(job, [], _split(job)[1])
+
+
+def _task(job: Job, rows: list[Row], held_out: list[Row]) -> Task:
+    functions = load_rewards(job.source("reward"))
+    code = dict.fromkeys(functions, "") | fingerprint(functions)
+    return Task(rows, held_out, Rewards(functions, rows, held_out), code)
+
+
+def _split(job: Job) -> tuple[list[Row], list[Row]]:
+    built_in = job.config.data is None
+    if job.config.eval_data is None:
+        return sum_rows() if built_in else hold_out(_read(job, "data"))
+    return sum_rows()[0] if built_in else _read(job, "data"), _read(job, "eval_data")
+
+
+def _read(job: Job, key: str) -> list[Row]:
+    return read_rows(job.source(key), job.config.prompt_column)
+
+
+def _plain(value: Any) -> Any:
+    """In the types that a TOML file would give."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, tuple | list) and not _holds_rows(value):
+        return [_plain(each) for each in value]
+    return value
+
+
+def _holds_rows(values: Sequence[Any]) -> bool:
+    return bool(values) and isinstance(values[0], Mapping)

@@ -1,0 +1,103 @@
+"""A run's output: its logs, its report, the terminal and the trackers. One process writes it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from grpo.config import Config
+from grpo.evaluation.comparison import NothingToJudge, compare
+from grpo.records import Group, Metrics
+from grpo.report.page import write_report
+from grpo.report.trackers import Trackers
+from grpo.runs.folder import write_config
+from grpo.runs.log import LogWriter
+from grpo.runs.reading import read_history
+from grpo.runs.schema import REPORT, Comparison, Progress
+from grpo.system.display import Display
+from grpo.trainer.health import STREAK, lasting_problems, problems_after
+
+QUIET_STEPS = 100  # before a warning of the same kind is given again
+
+
+class RunLogger:
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        progress: Progress,
+        before: list[Group],
+        display: Display,
+    ) -> None:
+        """It first cuts the logs back to what they held at `progress`."""
+        self._steps, self._progress, self._before = config.steps, progress, before
+        self._display = display
+        self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
+        self._log = LogWriter(folder, progress.log_bytes)
+        self._log.write_held_out(before)
+        write_config(folder, config)
+        self._history = read_history(folder)
+
+    def close(self) -> None:
+        self._trackers.close()
+
+    def warn(self, message: str) -> None:
+        self._display.warn(message)
+        self._log.write_warning(self._progress.step, message)
+
+    def step(
+        self, metrics: Metrics, groups: Sequence[Group], advantages: Sequence[Sequence[float]]
+    ) -> None:
+        """`advantages` has a row for each group that was not replaced."""
+        self._log.write_step(metrics, groups, advantages)
+        self._history.append(metrics)
+        self._trackers.log(self._progress.step, metrics)
+        self._display.step(metrics, self._steps)
+        self._warn_of(problems_after(self._history))
+
+    def _warn_of(self, problems: Mapping[str, str]) -> None:
+        step, warned = self._progress.step, self._progress.warned
+        for kind in [kind for kind, at in warned.items() if at + QUIET_STEPS <= step]:
+            del warned[kind]
+        for kind, message in problems.items():
+            if kind not in warned:
+                warned[kind] = step
+                self.warn(message)
+
+    def evaluation(self, answers: list[Group]) -> None:
+        try:
+            change = compare(self._before, answers)
+        except NothingToJudge as error:  # a look on the way must not end the training
+            self.warn(str(error))
+        else:
+            self._held_out(change)
+
+    def _held_out(self, change: Comparison) -> None:
+        step = self._progress.step
+        self._log.write_eval_step(step, change)
+        self._trackers.log(step, {"eval/reward": change.after})
+        since = f", from {change.before:.3f}: {change.verdict}" if step else ""
+        self._display.note(f"Held-out reward at step {step}: {change.after:.3f}{since}")
+
+    def flush(self) -> None:
+        """Put the logs safely on the disk, and their lengths in the progress."""
+        self._progress.log_bytes = self._log.synced_lengths()
+
+    def result(self, after: list[Group]) -> Comparison:
+        """Log the end of the run. The last checkpoint holds none of it, so a run can go further."""
+        if len(self._history) < STREAK:  # too short for these to have come up on the way
+            self._warn_of(dict(lasting_problems(self._history, STREAK)))
+        change = compare(self._before, after)
+        if change.rows_scored_once:
+            self.warn(
+                f"{change.rows_scored_once} rows were scored only before or only after training, "
+                "and are left out. Many such rows rule out a clear verdict. Have the reward give "
+                "a bad answer a low score, and not None."
+            )
+        if self._progress.step > self._progress.evaluated:
+            self._held_out(change)
+        self._log.write_held_out(self._before, after)
+        self._log.write_result(change)
+        self.report()
+        return change
+
+    def report(self) -> None:
+        write_report([self._log.folder], self._log.folder / REPORT)

@@ -1,0 +1,142 @@
+"""All that surrounds the loop: a run's progress, evaluations, logs and checkpoints.
+
+A run can stop at any moment, and go on from a whole step.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo.errors import UserError
+from grpo.records import Group, Rollouts
+from grpo.runs.schema import Comparison, Progress
+from grpo.system.allocator import trim_heap_if_due
+from grpo.trainer.checkpoint import Checkpointer
+from grpo.trainer.logger import RunLogger
+from grpo.trainer.metrics import UpdateStats, step_metrics
+from grpo.trainer.setup import Setup
+from grpo.trainer.update import Learner
+
+T = TypeVar("T")
+
+
+class Run:
+    def __init__(
+        self,
+        setup: Setup,
+        learner: Learner,
+        checkpointer: Checkpointer,
+        progress: Progress,
+        before: list[Group],
+    ) -> None:
+        """`before` has the answers to the held-out rows before any training."""
+        self.progress, self.before, self.folder = progress, before, checkpointer.folder
+        self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
+        self._world, self._interrupts = setup.world, setup.interrupts
+        self._model_saved = False
+        self._world.on_leader(self._open_logger)
+        setup.path.sampler.sync(progress.step)
+
+    @property
+    def cursor(self) -> int:
+        """How many prompts the finished steps have taken."""
+        return self.progress.cursor
+
+    def steps(self) -> Iterator[int]:
+        """The numbers of the steps that are left. Between them, it evaluates when that is due."""
+        progress, config = self.progress, self._setup.config
+        while progress.step < config.steps:
+            if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
+                self.record_evaluation(answer_held_out(self._setup, self._learner))
+            self._setup.stopwatch.start_step()
+            trim_heap_if_due(progress.step + 1)
+            yield progress.step + 1
+
+    def record(
+        self, rollouts: Rollouts, advantages: NDArray[np.float64], updates: Sequence[UpdateStats]
+    ) -> None:
+        """Count a step as finished, log it, and save a checkpoint if that is due."""
+        self.progress.step += 1
+        self.progress.cursor += len(rollouts.groups)
+        metrics = step_metrics(self.progress.step, rollouts, updates, self._learner.objective)
+        metrics |= self._setup.stopwatch.metrics()
+        self._log(lambda logger: logger.step(metrics, rollouts.groups, advantages.tolist()))
+        if _is_due(self.progress.step, self._setup.config.save_every):
+            self.save_checkpoint()
+        self._interrupts.release()  # held since the step first changed the weights
+
+    def record_evaluation(self, answers: list[Group]) -> None:
+        self._interrupts.hold()
+        self.progress.evaluated = self.progress.step
+        self._log(lambda logger: logger.evaluation(answers))
+        self._interrupts.release()
+
+    def warn(self, warnings: list[str]) -> None:
+        self._log(lambda logger: list(map(logger.warn, warnings)))
+
+    def save_checkpoint(self) -> None:
+        self._log(RunLogger.flush)
+        self._checkpointer.save(self.progress)
+
+    def finish(self) -> tuple[Comparison, list[Group]]:
+        """Save the model and judge it. The result is the verdict and the held-out answers."""
+        self._interrupts.hold()
+        self._save_all()
+        self._interrupts.release()
+        after = answer_held_out(self._setup, self._learner)
+        return self._log(lambda logger: logger.result(after)), after
+
+    def close(self) -> None:
+        if self._world.leads:
+            self._logger.close()
+
+    @contextmanager
+    def saving_at_any_stop(self) -> Iterator[None]:
+        """An error or an interrupt keeps the finished steps."""
+        display, progress = self._setup.display, self.progress
+        try:
+            yield
+        except BaseException as stop:
+            self._learner.optimizer.zero_grad()
+            if progress.step and not self._interrupts.holding and self._world.all_raised(stop):
+                self._interrupts.hold()
+                try:
+                    self._save_all()
+                    self._log(RunLogger.report)
+                except UserError as error:  # it must not hide why the run stopped
+                    display.warn(str(error))
+            if progress.step:
+                display.note(f"To continue, start it again with --resume --out {self.folder}")
+            raise
+
+    def _save_all(self) -> None:
+        """A checkpoint, and the model for use. Training is over."""
+        if not self._model_saved:
+            self.save_checkpoint()
+            path = self._checkpointer.save_model()
+            self._model_saved = True
+            self._setup.display.note(f"Saved the model after step {self.progress.step} in {path}")
+
+    def _open_logger(self) -> None:
+        config, display = self._setup.config, self._setup.display
+        self._logger = RunLogger(config, self.folder, self.progress, self.before, display)
+
+    def _log(self, work: Callable[[RunLogger], T]) -> T:
+        """Only the first process has a logger. Its result or its error reaches all."""
+        return self._world.on_leader(lambda: work(self._logger))
+
+
+def answer_held_out(setup: Setup, learner: Learner) -> list[Group]:
+    """One greedy answer to each, always scored as at step 0: a reward may follow a schedule."""
+    activity = f"Evaluating on {len(setup.held_out)} held-out rows"
+    with learner.placement.full_weights(), setup.display.working(activity):
+        rollouts = setup.collector.collect(setup.held_out, 1, setup.state(0, 0), greedy=True)
+    setup.interrupts.check()
+    return rollouts.groups
+
+
+def _is_due(step: int, every: int) -> bool:
+    return bool(every) and step % every == 0
