@@ -1,4 +1,4 @@
-"""The settings of a run. Each field is a key of the TOML file and, but for one, a flag."""
+"""The settings of a run. Each field is a key of the TOML file and, unless a table, a flag."""
 
 import tomllib
 from dataclasses import replace
@@ -25,6 +25,7 @@ BUILT_IN_TASK = {
     "max_new_tokens": 16,
     "eval_every": 12,
 }
+TABLES = ("objective", "chat_template_kwargs")  # the settings that have no flag
 # Fields of `Objective` that are also settings, under these names.
 OWN_SETTINGS = {"beta": "beta", "reward_weights": "reward_weight"}
 
@@ -43,6 +44,9 @@ class Config(BaseModel):
         None, description="Rows to evaluate on. Without it, some rows are held out."
     )
     prompt_column: str = Field("prompt", description="The column with text or chat messages.")
+    answer_column: str = Field(
+        "answer", description="Where built-in rewards find the answer. A.B reaches into a column."
+    )
     chat: bool = Field(
         True, description="Put text prompts in the model's chat template, if it has one."
     )
@@ -53,6 +57,12 @@ class Config(BaseModel):
         description="FILE.py:NAME, or a built-in such as number, exact or json. Repeatable.",
     )
     reward_weight: list[float] = Field([], description="One for each --reward. Without it: 1.")
+    reward_retries: int | None = Field(
+        None,
+        ge=0,
+        le=100,
+        description="Retry a reward that raises, then leave it unscored. Without it: stop the run.",
+    )
     out: str | None = Field(None, description="The run directory. Without it: runs/DATE-TIME.")
     steps: int = Field(100, ge=1, description="Batches to sample and learn from.")
     prompts_per_step: int = Field(4, ge=1, le=65_536, description="Prompts in each batch.")
@@ -85,6 +95,7 @@ class Config(BaseModel):
     save_every: int = Field(25, ge=0, description="Steps between checkpoints. 0: only at a stop.")
     log_to: list[str] = Field([], description="tensorboard or wandb. Repeatable.")
     resume: bool = Field(False, description="Continue the run in --out, with its own settings.")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="Options for the chat template.")
     objective: dict[str, Any] = Field({}, description="Changes to the method's axes.")
 
     @field_validator("reward", "reward_weight", "stop", "log_to", mode="before")

@@ -87,6 +87,7 @@ class Episode:
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function; None: unscored
     reward_weights: Sequence[float] = ()  # one for each function, or none for a plain sum
     logged: dict[str, Any] = field(default_factory=dict)  # by the rewards, through log_extra
+    messages: Messages = field(default_factory=list)  # the reply, if the tokenizer can parse it
 
     @property
     def sampled_ids(self) -> TokenIds:

@@ -11,22 +11,31 @@ import click
 
 from grpo.check import command
 from grpo.commands import api
-from grpo.config import BUILT_IN_TASK, Config, flag
+from grpo.config import BUILT_IN_TASK, TABLES, Config, flag
 from grpo.errors import UserError, describe
 from grpo.report.page import write_report
 from grpo.runs.schema import REPORT
 from grpo.system.display import Display
 
-TRAINING_KEYS = [key for key in Config.model_fields if key != "objective"]
+TRAINING_KEYS = [key for key in Config.model_fields if key not in TABLES]
 EVALUATION_KEYS = [
-    *("model", "data", "eval_data", "prompt_column", "chat", "system_prompt"),
-    *("reward", "reward_weight", "group_size", "max_new_tokens", "stop", "temperature", "seed"),
+    *("model", "data", "eval_data", "prompt_column", "answer_column", "chat", "system_prompt"),
+    *(
+        "reward",
+        "reward_weight",
+        "reward_retries",
+        "group_size",
+        "max_new_tokens",
+        "stop",
+        "temperature",
+        "seed",
+    ),
     *("precision", "device", "memory_budget"),
 ]
 
 
 def _options(keys: Iterable[str]) -> list[click.Parameter]:
-    text = "TOML with these settings and an [objective] table. Flags win."
+    text = "TOML with these settings and tables such as [objective]. Flags win."
     return [*map(_option, keys), click.Option(["--config"], type=Path, metavar="FILE", help=text)]
 
 

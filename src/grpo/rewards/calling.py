@@ -143,8 +143,9 @@ def seeded_generators(seeds: list[int]) -> Iterator[None]:
 
 def _completion(row: Row, episode: Episode) -> str | Messages:
     """Text for a text prompt, and messages for a chat."""
-    text = episode.completion
-    return text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
+    if isinstance(row.prompt, str):
+        return episode.completion
+    return episode.messages or [{"role": "assistant", "content": episode.completion}]
 
 
 async def _awaited(awaitable: Any, count: int) -> Any:

@@ -138,6 +138,7 @@ class Origin(BaseModel):
     reward_code: dict[str, str]
     frozen_weights: str
     starting_weights: str  # of those that are trained
+    template_time: str | None = None  # ISO 8601: what the chat template was told the time was
 
 
 class StartingAnswer(BaseModel):
