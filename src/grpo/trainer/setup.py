@@ -16,6 +16,7 @@ from grpo.model.policy import Policy
 from grpo.records import Prompt, TrainerState
 from grpo.rollout.chat import Codec, require_room
 from grpo.rollout.collect import Collector
+from grpo.runs.schema import Progress
 from grpo.system.display import Display
 from grpo.system.hardware import choose_device, choose_dtype
 from grpo.system.processes import World
@@ -69,7 +70,9 @@ def on_a_copy(job: Job, trained: bool | None = None) -> Job:
     return replace(job, objects={**job.objects, "model": with_views(model, model, trained)})
 
 
-def load(job: Job, task: Task, display: Display, world: World) -> Setup:
+def load(
+    job: Job, task: Task, display: Display, world: World, progress: Progress | None = None
+) -> Setup:
     config, model = job.config, job.source("model")
     device = choose_device(config.device)
     dtype = choose_dtype(config.precision, device)
