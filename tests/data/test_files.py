@@ -147,7 +147,7 @@ def test_the_exact_prompt_column_wins_over_one_in_another_case(tmp_path):
         ("a.csv", CSV + '"a,1\nb,2\n', "line 5: a quote is not closed"),
         ("a.csv", CSV + '"a,1\n"b",2\n', "line 5: a quote is not closed"),
         ("a.csv", CSV + ",3", "line 5: 'prompt' is ''"),
-        ("a.csv", "prompt\n[{'role': 'user'} {'role': 'user'}]", "line 2: the prompt starts like"),
+        ("a.csv", "prompt\n[{'role': 'user'} {'role': 'user'}]", "line 2: 'prompt' starts like"),
     ],
 )
 def test_a_bad_file_is_named_with_its_cause(tmp_path, name, content, words):

@@ -1,12 +1,9 @@
 """Records from CSV text. Every cell stays the text that it is: `007` is not 7."""
 
-import ast
 import csv
 import io
-import json
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from grpo.data.rows import Record, matching, require_distinct
@@ -14,7 +11,6 @@ from grpo.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER = re.compile(r'"?sep=([,;\t|:^~])"?[,;\t ]*(?=\n)', re.IGNORECASE)
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _QUOTING = 'Put a cell that holds {!r}, a quote or a line break in "...", and double its quotes.'
 
 
@@ -36,7 +32,7 @@ def _records(text: str, name: str, prompt_column: str) -> Iterator[Record]:
         return
     source, header = first[0], [cell.strip() for cell in first[1]]
     require_distinct([column for column in header if column], source)
-    if len(found := matching(header, prompt_column)) != 1:
+    if len(matching(header, prompt_column)) != 1:
         raise UserError(
             f"{source} has no column {prompt_column!r}, only {header!r:.400}. "
             "Name the right one with --prompt-column, or put the header on the first line."
@@ -58,8 +54,6 @@ def _records(text: str, name: str, prompt_column: str) -> Iterator[Record]:
                     f"{source} has {cell!r:.80} in column {index + 1}, which has no name. "
                     f"Name it in the header. {_QUOTING.format(delimiter)}"
                 )
-        if _MESSAGES.match(record[found[0]]):
-            record[found[0]] = _messages(record[found[0]], source)
         yield source, record
 
 
@@ -92,14 +86,3 @@ def _lines(text: str, name: str, delimiter: str, spaced: bool) -> Iterator[tuple
             f"{name}, line {line}: a quote is not closed at the end of its cell ({error}). "
             + _QUOTING.format(delimiter)
         ) from None
-
-
-def _messages(cell: str, source: str) -> Any:
-    """A list of messages, spelled as JSON or, as pandas writes it, as a Python literal."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(cell.strip())
-    raise UserError(
-        f"{source}: the prompt starts like a list of chat messages, but is not valid JSON. "
-        "Write the cell with json.dumps, or save the data as JSONL."
-    )

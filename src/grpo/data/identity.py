@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from grpo.data.prompts import without_nulls
 from grpo.records import Row
 
 
 def prompt_key(row: Row) -> str:
     """Equal for two rows that ask the same, whatever their spacing and case."""
-    texts = [row.prompt] if isinstance(row.prompt, str) else [m["content"] for m in row.prompt]
+    texts = [row.prompt] if isinstance(row.prompt, str) else map(_message_text, row.prompt)
     return " ".join(" ".join(texts).casefold().split())
 
 
@@ -20,6 +21,14 @@ def fingerprint(rows: Iterable[Row]) -> str:
     for row in rows:
         digest.update(_spelling([row.prompt, row.columns]).encode())
     return digest.hexdigest()
+
+
+def _message_text(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    if isinstance(content, str):
+        return content
+    parts = without_nulls([*(content or []), *(message.get("tool_calls") or [])])
+    return " ".join(p["text"] if p.get("type") == "text" else _spelling(p) for p in parts)
 
 
 def _spelling(value: Any) -> str:

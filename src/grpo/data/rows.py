@@ -1,11 +1,9 @@
 """The checks that a row passes, whatever its format."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from grpo.data.prompts import read_prompt
 from grpo.errors import UserError
 from grpo.records import Row
 
@@ -24,18 +22,7 @@ def make_row(source: str, record: Any, prompt_column: str) -> Row:
     name = (
         prompt_column if prompt_column in columns else find_prompt(columns, prompt_column, source)
     )
-    prompt = columns.pop(name)
-    if isinstance(prompt, tuple | np.ndarray):  # pandas keeps a list of messages as an array
-        prompt = prompt.tolist() if isinstance(prompt, np.ndarray) else list(prompt)
-    if not _is_prompt(prompt):
-        raise UserError(
-            f"{source}: {name!r} is {prompt!r:.80}. It must be text that is not empty, "
-            'or a list of {"role": "...", "content": "..."} messages.'
-        )
-    try:  # tokenizers crash on lone surrogates, and the logs hold prompts as JSON
-        (prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)).encode()
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{source}: {error}. Mend or remove the row.") from None
+    prompt = read_prompt(columns.pop(name), f"{source}: {name!r}")
     return Row(prompt, columns, source)
 
 
@@ -66,13 +53,3 @@ def require_distinct(names: Sequence[str], source: str) -> None:
 def require_size(size: float, source: str) -> None:
     if size > MAX_BYTES:
         raise UserError(f"{source} is over the limit of 1 GiB. Train on a part of it.")
-
-
-def _is_prompt(value: object) -> bool:
-    if isinstance(value, list) and value:
-        return all(
-            isinstance(message, dict)
-            and all(isinstance(message.get(key), str) for key in ("role", "content"))
-            for message in value
-        )
-    return isinstance(value, str) and bool(value.strip())

@@ -8,8 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from grpo.data.prompts import plain
 from grpo.data.rows import Record, require_distinct, require_size
 from grpo.errors import UserError, describe
 
@@ -77,7 +76,7 @@ def object_records(data: Any) -> list[Record]:
     if _is_a(data, "pandas", "DataFrame"):
         require_distinct(list(data.columns), "the DataFrame")
         records = data.astype(object).where(data.notna(), None).to_dict("records")
-        return _numbered(map(_plain, records), "the DataFrame")
+        return _numbered(map(plain, records), "the DataFrame")
     if isinstance(data, list | tuple):
         return _numbered(data, "the list")
     hint = " For a dict of columns, use Dataset.from_dict." if isinstance(data, Mapping) else ""
@@ -91,20 +90,12 @@ def _dataset_records(dataset: Any, name: str) -> list[Record]:
     # After select() or filter(), `data` still holds every row.
     require_size(dataset.data.nbytes * len(dataset) / max(len(dataset.data), 1), name)
     if dataset.format["type"] == "custom":  # with_transform, which to_list would ignore
-        return _numbered(map(_plain, dataset), name)
+        return _numbered(map(plain, dataset), name)
     return _numbered(dataset.to_list(), name)
 
 
 def _numbered(records: Iterable[Any], name: str) -> list[Record]:
     return [(f"{name}, row {number}", record) for number, record in enumerate(records, start=1)]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
 
 
 def _is_a(value: object, module: str, kind: str) -> bool:
