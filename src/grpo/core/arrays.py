@@ -84,9 +84,18 @@ def cap(log_gap: Array) -> Array:
     return namespace(log_gap).where(log_gap > MAX_LOG_GAP, at_cap, log_gap)
 
 
+def fill_masked(value: Any) -> Any:
+    """With NaN, a missing value, where a masked array hides one. `np.asarray` would uncover it."""
+    if isinstance(value, np.ndarray) and hasattr(value, "filled") and np.ma.is_masked(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, np.ma.getdata(value))
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        return [fill_masked(row) for row in value]
+    return value
+
+
 def _to_numpy(name: str, value: Any) -> Array:
     try:
-        array = np.asarray(value)
+        array = np.asarray(fill_masked(value))
         if array.dtype.kind in "OV":  # None becomes NaN; V is bfloat16
             array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:

@@ -5,6 +5,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from grpo.core.arrays import fill_masked
+
 Floats = NDArray[np.float64]
 
 
@@ -14,7 +16,8 @@ def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) ->
     is_finite = np.isfinite(array)
     if not is_finite.all():
         index = [int(i) for i in np.argwhere(~is_finite)[0]]
-        raise ValueError(f"{name}{index or ''} is {array[tuple(index)]}; it must be finite")
+        found = "masked" if np.ma.getmaskarray(value)[tuple(index)] else array[tuple(index)]
+        raise ValueError(f"{name}{index or ''} is {found}; it must be finite")
     return array
 
 
@@ -92,7 +95,7 @@ def _floats(name: str, value: ArrayLike, shape: tuple[int, ...] | None) -> Float
 
 def _numbers(name: str, value: ArrayLike) -> NDArray[np.generic]:
     try:
-        array = np.asarray(value)
+        array = np.asarray(fill_masked(value))
         if array.dtype.kind == "O":  # Fractions and huge ints convert; None becomes NaN
             array = array.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
