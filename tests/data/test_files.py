@@ -1,16 +1,21 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import re
 import subprocess
 import sys
+import tarfile
 import tempfile
+import tracemalloc
+import zipfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from grpo.data import absolute_source, read_rows, rows
@@ -40,7 +45,11 @@ def values(found):
         *("\ufeff" + JSONL.replace("\n", end) for end in ["\r\n", "\r", "\n \n"]),
         JSONL.replace("\n{", "\n\ufeff{"),
         JSONL.replace("prompt", "Prompt "),
+        JSONL.replace("}\n", ",},\n"),
+        "// exported today\n# by hand\n" + JSONL,
+        f"```jsonl\n{JSONL}```\n",
         json.dumps(RECORDS),
+        json.dumps(RECORDS)[:-1] + ",\n// no more\n]",
         "\n" + json.dumps(RECORDS, indent=2),
     ],
 )
@@ -59,6 +68,10 @@ def test_json_as_people_save_it_under_any_name(tmp_path, name, text):
         *(re.sub(",(?! )", delimiter, CSV) for delimiter in [";", "\t", "|", ", "]),
         "sep=:\n" + re.sub(",(?! )", ":", CSV),
         "\n,,,\n" + CSV.replace("007\n", "007\n\n , \n") + ",,,\n",
+        *(title + CSV for title in ["Sums\n", "Sums,\n,\n", "[Draft] Sums, May, v2\n"]),
+        "Exported,2024-05-07\nBy,Ann\n\n" + CSV,
+        "# Rows: 2, all checked\n" + re.sub(",(?! )", "\t", CSV),
+        f"```csv\n{CSV}```",
         CSV.replace("prompt,answer", " Prompt ,answer "),
         CSV.replace("prompt,answer", '"prompt","answer"'),
         CSV.replace("007\n", "007\n\ufeffprompt,answer\n"),
@@ -96,13 +109,103 @@ def test_what_a_csv_writer_wrote_is_read_back(pairs, delimiter, quoting):
     writer.writeheader()
     writer.writerows(records)
     with tempfile.TemporaryDirectory() as folder:
-        assert values(read(Path(folder), "a.csv", text.getvalue())) == records
+        try:
+            found = values(read(Path(folder), "a.csv", text.getvalue()))
+        except UserError as error:
+            if quoting == csv.QUOTE_MINIMAL and "looks like a row" in str(error):
+                reject()  # ambiguous, and QUOTE_ALL is what the message asks for
+            raise
+    assert found == records
 
 
-def test_a_csv_cell_holds_chat_messages_as_json_or_as_pandas_writes_them(tmp_path):
-    cells = [json.dumps(CHAT), repr(CHAT), "[1, 2] is a list of what?"]
-    text = "prompt\n" + "".join('"{}"\n'.format(cell.replace('"', '""')) for cell in cells)
-    assert [row.prompt for row in read(tmp_path, "a.csv", text)] == [CHAT, CHAT, cells[2]]
+@given(st.sampled_from(",;\t|"), st.integers(2, 4), st.data())
+def test_a_stray_quote_never_joins_rows(delimiter, width, data):
+    cells = [[f"row {row} cell {column}" for column in range(width)] for row in range(5)]
+    opens = data.draw(st.integers(0, 3))
+    closes, column = data.draw(st.integers(opens + 1, 4)), st.integers(0, width - 1)
+    cells[opens][data.draw(column)] = '"Hello'
+    cells[closes][data.draw(column)] = 'a nail of 5"'
+    text = "\n".join(map(delimiter.join, [["prompt", "a", "b", "c"][:width], *cells]))
+    words = f"line {opens + 2}: a quote opens a cell that runs to line {closes + 2}"
+    with tempfile.TemporaryDirectory() as folder, pytest.raises(UserError, match=words):
+        read(Path(folder), "a.csv", text)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "prompts"),
+    [
+        (",", ["Hi, Bob\nWhat is 2 + 2?"]),
+        (",", ["Take (1,2)\nWhat is x?", "Take 3\nDouble it", "Take 4\nHalve it"]),
+        ("\t", ["def f():\n\treturn 1", "a\tb\n1\t2"]),
+    ],
+)
+def test_cells_of_several_lines_are_not_taken_for_stray_quotes(tmp_path, delimiter, prompts):
+    text = f"prompt{delimiter}answer\n" + "".join(f'"{p}"{delimiter}1\n' for p in prompts)
+    assert [row.prompt for row in read(tmp_path, "a.csv", text)] == prompts
+
+
+def test_commas_and_slashes_inside_json_strings_stay(tmp_path):
+    record = {"prompt": '// [1,] \\" ,}\n# a', "answer": "\\", "more": ",]"}
+    assert values(read(tmp_path, "a.jsonl", json.dumps(record)[:-1] + ",}")) == [record]
+
+
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.parametrize("text", [JSONL, json.dumps(RECORDS), CSV])
+def test_a_compressed_file_gives_the_same_rows(tmp_path, suffix, text):
+    pack, content = PACKERS[suffix], text.encode()
+    for packed in (pack(content), pack(content[:20]) + pack(content[20:]) + bytes(8)):
+        assert values(read(tmp_path, f"a.{suffix}", packed)) == values(read(tmp_path, "a", text))
+
+
+@pytest.mark.parametrize("pack", PACKERS.values())
+def test_a_damaged_compressed_file_never_gives_some_of_its_rows(tmp_path, pack):
+    whole = pack(JSONL.encode())
+    for content in (whole[:-4], whole + whole[:-4], whole + whole[:14] + bytes(8) + whole[22:]):
+        with pytest.raises(UserError, match="damaged or cut short"):
+            read(tmp_path, "a", content)
+
+
+@pytest.mark.parametrize("pack", PACKERS.values())
+def test_unpacking_stops_at_the_size_limit(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(rows, "MAX_BYTES", 2**17)
+    content = pack(b"prompt\n" + b"a" * 2**20) * 64
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match="unpacked, is over the limit"):
+            read(tmp_path, "a", content)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def zipped(name, content=""):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr(name, content)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (zipped("a.csv", CSV), "a zip archive"),
+        (zipped("a.xlsx", zipped("xl/workbook.xml")), "a zip archive"),
+        (zipped("mimetype", "application/vnd.oasis.opendocument.spreadsheet"), ".ods"),
+        (zipped("xl/workbook.bin"), ".xlsb"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", ".xls, or one with a password"),
+        (b"\x28\xb5\x2f\xfd\x04", "Zstandard"),
+        (gzip.compress(tarfile.TarInfo("a.csv").tobuf()), "a tar archive"),
+        (gzip.compress(bz2.compress(b"a")), "compressed twice"),
+        (b"<!DOCTYPE html>\n<title>Sign in</title>", "HTML"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_of_another_kind_is_named_as_what_it_is(tmp_path, content, words):
+    with pytest.raises(UserError, match=re.escape(words)):
+        read(tmp_path, "a.csv", content)
 
 
 def test_the_exact_prompt_column_wins_over_one_in_another_case(tmp_path):
@@ -120,11 +223,11 @@ def test_the_exact_prompt_column_wins_over_one_in_another_case(tmp_path):
         ("a.jsonl", JSONL.encode("utf-16"), "not UTF-8"),
         ("a.csv", b"p\0r\0o\0", "UTF-16"),
         ("a.csv", b"\xef\xbb\xbf" + CSV.encode("latin-1"), "line 4 is not UTF-8"),
-        ("a.xlsx", b"PK\x03\x04\x14\0", "spreadsheet"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0), "gzip"),
+        ("a.csv", CSV + "a\0,b", "line 5 has a zero byte"),
+        ("a.jsonl.gz", gzip.compress(b"prompt\na", mtime=0), "line 1, column 1"),
         ("a.parquet", b"PAR1 and no more", "Save or copy the file again"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": }', "line 3, column 12"),
-        ("a.jsonl", '# note\n{"prompt": "a"}', "line 1, column 1: Expecting value at '# note'"),
+        ("a.jsonl", '# a\nnote\n{"prompt": "a"}', "line 2, column 1: Expecting value at 'note'"),
         ("a.jsonl", '{"prompt": "a"}\n[1]', "line 2 is not an object"),
         ("a.jsonl", '{"question": "a"}', "no column 'prompt', only ['question']"),
         ("a.jsonl", '{"Prompt": "a", "PROMPT": "b"}', "no column 'prompt'"),
@@ -139,7 +242,11 @@ def test_the_exact_prompt_column_wins_over_one_in_another_case(tmp_path):
         ("a.json", '{"data": [{"prompt": "a"}]}', "only ['data']"),
         pytest.param("a.json", "[" * 10**5, "recursion", id="deep"),
         ("a.csv", "question;answer\na;b", "only ['question', 'answer']"),
-        ("a.csv", "My rows\n" + CSV, "header on the first line"),
+        ("a.csv", "My rows\nquestion;answer\na;b", "line 2 has no column 'prompt', only ['q"),
+        ("a.csv", "text,kind\na,prompt\nb,reply", "line 1 may be the header too"),
+        ("a.csv", "text,kind\n\na,prompt\n\nb,reply", "line 1 may be the header too"),
+        ("a.csv", "text, kind\na, prompt\nb, reply", "line 1 may be the header too"),
+        ("a.csv", "Title\n\n" + CSV + "a", "line 7 has 1 cell"),
         ("a.csv", "prompt,answer,answer \na,b,c", "'answer' appears twice"),
         ("a.csv", CSV + "What is 1,000?,1000", "line 5 has 3 cells, but the header has 2"),
         ("a.csv", "sep=,\n" + CSV + "a", "line 6 has 1 cell"),
@@ -201,6 +308,7 @@ def test_text_files_are_read_without_the_slow_imports(tmp_path):
     code = (
         "import sys; from grpo.data import read_rows;"
         "[read_rows(source, 'prompt') for source in ('a.csv', 'a.jsonl', [{'prompt': 'a'}])];"
-        "assert not {'torch', 'transformers', 'pyarrow', 'datasets', 'pandas'} & set(sys.modules)"
+        "slow = {'torch', 'transformers', 'pyarrow', 'datasets', 'pandas', 'openpyxl'};"
+        "assert not slow & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -4,74 +4,59 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from typing import Any
+from itertools import islice
 
-from grpo.data.rows import Record, matching, require_distinct
+from grpo.data.grid import MAX_TITLE_ROWS, GridRow, grid_records, skip_title
+from grpo.data.rows import Record, matching
 from grpo.errors import UserError
 
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER = re.compile(r'"?sep=([,;\t|:^~])"?[,;\t ]*(?=\n)', re.IGNORECASE)
-_QUOTING = 'Put a cell that holds {!r}, a quote or a line break in "...", and double its quotes.'
+_FILLED_LINE = re.compile(r'^.*[^\s,;|"].*', re.MULTILINE)
+_QUOTING = ' Put a cell that holds {!r}, a quote or a line break in "...", and double its quotes.'
 
 
 def csv_records(text: str, name: str, prompt_column: str) -> list[Record]:
-    limit = csv.field_size_limit(2**31 - 1)  # the default would refuse a long prompt
-    try:
-        return list(_records(text, name, prompt_column))
-    finally:
-        csv.field_size_limit(limit)  # it is the whole process's
-
-
-def _records(text: str, name: str, prompt_column: str) -> Iterator[Record]:
-    delimiters = _DELIMITERS
+    delimiters, place = _DELIMITERS, f"{name}, line"
     if stated := _EXCEL_DELIMITER.match(text):
         delimiters, text = stated[1], text[stated.end() :]  # a blank line keeps the line numbers
-    delimiter, spaced = _dialect(text, delimiters, prompt_column)
-    lines = _lines(text, name, delimiter, spaced)
-    if (first := next(lines, None)) is None:
-        return
-    source, header = first[0], [cell.strip() for cell in first[1]]
-    require_distinct([column for column in header if column], source)
-    if len(matching(header, prompt_column)) != 1:
+    limit = csv.field_size_limit(2**31 - 1)  # the default would refuse a long prompt
+    try:
+        delimiter, spaced = _dialect(text, delimiters, prompt_column)
+        rows = list(_rows(text, place, delimiter, spaced))
+    finally:
+        csv.field_size_limit(limit)  # it is the whole process's
+    if not rows:
+        return []
+    header, *rows = skip_title(rows, place, prompt_column)
+    if row := _swallower(text, rows, len(header.cells), delimiter, spaced):
         raise UserError(
-            f"{source} has no column {prompt_column!r}, only {header!r:.400}. "
-            "Name the right one with --prompt-column, or put the header on the first line."
+            f"{place} {row.first}: a quote opens a cell that runs to line {row.last}, but each of "
+            f"these lines looks like a row. Remove the stray quote.{_QUOTING.format(delimiter)} "
+            'If they are one row, put every cell of it in "...".'
         )
-    for source, cells in lines:
-        if len(cells) != len(header):
-            raise UserError(
-                f"{source} has {len(cells)} cells, but the header has {len(header)}. "
-                f"Give each row a cell for each column. {_QUOTING.format(delimiter)}"
-            )
-        if [cell.strip().lstrip("\ufeff") for cell in cells] == header:  # joined files repeat it
-            continue
-        record: dict[str, Any] = {}
-        for index, (column, cell) in enumerate(zip(header, cells, strict=True)):
-            if column:
-                record[column] = cell
-            elif cell.strip() and (index > 0 or not cell.strip().isdecimal()):  # not pandas' index
-                raise UserError(
-                    f"{source} has {cell!r:.80} in column {index + 1}, which has no name. "
-                    f"Name it in the header. {_QUOTING.format(delimiter)}"
-                )
-        yield source, record
+    return list(grid_records(header, rows, place, _QUOTING.format(delimiter)))
 
 
 def _dialect(text: str, delimiters: str, prompt_column: str) -> tuple[str, bool]:
     """(the delimiter, whether a space follows it). Only the header decides: prompts are prose."""
-    start = re.search(r'^.*[^\s,;|"].*', text, re.MULTILINE)
-    line = start[0] if start else ""
+    top = [line[0] for line in islice(_FILLED_LINE.finditer(text), MAX_TITLE_ROWS + 1)] or [""]
 
-    def fit(delimiter: str) -> tuple[bool, int]:
-        header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        return bool(matching(header, prompt_column)), len(header)
+    def split(line: str, delimiter: str) -> list[str]:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
-    delimiter = max(delimiters, key=fit)
-    return delimiter, 0 < line.count(delimiter) == line.count(delimiter + " ")
+    def fit(line: str, delimiter: str) -> tuple[bool, int, int]:
+        cells = split(line, delimiter)
+        return bool(matching(cells, prompt_column)), len(cells), len(split(top[0], delimiter))
+
+    named = (line for line in top if any(fit(line, d)[0] for d in delimiters))
+    wide = (line for line in top if any(d in line for d in delimiters))
+    header = next(named, None) or next(wide, top[0])
+    delimiter = max(delimiters, key=lambda d: fit(header, d))
+    return delimiter, 0 < header.count(delimiter) == header.count(delimiter + " ")
 
 
-def _lines(text: str, name: str, delimiter: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
-    """(where it starts, its cells) for each row that is not blank."""
+def _rows(text: str, place: str, delimiter: str, spaced: bool) -> Iterator[GridRow]:
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
@@ -79,10 +64,36 @@ def _lines(text: str, name: str, delimiter: str, spaced: bool) -> Iterator[tuple
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
-                yield f"{name}, line {line}", cells
+                yield GridRow(line, reader.line_num, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         raise UserError(
-            f"{name}, line {line}: a quote is not closed at the end of its cell ({error}). "
+            f"{place} {line}: a quote is not closed at the end of its cell ({error})."
             + _QUOTING.format(delimiter)
         ) from None
+
+
+def _swallower(
+    text: str, rows: list[GridRow], width: int, delimiter: str, spaced: bool
+) -> GridRow | None:
+    """A row that is probably several, joined by a stray quote and one such as that of `5"`.
+
+    That is valid CSV, so the only sign is that each of its lines has a cell for each column.
+    """
+    tall = [row for row in rows if row.last > row.first]
+    lines = text.split("\n") if tall else []
+    in_prose = delimiter in ",;" and not spaced  # there, a space follows it
+    between_cells = re.compile(re.escape(delimiter) + ("(?! )" if in_prose else ""))
+
+    def looks_like_rows(row: GridRow) -> bool:
+        own = lines[row.first - 1 : row.last]
+        quoted = ['"{}"'.format(cell.replace('"', '""')) for cell in row.cells]
+        if "\n".join(own) in (delimiter.join(quoted), f"{delimiter} ".join(quoted)):
+            return False  # every cell is quoted, which is no accident
+        counts = [len(between_cells.findall(line)) + 1 for line in own if line.strip()]
+        return len(counts) > 1 and set(counts) == {width}
+
+    suspects = list(filter(looks_like_rows, tall))
+    # Among many cells of several lines, a few have a comma on each line by chance.
+    by_chance = delimiter != "\t" and len(tall) > 2 * len(suspects)
+    return suspects[0] if suspects and not by_chance else None

@@ -9,10 +9,13 @@ from grpo.data.rows import Record
 from grpo.errors import UserError
 
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
+_COMMENT_LINE = re.compile(r"^[ \t]*(//|#).*", re.MULTILINE)  # no JSON string spans lines
+_STRING_OR_TRAILING_COMMA = re.compile(r'("(?:[^"\\\n]+|\\.)*+"?)|,(?=\s*[}\]])')
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD]")
 
 
 def json_records(text: str, name: str) -> Iterator[Record]:
+    text = _without_extras(text)
     pieces = _array_items(text, name) if re.match(r"\s*\[", text) else _lines(text, name)
     for source, piece in pieces:
         try:
@@ -26,11 +29,20 @@ def json_records(text: str, name: str) -> Iterator[Record]:
         yield source, record
 
 
+def _without_extras(text: str) -> str:
+    """Without comment lines and trailing commas. All else stays on its line and in its column."""
+    text = _COMMENT_LINE.sub("", text)
+    if re.search(r",\s*[}\]]", text):
+        return _STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", text)
+    return text
+
+
 def _lines(text: str, name: str) -> Iterator[tuple[str, str]]:
     # Not splitlines(), which also splits at characters that a JSON string may hold.
     for number, line in enumerate(text.split("\n"), start=1):
         if line.strip():
-            yield f"{name}, line {number}", line.removeprefix("\ufeff")  # from joined files
+            # Joined files leave a byte-order mark, and the items of an array a comma.
+            yield f"{name}, line {number}", line.removeprefix("\ufeff").rstrip().removesuffix(",")
 
 
 def _array_items(text: str, name: str) -> Iterator[tuple[str, str]]:

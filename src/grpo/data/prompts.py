@@ -12,7 +12,7 @@ from grpo.errors import UserError
 from grpo.records import Messages
 
 _OPENS_OBJECT = re.compile(r"""\s*"?[\[(]*\s*\{\s*\\?["']""")
-_OPENS_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_OPENS_CHAT = re.compile(r"""\s*\[\s*\{([^{}]*?,)?\s*["'](role|content)["']\s*:""")
 _PROSE_AFTER_LIST = re.compile(r"""\}\s*\]\s*[^\s,}\]"'\\]""")
 # The keys of a message here and in other tools. Theirs are known so that they can be refused.
 _MESSAGE_KEYS = [{"role", key} for key in ("content", "tool_calls", "parts", "text")]

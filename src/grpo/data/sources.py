@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo.data.csv_text import csv_records
 from grpo.data.json_text import json_records
+from grpo.data.packed import require_readable, unpacked
 from grpo.data.rows import Record, make_row, require_size
 from grpo.data.tables import (
     HUB_NAME,
@@ -18,15 +19,13 @@ from grpo.data.tables import (
     object_records,
     parquet_records,
 )
+from grpo.data.workbook import is_workbook, workbook_records
 from grpo.errors import UserError
 from grpo.records import Row
 
-# By their first bytes.
-_UNREADABLE = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive. Save the rows as CSV UTF-8, or unpack it",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save the rows as CSV UTF-8",
-    b"\x1f\x8b": "compressed with gzip. Unpack it",
-}
+# Not any bracket, since a CSV's title may be "[Draft] Tickets".
+_OPENS_JSON = re.compile(r"(\s*(//|#).*\n)*+\s*(\{|\[\s*[{\[\]\"])")
+_CODE_FENCE = re.compile(r"(\s*)```\w* *(\n.*\n)```\s*", re.DOTALL)
 
 
 def read_rows(source: Any, prompt_column: str) -> list[Row]:
@@ -63,14 +62,17 @@ def _is_hub(name: str) -> bool:
 def _file_records(path: Path, prompt_column: str) -> Iterable[Record]:
     """The content decides before the suffix does, since a pipe has none and files get misnamed."""
     content, name, suffix = _read(path), str(path), path.suffix.lower()
+    if (inner := unpacked(content, name)) is not None:
+        content, suffix = inner, Path(path.stem).suffix.lower() or suffix
     if content.startswith(b"PAR1"):
         return parquet_records(content, name)
-    for start, kind in _UNREADABLE.items():
-        if content.startswith(start):
-            raise UserError(f"{name} is {kind}.")
+    if is_workbook(content):
+        return workbook_records(content, name, prompt_column)
+    require_readable(content, name)
     text = _decode(content, name)
-    opening = r"\s*(\{|\[\s*\{)" if suffix in (".csv", ".tsv") else r"\s*[{\[]"
-    if suffix in (".json", ".jsonl", ".ndjson") or re.match(opening, text):
+    if fenced := _CODE_FENCE.fullmatch(text):  # copied from a chat or a README
+        text = fenced[1] + fenced[2]
+    if suffix in (".json", ".jsonl", ".ndjson") or _OPENS_JSON.match(text):
         return json_records(text, name)
     return csv_records(text, name, prompt_column)
 
@@ -101,5 +103,9 @@ def _decode(content: bytes, name: str) -> str:
         line = len(error.object[: error.start + 1].splitlines())
         raise UserError(f"{name}, line {line} is not UTF-8 text. {fix}") from None
     if "\0" in text:
-        raise UserError(f"{name} is not UTF-8 text: it has zero bytes, as UTF-16 does. {fix}")
+        line = len(content[: content.index(b"\0") + 1].splitlines())
+        raise UserError(
+            f"{name}, line {line} has a zero byte, as UTF-16 text and some exports do. "
+            f"Remove such bytes. {fix}"
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")

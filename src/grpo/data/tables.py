@@ -17,7 +17,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def parquet_records(content: bytes, name: str) -> list[Record]:
-    with _library(name, "Save or copy the file again."):
+    with library_errors(name, "Save or copy the file again."):
         import pyarrow.parquet  # type: ignore[import-untyped]
 
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content))
@@ -39,7 +39,7 @@ def folder_records(folder: Path) -> list[Record]:
         raise UserError(f"{folder} holds a data set in splits. Name one: {', '.join(splits)}")
     if not (folder / "state.json").is_file():
         raise UserError(f"{folder} is a folder that save_to_disk did not write. Name a file in it.")
-    with _library(str(folder), "Save the data set again."):
+    with library_errors(str(folder), "Save the data set again."):
         import datasets
 
         return _dataset_records(datasets.load_from_disk(str(folder.absolute())), str(folder))
@@ -56,7 +56,7 @@ def hub_records(name: str) -> list[Record]:
     form = "The form is hf:OWNER/NAME[:CONFIG[:SPLIT]], as in hf:openai/gsm8k:main:test."
     if not (HUB_NAME.fullmatch(path) or os.path.isdir(path)):
         raise UserError(f"{name} names neither a data set nor a folder. {form}")
-    with _library(name, form):
+    with library_errors(name, form):
         import datasets
 
         dataset = datasets.load_dataset(path, config or None, split=split or "train")
@@ -104,10 +104,10 @@ def _is_a(value: object, module: str, kind: str) -> bool:
 
 
 @contextmanager
-def _library(name: str, fix: str) -> Iterator[None]:
+def library_errors(name: str, fix: str) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
-    except Exception as error:  # pyarrow, datasets and the Hub's client raise many kinds
+    except Exception as error:  # pyarrow, openpyxl, datasets and the Hub's client raise many kinds
         raise UserError(f"Cannot read {name}: {describe(error).rstrip('.')}. {fix}") from None
