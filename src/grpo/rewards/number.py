@@ -1,56 +1,69 @@
-"""The built-in rewards that compare an answer's final number with the `answer` column."""
+"""The built-in rewards that compare a reply's final number with the `answer` column."""
 
 import re
 from collections.abc import Sequence
-from decimal import Decimal
 from fractions import Fraction
 
-from grpo.errors import UserError
 from grpo.records import Row
-from grpo.rewards.text import Completions, texts_of
+from grpo.rewards.gold import gold_number, refusal
+from grpo.rewards.numerals import (
+    CURRENCY,
+    MODIFIER,
+    NUMBER,
+    SCALE,
+    WORDS,
+    Spellings,
+    boxes,
+    plainly,
+    respell,
+    split_scale,
+    value_of,
+)
+from grpo.rewards.text import Completions, replies_of
 
-MAX_DIGITS = 1000
-
-# Other spellings, and what they become.
-_SPELLINGS = [
-    (re.compile(pattern), plain)
-    for pattern, plain in [
-        (r"\u2212", "-"),
-        (r"\{,\}|,\\!|(?<=\d)\\,(?=\d{3})", ","),
-        (r"\\(?=[$%])|\^\{?\\circ\}?", ""),
-        (r"(?:(?<=\b[ckm]m)|(?<=\b(?:in|ft))|(?<=\bm))\}?\^\{?[23]\}?", ""),  # square metres
-        (r"\\times|\\cdot|\\div|[\u00d7\u00f7]|(?<=\d )x(?= \d)", "*"),
-        (r"(?<=\d)(?=\\[dt]?frac)", " "),
-        (r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}", r"\1/\2"),
-    ]
+_PROSE: Spellings = [
+    (WORDS, r"\1"),
+    (r"\\left|\\right|\\[()\[\]]", ""),
+    (r"(?:(?<=[a-z]{2})|(?<=[\d ]m))\^(?:[23]|\{[23]\})", "²"),  # square metres hold no number
+    (r"\\times|\\cdot|\\div|[\u00d7\u00f7\u00b7]|(?<=\d )x(?= \d)", "*"),
+    (r"\\approx|≈", "="),
+    (r"\b(?i:negative|minus) (?=\$?\d)|(?<=[{=])- (?=\d)|(?<== )- (?=\d)", "-"),
 ]
 _FIRST_STEP = re.compile(r"^[#* ]*1[.)] +\S", re.MULTILINE)
 _STEP_NUMBER = re.compile(r"^[#* ]*\d+[.)] ", re.MULTILINE)
 
-_UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)%])-[$€£]?)?"  # the hyphen of "3-5" is no sign
-    r"(?:(?P<whole>\d{1,9}) +(?=\d+/\d))?"
-    rf"(?P<top>{_UNSIGNED})(?:[eE](?P<exponent>[-+]?\d{{1,3}})(?!\d))?(?:/(?P<bottom>{_UNSIGNED}))?"
+_SUM = (  # "5 + 3 = 8"
+    rf"[-+*/={CURRENCY}() ]*+\.?\d(?:[-+*/={CURRENCY}()\d ]|[.,](?=\d)|(?<=\d)[eE](?=[-+]?\d))*"
 )
-# Beside these, digits are only a part of something else: 2^10, 2\sqrt{3}, 3\pi, 3:45.
-_SYMBOL_BEFORE = re.compile(r"(?:\^[{(]?|sqrt[{(]?|√|\}\{|\d:|[a-zπ}]/)$")
-_SYMBOL_AFTER = re.compile(r"\^| ?(?:\\sqrt|\\pi|[√π])|:\d|\}\{")
-
-_SUM = r"[-+*/=$€£() ]*+\.?\d(?:[-+*/=$€£()\d ]|[.,](?=\d)|(?<=\d)e(?=-?\d))*"  # "5 + 3 = 8"
-# Where a text declares its result, from the most explicit form to the least.
+# Where a text without a box declares its result, the more explicit form first.
 _DECLARATIONS = [
-    re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"),
     re.compile(rf"####({_SUM})"),
     re.compile(rf"\banswer(?: is|\**:)[\s:*]*+({_SUM})", re.IGNORECASE),
 ]
 
+# Beside these, digits are only a part of something else.
+_OPERATOR = r"(?: ?(?:[-+*/±]|\\pm) ?|\*\*| or | to )"
+_PART_BEFORE = re.compile(
+    r"(?:(?:\^|[^\W_]_|sqrt|√|\\frac|\b(?:log|ln|sin|cos|tan) ?)[{(]?|\}\{"  # 2^10, \sqrt{3}
+    r"|\d[.,:'\u2019]|[a-zA-Zπ}]/|(?<!-)-\("  # 1,5 and 3:45 and \pi/2
+    rf"|(?:[\d)%]|\b[xyz]){_OPERATOR}\(?[{CURRENCY}]?|{SCALE} "  # 3-5, x + 1, "1 million 200"
+    r"|(?:[±≤≥≠]|\\(?:pm|[lgn]eq?)| [<>]) ?)\Z"
+)
+_PART_AFTER = re.compile(
+    r"[\^⁰¹²³⁴-⁹⁻]|\}\{| ?(?:\\sqrt|\\pi|[√π]|[xyz]\b)|\.?\\(?:overline|bar|dot)"
+    r"|[.,:'\u2019_]\d|_\{|[eE][-+]?\d|(?:[abiknBKM]|/[xyzn])\b|/[(\\]"  # 1,5 and 5k and 1/x
+    rf"|%?{_OPERATOR}\(?[{CURRENCY}]?(?:\.?\d|[xyz]\b|\\[a-z])|[ $*-]{{0,4}}(?:{MODIFIER})"
+)
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}(?: \d{3})+(?![\d/])")  # or two numbers?
+_MORE_THAN_WORDS = re.compile(r"[\d\\^_!|<>+*±√π∞]|(?<![a-z])-")
+_SEVERAL_RESULTS = re.compile(r"=[^=]*(?:, |,[a-z]|;|\bor\b|\band\b)[^=]*=")
+
 
 def number(completions: Completions, answer: Sequence[object]) -> list[float]:
-    """1 where the completion's final number equals that of `answer`, else 0."""
-    found = [final_number(text) for text in texts_of(completions)]
+    """1 where the reply's final number equals `answer`, else 0."""
+    found = [final_number(reply)[0] for reply in replies_of(completions)]
     return [
-        float(value is not None and value == final_number(str(gold)))
+        float(value is not None and value == gold_number(gold))
         for value, gold in zip(found, answer, strict=True)
     ]
 
@@ -66,55 +79,55 @@ def number_then_stop(
 def require_numbers(rows: Sequence[Row]) -> None:
     """A row with no clear number would reward the wrong answers, or look like a hard problem."""
     for row in rows:
-        if is_whole_number(gold := row.columns.get("answer")):
-            continue
-        text = _respell(str(gold)).rpartition("####")[2]
-        # A worked solution holds many numbers, but a bare "1,5" or "(2, 3)" is not one number.
-        several = len(_NUMBER.findall(text)) > 1 and not re.search(r"[^\W\d]{3}|=", text)
-        if several or not isinstance(gold, str | int | float) or final_number(str(gold)) is None:
-            raise UserError(
-                f"{row.source}: 'answer' is {gold!r:.80}, but the reward needs one plain number "
-                "there, such as 1,234.5 or -3/4. Mend the row, or use another --reward."
+        if gold_number(row.columns.get("answer")) is None:
+            raise refusal(
+                row,
+                "the reward needs one plain number there, such as 1234.5 or -3/4, with no decimal "
+                "comma, unit, percent sign or brackets. A worked solution must end in #### and "
+                r"the number, or have it in one \boxed{}",
             )
 
 
-def final_number(text: str) -> Fraction | None:
-    """The number that a text declares as its result, or else its last number."""
-    text = _respell(text)
+def final_number(text: str) -> tuple[Fraction | None, str]:
+    """The number that a text declares as its result, or else its last, and the words after it."""
+    text = respell(plainly(text), _PROSE)
+    if found := boxes(text):
+        content, end = found[-1]
+        return _boxed_number(content, text[end:])
+    if _FIRST_STEP.search(text):
+        text = _STEP_NUMBER.sub("", text)
     for declaration in _DECLARATIONS:
         for declared in reversed(list(declaration.finditer(text))):
             start, end = declared.span(1)
-            if match := _NUMBER.search(text, max(start, text.rfind("=", start, end)), end):
-                return _value(match)
-    matches = list(_NUMBER.finditer(text))
-    return _value(matches[-1]) if matches else None
+            match = NUMBER.search(text, max(start, text.rfind("=", start, end)), end)
+            # "The answer is 5 + 3, which makes 8" has its result further on.
+            if match and not re.match(r" ?[+*/] ?\d| - \d", text[match.end() : end]):
+                return _read(match)
+    matches = list(NUMBER.finditer(text))
+    return _read(matches[-1]) if matches else (None, "")
 
 
-def is_whole_number(value: object) -> bool:
-    """A quick test that spares most rows of a large file the full reading."""
-    return isinstance(value, str | int) and str(value).isdecimal() and len(str(value)) <= MAX_DIGITS
+def _boxed_number(content: str, after: str) -> tuple[Fraction | None, str]:
+    """A box may hold words beside its number, but no other mathematics."""
+    result = content.rpartition("=")[2].replace("**", "")
+    match = NUMBER.search(result)
+    if not match or _SEVERAL_RESULTS.search(content):
+        return None, ""
+    if _MORE_THAN_WORDS.search(result.replace(match[0], "", 1)):
+        return None, ""
+    return _read(match, after)
 
 
-def plain_number(text: str) -> Fraction | None:
-    """The value of a text that is one number and nothing else."""
-    match = _NUMBER.fullmatch(text)
-    return _value(match) if match else None
-
-
-def _respell(text: str) -> str:
-    for spelling, plain in _SPELLINGS:
-        text = spelling.sub(plain, text)
-    return _STEP_NUMBER.sub("", text) if _FIRST_STEP.search(text) else text
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
+def _read(match: re.Match[str], after_box: str = "") -> tuple[Fraction | None, str]:
     text, (start, end) = match.string, match.span()
-    symbolic = _SYMBOL_BEFORE.search(text[:start][-8:]) or _SYMBOL_AFTER.match(text, end)
-    if symbolic or end - start > MAX_DIGITS:
-        return None
-    top = Fraction(Decimal(f"{match['top']}e{match['exponent'] or 0}".replace(",", "")))
-    bottom = Fraction(Decimal((match["bottom"] or "1").replace(",", "")))
-    if not bottom:
-        return None
-    size = int(match["whole"] or 0) + top / bottom
-    return -size if match["minus"] else size
+    scale, words = split_scale(text[end : end + 100] + after_box[:100])
+    spaced = _SPACED_THOUSANDS.finditer(text, max(0, start - 30), end + 30)
+    is_part = (
+        _PART_BEFORE.search(text, max(0, start - 20), start)
+        or (match["minus"] and re.search(r"(?:\d |-)\Z", text[:start][-2:]))  # 8 -5, --5
+        or _PART_AFTER.match(words)
+        or (scale > 1 and re.match(r" \d", words))
+        or any(group.start() < end and start < group.end() for group in spaced)
+    )
+    value = None if is_part else value_of(match)
+    return (None, "") if value is None else (value * scale, words)

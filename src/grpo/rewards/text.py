@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, NoReturn
+from unicodedata import normalize
 
 from grpo.errors import UserError
 from grpo.records import Messages, Row
@@ -14,26 +16,32 @@ PATTERN_SECONDS = 0.5
 
 
 def texts_of(completions: Completions) -> list[str]:
-    return [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+    """Each completion's text. A message that only thinks or calls a tool has none."""
+    return [c if isinstance(c, str) else c[-1].get("content") or "" for c in completions]
 
 
 def replies_of(completions: Completions) -> list[str]:
-    """What each completion says once it has finished thinking."""
-    return [text.rpartition("</think>")[2].strip() for text in texts_of(completions)]
+    """What each completion says once it has finished thinking, which it may never do."""
+    replies = [text.rpartition("</think>")[2].strip() for text in texts_of(completions)]
+    return ["" if reply.startswith("<think>") else reply for reply in replies]
 
 
 def exact(completions: Completions, answer: Sequence[object]) -> list[float]:
     """1 where the reply is `answer` as written, else 0."""
     pairs = zip(replies_of(completions), answer, strict=True)
-    return [float(reply == str(gold).strip()) for reply, gold in pairs]
+    # An accented letter has two encodings, which look the same.
+    return [
+        float(normalize("NFC", reply) == normalize("NFC", str(gold).strip()))
+        for reply, gold in pairs
+    ]
 
 
 def require_texts(rows: Sequence[Row]) -> None:
     """A blank answer would reward silence, and 0.10 or true has lost its spelling by now."""
     for row in rows:
         gold = row.columns.get("answer")
-        is_text = isinstance(gold, str) and gold.strip() and "</think>" not in gold
-        if not is_text and type(gold) is not int:
+        is_text = isinstance(gold, str) and gold.strip() and "think>" not in gold
+        if not is_text and (isinstance(gold, bool) or not isinstance(gold, Integral)):
             raise UserError(
                 f"{row.source}: 'answer' is {gold!r:.80}, but the reward exact needs the reply "
                 "there as text, without any thinking. Mend the row, or use another --reward."
@@ -42,7 +50,7 @@ def require_texts(rows: Sequence[Row]) -> None:
 
 def think(completions: Completions) -> list[float]:
     """1 for some thoughts, `</think>` and a reply. The template may have written `<think>`."""
-    return [float(_has_thought(text)) for text in texts_of(completions)]
+    return [float(_has_thought(text)) for text in _with_thoughts(completions)]
 
 
 def make_pattern(source: str) -> Callable[..., list[float]]:
@@ -61,7 +69,9 @@ def make_pattern(source: str) -> Callable[..., list[float]]:
 
     def pattern(completions: Completions, log_metric: LogMetric) -> list[float]:
         """1 where the whole completion matches, else 0."""
-        found = [matches(text.strip()) for text in texts_of(completions)]
+        # A pattern that asks for the tags could never match once the tokenizer has removed them.
+        texts = _with_thoughts(completions) if "think>" in source else texts_of(completions)
+        found = [matches(text.strip()) for text in texts]
         log_metric("pattern_timeouts", found.count(None) / len(found))
         return [float(bool(match)) for match in found]
 
@@ -100,6 +110,16 @@ def make_length(tokens: str) -> Callable[..., list[float]]:
         ]
 
     return length
+
+
+def _with_thoughts(completions: Completions) -> list[str]:
+    """Each text, with any thought that the tokenizer parsed out put back between tags."""
+    messages = [{} if isinstance(c, str) else c[-1] for c in completions]
+    thoughts = [m.get("reasoning_content") or m.get("thinking") for m in messages]
+    return [
+        f"<think>{thought}</think>{text}" if thought else text
+        for thought, text in zip(thoughts, texts_of(completions), strict=True)
+    ]
 
 
 def _has_thought(text: str) -> bool:

@@ -1,0 +1,108 @@
+"""How numbers are written: what the readers of gold answers and of replies have in common."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
+
+MAX_LENGTH = 1000  # characters of one number or formula
+CURRENCY = "$€£¥₹"
+WORDS = r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|it|rm)|mbox) *\{([^{}]*)\}"  # words in LaTeX
+
+_SCALES = {
+    **{"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6},
+    **{"crore": 10**7, "billion": 10**9, "trillion": 10**12, "quadrillion": 10**15},
+}
+SCALE = rf"(?ai:{'|'.join(_SCALES)})[sS]?\b"
+# After a number, these are no unit: they make it another value, or none.
+MODIFIER = (
+    r"(?i:squared|cubed|factorial|pi|and an? (?:half|third|quarter)|or (?:more|less|fewer)"
+    r"|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s|(?:hundred|thousand)ths?"
+    r"|[a-z]{1,9}illion(?:th)?s?|per ?mille|bn|mn|mln|mio)\b|[‰百千万萬亿億]"
+)
+
+Spellings = list[tuple[str, str | Callable[[re.Match[str]], str]]]
+# Other ways to type the same thing. They are safe in a formula too.
+TYPOGRAPHY: Spellings = [
+    (r"(?![0-9])\d", lambda digit: str(int(digit[0]))),
+    (r"[\u2010-\u2015\u2212\ufe63\uff0d]", "-"),
+    (r"(?<=\d)[\u066b\uff0e](?=\d)", "."),
+    (r"(?<=\d)(?:\{,\}|,\\! ?|\\,|[\u066c\uff0c\u2009\u202f])(?=\d{3}(?!\d))|\{,\}", ","),
+    (r"(?<!\\)\\[ ,;:]|\\quad\b|[\xa0\u2009\u202f]", " "),
+    (r"[¼-¾⅐-⅞]", lambda sign: r"\frac{{{}}}{{{}}}".format(*_digits_of(sign[0]))),
+    (r"\\[dt]frac", r"\\frac"),
+    (r"\\frac ?(\d) ?(\d)(?!\d)", r"\\frac{\1}{\2}"),
+    (r"\^\{\\circ\}|\^\\circ", "°"),
+    (r"\\(?=%)|\\displaystyle|\\!", ""),
+]
+_WITHOUT_LATEX: Spellings = [
+    (r"\\(?=\$)", ""),
+    (r"(?<=\d)(?=\\frac)", " "),
+    (r"\\frac\{(-?[\d.,]+)\}\{([\d.,]+)\}", r"\1/\2"),
+    (r"\u2044", "/"),
+]
+
+_UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
+NUMBER = re.compile(
+    rf"(?P<minus>(?<![\w)%])-[{CURRENCY}]?)?"  # the hyphen of "3-5" is no sign
+    r"(?:(?P<whole>\d{1,9}) +(?=\d+/\d))?"
+    rf"(?P<top>{_UNSIGNED})(?:[eE](?P<exponent>[-+]?\d{{1,3}})(?!\d))?(?:/(?P<bottom>{_UNSIGNED}))?"
+)
+_SCALE_WORDS = re.compile(rf"(?:[ $*~-]{{0,4}}{SCALE}){{0,4}}")
+_BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is only skipped
+
+
+def respell(text: str, spellings: Spellings) -> str:
+    for pattern, plain in spellings:
+        text = re.sub(pattern, plain, text)
+    return text
+
+
+def plainly(text: str) -> str:
+    """The text with its numbers spelled as `NUMBER` expects them."""
+    return respell(text, TYPOGRAPHY + _WITHOUT_LATEX)
+
+
+def value_of(match: re.Match[str]) -> Fraction | None:
+    """The exact value of a match of `NUMBER`. 1/0 and "2 5/3" have none."""
+    if len(match[0]) > MAX_LENGTH:
+        return None
+    top = Fraction(Decimal(f"{match['top']}e{match['exponent'] or 0}".replace(",", "")))
+    bottom = Fraction(Decimal((match["bottom"] or "1").replace(",", "")))
+    if not bottom or (match["whole"] and top >= bottom):
+        return None
+    size = int(match["whole"] or 0) + top / bottom
+    return -size if match["minus"] else size
+
+
+def plain_number(text: str) -> Fraction | None:
+    """The value of a text that is one number and nothing else."""
+    match = NUMBER.fullmatch(plainly(text))
+    return value_of(match) if match else None
+
+
+def split_scale(text: str) -> tuple[int, str]:
+    """What the words after a number multiply it by, and the rest: (1000, " cats") for
+    " thousand cats"."""
+    words = match[0] if (match := _SCALE_WORDS.match(text)) else ""
+    factors = [_SCALES[word.casefold().removesuffix("s")] for word in re.findall(SCALE, words)]
+    return math.prod(factors), text[len(words) :]
+
+
+def boxes(text: str) -> list[tuple[str, int]]:
+    r"""The content of each `\boxed{}` that is closed and not blank, and where the box ends."""
+    found = []
+    for box in re.finditer(r"\\boxed *\{", text):
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end(), box.end() + MAX_LENGTH + 1):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                found.append((text[box.end() : brace.start()].strip(), brace.end()))
+                break
+    return [(content, end) for content, end in found if content]
+
+
+def _digits_of(fraction: str) -> list[str]:
+    return unicodedata.normalize("NFKC", fraction).split("\N{FRACTION SLASH}")
