@@ -117,12 +117,11 @@ class TimedRun:
 
 
 def run_grpo(case: Case, workload: Workload) -> list[Step]:
-    from grpo.trainer.estimate import estimate_bytes
+    from grpo.trainer.estimate import estimate_run_bytes
     from grpo.trainer.loop import train
 
     setup = load_grpo(case, workload)
-    longest = max(len(prompt.ids) for prompt in setup.prompts) + workload.max_new_tokens
-    estimate = estimate_bytes(setup.policy, setup.path, workload.beta > 0, longest)
+    estimate = estimate_run_bytes(setup)
     train(setup, setup.make_learner(), run := TimedRun(setup, workload))
     return [step | {"estimate_bytes": estimate} for step in run.results]
 

@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 from transformers import AutoTokenizer
 
+import grpo
+from commands import USUAL, metrics
 from grpo.errors import UserError
 from grpo.model import lora
 from grpo.model.loading import load_model, load_tokenizer, save_policy
@@ -17,6 +19,7 @@ from grpo.sampling.fast import FastSampler
 from grpo.sampling.plain import PlainSampler
 from grpo.scoring.scorer import sampler_gap
 from grpo.trainer.paths import choose_path
+from grpo.trainer.placement import with_views
 from tiny import (
     BOS,
     VOCABULARY,
@@ -36,6 +39,15 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 ASKED = [(BOS, 4, 5), (BOS, *range(3, 20))], 4, 8
 IDS = torch.tensor([[BOS, 4, 5, 9, 12]])
+TIED = {
+    name: options | {"ensure_weight_tying": True}
+    for name, options in {
+        "embedding": {"target_modules": ["embed_tokens", "q_proj"]},
+        "head": {"target_modules": ["lm_head"], "use_dora": True},
+        "saved": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+        "tokens": {"trainable_token_indices": [4, 5]},
+    }.items()
+}
 # name -> (family, peft's options, whether it takes the fast path)
 KINDS = {
     "llama": ("llama", {}, True),
@@ -54,6 +66,7 @@ KINDS = {
     ),
     "head": ("llama", {"target_modules": ["lm_head", "q_proj"]}, False),
     "saved-head": ("qwen2", {"modules_to_save": ["lm_head"]}, False),
+    **{f"tied-{name}": ("llama", options, False) for name, options in TIED.items()},
     "tokens": ("llama", {"trainable_token_indices": [4, 5]}, False),
     "parameters": (
         "llama",
@@ -88,7 +101,8 @@ def test_each_kind_of_adapter_agrees_with_peft_and_the_plain_path_and_reloads(ki
     adapter = tiny_adapter(load_model(str(save_tiny(tmp_path / "base", family)), "cpu"), **options)
     trained = {id(p) for p in adapter.parameters() if p.requires_grad}
     policy = load_tiny(adapter.train().requires_grad_(False))
-    assert {id(p) for p in policy.trainable().values()} == trained
+    kept = {id(p) for p in adapter.parameters()}  # a tied layer loses its own
+    assert {id(p) for p in policy.trainable().values()} == trained & kept
     path, reason = choose_path(policy, longest=200)
     assert (reason is None) == fast
 
@@ -151,6 +165,68 @@ def test_the_reference_is_the_starting_adapter_and_shares_the_base(base, adapter
     copied = [name for name, p in reference.model.named_parameters() if p.data_ptr() not in own]
     assert copied == list(policy.trainable())
     assert not reference.trainable()
+
+
+@pytest.mark.parametrize("kind", TIED)
+def test_a_tied_adapters_reference_is_its_start_and_never_moves(kind):
+    adapter, episodes = tiny_adapter(tiny_model(), **TIED[kind]), ragged_episodes()[12:]
+    logits = adapter(IDS).logits
+    policy = load_tiny(adapter)
+    assert_close(policy.model(IDS).logits, logits)
+    reference, start = policy.frozen_copy(), padded_logp(policy, episodes)
+    nudge(policy.model)
+    assert_close(padded_logp(reference, episodes), start)
+    assert (padded_logp(policy, episodes) - start).abs().max() > 0.1
+
+
+def test_a_tied_weight_is_one_parameter_with_the_gradient_of_both_its_uses():
+    own, policy = (tiny_adapter(tiny_model(), **TIED["embedding"]).eval() for _ in range(2))
+    policy = load_tiny(policy)
+    for model in (own, policy.model):
+        model(IDS).logits.square().sum().backward()
+    embedding, head = own.get_input_embeddings(), own.get_output_embeddings()
+    both = embedding.lora_embedding_A.default.grad + head.lora_B.default.weight.grad.T
+    assert_close(policy.trainable()["model.embed_tokens.lora_embedding_A.default"].grad, both)
+    assert not any("lm_head" in name for name in policy.trainable())
+
+
+@pytest.mark.parametrize("source", ["folder", "object", "bfloat16 object"])
+def test_a_tied_adapter_trains_resumes_and_loads_in_peft_as_it_was_trained(source, workplace):
+    def model():
+        base = load_model("tiny", "cpu")
+        adapter = tiny_adapter(base.bfloat16() if "16" in source else base, **TIED["embedding"])
+        if "16" in source:  # peft's casts have parted the two, and `nudge` has moved each
+            adapter.load_state_dict(tiny_adapter(tiny_model(), **TIED["embedding"]).state_dict())
+        adapter.save_pretrained("adapter")
+        return "adapter" if source == "folder" else adapter
+
+    settings = USUAL | {"beta": 0.1, "lr": 1e-2, "eval_data": [{"prompt": "1?", "answer": 1}]}
+    grpo.train(**settings | {"model": (trained := model())})
+    assert metrics()[0]["kl"] == pytest.approx(0, abs=1e-9)
+    assert metrics()[-1]["kl"] > 1e-4
+    grpo.train(**settings | {"model": model(), "out": "cut", "steps": 2})
+    grpo.train(**settings | {"model": model(), "out": "cut", "resume": True})
+    whole, resumed = (load_file(f"{run}/model/adapter_model.safetensors") for run in ("run", "cut"))
+    assert_close(resumed, whole, atol=0, rtol=0)
+    if source == "object":
+        loaded = peft.AutoPeftModelForCausalLM.from_pretrained("run/model")
+        assert_close(loaded(IDS).logits, trained(IDS).logits)
+        assert_close(trained.merge_and_unload()(IDS).logits, loaded.merge_and_unload()(IDS).logits)
+
+
+def test_a_copy_of_a_tied_adapter_loads_and_leaves_the_original_alone():
+    adapter = tiny_adapter(tiny_model(), **TIED["embedding"]).eval()
+    names = list(dict(adapter.named_parameters()))
+    assert_close(load_tiny(with_views(adapter, adapter)).model(IDS).logits, adapter(IDS).logits)
+    assert list(dict(adapter.named_parameters())) == names
+
+
+def test_a_tied_adapter_whose_halves_have_parted_is_refused():
+    adapter = tiny_adapter(tiny_model(), **TIED["embedding"])
+    head = adapter.get_output_embeddings().lora_A.default
+    head.weight.data = head.weight.data + 1
+    with pytest.raises(UserError, match="for lm_head differ from the embedding's"):
+        load_tiny(adapter)
 
 
 @pytest.mark.parametrize(("dtype", "merges"), [(torch.float32, True), (torch.bfloat16, False)])

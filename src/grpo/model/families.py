@@ -4,6 +4,7 @@ Any causal language model trains on the plain path. To put a family on the fast 
 FAMILIES, and a tiny model of it to `FAST` in tests/tiny.py, which holds it to the plain path.
 """
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,8 @@ class Family:
     """A family whose attention goes through transformers' AttentionInterface."""
 
     # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. sampling/decoder.py
-    # then runs them in fewer operators. Without it, the model's own layers run.
+    # then runs them in fewer operators, and model/memory.py counts on a pass keeping less of them.
+    # Without it, the model's own layers run.
     llama_block: bool = False
     query_key_norm: bool = False  # that block also has an RMS norm on each query and key head
 
@@ -59,6 +61,20 @@ def is_unmodified(module: nn.Module, config: Any) -> bool:
     )
 
 
+def attention_is_replaceable(model: Any) -> bool:
+    """Whether scoring/blockwise.py can run this model's attention.
+
+    Its layers must hand their mask to transformers' AttentionInterface without reading it.
+    """
+    config = model.config.get_text_config()
+    return bool(model.is_backend_compatible()) and config._attn_implementation in ("sdpa", "eager")
+
+
+def can_skip_logits(model: nn.Module) -> bool:
+    """Whether its `forward` can give the logits of the last positions alone."""
+    return "logits_to_keep" in inspect.signature(model.forward).parameters
+
+
 def is_transposed(layer: nn.Module) -> bool:
     return isinstance(layer, Conv1D)
 
@@ -85,9 +101,11 @@ class Sizes:
 
     layers: int
     hidden: int
-    inner: int  # of the MLP
+    inner: int  # of the MLP, or of all the experts that one token goes through
+    heads: int  # 0 if it has no attention
     queries: int  # of one token, over all heads
     keys: int  # the same
+    state: int  # of a state-space layer, as in Mamba, or 0
 
 
 def sizes_of(config: Any) -> Sizes:
@@ -99,10 +117,13 @@ def sizes_of(config: Any) -> Sizes:
 
     hidden, heads = size("hidden_size", 4096), size("num_attention_heads", 1)
     head_size = size("head_dim", hidden // heads)
+    inner = size("intermediate_size", 4 * hidden)
     return Sizes(
         layers=size("num_hidden_layers", 32),
         hidden=hidden,
-        inner=size("intermediate_size", 4 * hidden),
+        inner=max(inner, size("num_experts_per_tok", 1) * size("moe_intermediate_size", inner)),
+        heads=size("num_attention_heads", 0),
         queries=head_size * heads,
         keys=head_size * size("num_key_value_heads", heads),
+        state=2 * hidden * size("state_size", size("mamba_d_state", 0)),
     )

@@ -1,16 +1,19 @@
 """Running a model's layers in another way for a while, such as with gradient checkpointing."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 ContextFactory = Callable[[], AbstractContextManager[Any]]
+T = TypeVar("T")
 
 
 @contextmanager
@@ -26,6 +29,32 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
             vars(module).pop("forward", None)
         for module, forward in own.items():
             vars(module)["forward"] = forward
+
+
+@contextmanager
+def replaced_attention(config: Any, name: str) -> Iterator[None]:
+    """Within this, the model of `config` runs the attention that was registered under `name`."""
+    # Not `set_attn_implementation`: it walks all modules, and each checkpointed block comes here.
+    own, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
+
+
+def copy_with(owner: T, stand_ins: dict[int, Any]) -> T:
+    """A deep copy of a model, or of what holds one. `stand_ins` replaces weights, by their id."""
+    with _DetachComputed():
+        return copy.deepcopy(owner, stand_ins)
+
+
+class _DetachComputed(TorchFunctionMode):
+    """`deepcopy` refuses a tensor that was computed from a weight, and peft keeps some."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach()
+        return func(*args, **kwargs or {})
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

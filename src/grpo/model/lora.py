@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from grpo.errors import UserError, describe
 from grpo.model.families import is_transposed, linear_weight
+from grpo.model.layers import copy_with
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -40,7 +41,7 @@ def add_adapter(model: PreTrainedModel, rank: int) -> "PeftModel":
     try:
         # A failure leaves layers replaced and weights frozen, so a copy without data goes first.
         hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
-        get_peft_model(copy.deepcopy(model, hollow), copy.deepcopy(config))
+        get_peft_model(copy_with(model, hollow), copy.deepcopy(config))
     except ValueError as error:
         raise UserError(
             f"peft cannot adapt all linear layers of this model. Leave out --lora-rank, or pass "
@@ -123,6 +124,7 @@ def make_trainable(adapter: Any) -> None:
                 f"This adapter uses {type(variant).__name__}, and only LoRA, rsLoRA and DoRA "
                 "can be trained. Pass its base model, with --lora-rank."
             )
+    _tie_to_embedding(adapter)
     adapter.requires_grad_(False)
     adapter.set_requires_grad(name)
     config = adapter.active_peft_config
@@ -132,6 +134,52 @@ def make_trainable(adapter: Any) -> None:
     config.base_model_name_or_path = base or None
     if isinstance(config.target_modules, set):  # each process would save it in another order
         config.target_modules = sorted(config.target_modules)
+
+
+def _tie_to_embedding(adapter: Any) -> None:
+    """With `ensure_weight_tying`, make the output layer's adapter read the embedding's weights.
+
+    peft gives it parameters of its own on the same memory. The optimiser would step those twice,
+    and any copy, move or shard would part them, though loading the result ties them again.
+    """
+    name, model = adapter.active_adapter, adapter.get_base_model()
+    for path in getattr(adapter.active_peft_config, "target_modules_to_tie", None) or ():
+        embedding, layer = model.get_input_embeddings(), model.get_submodule(path)
+        pairs = (
+            (layer.lora_A, embedding.lora_embedding_B),
+            (layer.lora_B, embedding.lora_embedding_A),
+        )
+        if not all(torch.equal(own[name].weight.T, source[name]) for own, source in pairs):
+            raise UserError(
+                f"This adapter has ensure_weight_tying, but its weights for {path} differ from "
+                "the embedding's, so it would not load as it was saved. Save it and pass its "
+                "folder, which ties them again, or build it without ensure_weight_tying."
+            )
+        for own, source in pairs:
+            own[name] = _TiedLinear(source[name])
+
+
+class _TiedLinear(nn.Module):
+    """A linear layer whose weight is the transpose of another layer's. It saves as nn.Linear."""
+
+    bias = None
+
+    def __init__(self, source: nn.Parameter) -> None:
+        super().__init__()
+        self.source = source
+
+    @property
+    def weight(self) -> Tensor:
+        return self.source.T
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs @ self.source
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight.detach().contiguous()
+
+    def _load_from_state_dict(self, *_: Any) -> None:
+        """The other layer loads the weight."""
 
 
 def save_adapter(adapter: Any, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,7 +13,29 @@ from grpo.model.families import family_of, sizes_of
 HOST_BUDGET_BYTES = 2 * 2**30
 CUDA_BUDGET_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
 HEAP_GAPS = 1.25  # short-lived tensors leave gaps between the few that are kept
+# A pass or a wave may always take this many times what its first sequence does. Otherwise a prompt
+# that fills the budget would be computed again for every answer, to save little memory.
+LEAST_GROWTH = 1.5
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    """Bounds on what is sampled or scored together."""
+
+    prompts: int
+    group_size: int
+    prompt_tokens: int
+    new_tokens: int
+    shared_tokens: int = 0  # at the start of every prompt
+
+    @property
+    def rows(self) -> int:
+        return self.prompts * self.group_size
+
+    @property
+    def width(self) -> int:
+        return self.prompt_tokens + self.new_tokens
 
 
 def automatic_budget(device: torch.device) -> int:
@@ -60,7 +83,7 @@ def activation_bytes(config: Any, checkpointing: bool = False, recompute: bool =
 def working_bytes(config: Any) -> int:
     """All the tensors that one layer makes for one token."""
     s = sizes_of(config)
-    return 4 * (6 * s.hidden + 6 * s.queries + 5 * s.inner)
+    return 4 * (6 * s.hidden + 6 * s.queries + 5 * s.inner + 6 * s.state)
 
 
 def cache_bytes(config: Any) -> int:
@@ -70,8 +93,19 @@ def cache_bytes(config: Any) -> int:
 
 
 def logit_bytes(config: Any) -> int:
-    """One token's logits, with their softmax and two more tensors of that size."""
-    return 4 * 4 * int(config.vocab_size)
+    """One token's logits. A caller counts how many tensors of that size it has at once."""
+    return 4 * int(config.vocab_size)
+
+
+def pair_bytes(config: Any, all_layers: bool = False) -> int:
+    """What the model's own attention holds for one query and one key, in one layer or in all."""
+    s = sizes_of(config)
+    if not s.heads:
+        return 0
+    # The fused kernel keeps only its mask. Eager attention keeps each head's scores, before and
+    # after the softmax, and has twice that while it works.
+    kept = 4 * 2 * s.heads if config._attn_implementation == "eager" else 4
+    return kept * (s.layers + 1 if all_layers else 2) + 4  # with the mask that layers share
 
 
 def is_out_of_memory(error: BaseException) -> bool:

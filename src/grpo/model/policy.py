@@ -1,6 +1,5 @@
 """The policy: a language model, and all else that decides its distribution over tokens."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from grpo.model.layers import copy_with
 from grpo.model.memory import activation_bytes, automatic_budget
 from grpo.model.stops import StopStrings
 
@@ -79,7 +79,7 @@ class Policy:
     def frozen_copy(self) -> "Policy":
         """The policy as it is now. Weights that are frozen already are shared, not copied."""
         shared = {id(p): p for p in self.model.parameters() if not p.requires_grad}
-        model, adapter = copy.deepcopy((self.model, self.adapter), shared)
+        model, adapter = copy_with((self.model, self.adapter), shared)
         return replace(self, model=model.requires_grad_(False), adapter=adapter)
 
 

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from grpo.model.families import sizes_of
 from grpo.model.layers import replaced_forwards
+from grpo.model.memory import BatchSize, cache_bytes, logit_bytes, working_bytes
 from grpo.model.policy import Policy
 from grpo.records import TokenIds, Turn
 from grpo.sampling import decoder
@@ -15,18 +17,19 @@ from grpo.sampling.cache import BranchCache, GroupCache, StaticCache
 from grpo.sampling.draws import Draws
 from grpo.sampling.graphs import as_cuda_graph
 from grpo.sampling.linears import Linears
-from grpo.sampling.sampler import Wave, WaveSampler
+from grpo.sampling.sampler import TOKEN_BYTES, Wave, WaveSampler
 from grpo.scoring.attention import hidden_states, shared_prefix_attention
 from grpo.scoring.tree import Indices, PrefixTree, build_tree
 
 STATIC_DEVICES = ("cuda",)
 TOKENS_BETWEEN_WAITS = 16
+LOGIT_COPIES = 5  # the logits, and the steps from them to a token
+SCORE_COPIES = 4  # of a row's attention scores, in `GroupCache.decode`
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 class FastSampler(WaveSampler):
-    shares_contexts = True
     _forwards: Forwards | None = None  # with copies of the weights, made once for all the waves
 
     @torch.inference_mode()
@@ -39,6 +42,14 @@ class FastSampler(WaveSampler):
         with replaced_forwards(self._forwards), shared_prefix_attention(policy):
             decode(policy, build_tree(list(places)), groups, wave.max_new_tokens, draws)
         return draws.turns()
+
+    def wave_bytes(self, size: BatchSize) -> int:
+        config = self.policy.text_config
+        cached, working = cache_bytes(config), working_bytes(config)
+        contexts = size.prompts * size.prompt_tokens * (cached + working)  # a group shares one
+        scores = SCORE_COPIES * 4 * sizes_of(config).heads * size.width
+        step = working + scores + LOGIT_COPIES * logit_bytes(config)
+        return contexts + size.rows * (size.new_tokens * (cached + TOKEN_BYTES) + step)
 
     def release_weights(self) -> None:
         self._forwards = None

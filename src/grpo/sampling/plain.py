@@ -14,11 +14,16 @@ from transformers import (
     StoppingCriteriaList,
 )
 
+from grpo.model.families import can_skip_logits, sizes_of
+from grpo.model.memory import BatchSize, cache_bytes, logit_bytes, working_bytes
 from grpo.model.policy import Policy, blank_generation_config
 from grpo.records import Turn
 from grpo.sampling.draws import Draws
-from grpo.sampling.sampler import MAX_WAVE_ROWS, Wave, WaveSampler
+from grpo.sampling.sampler import MAX_WAVE_ROWS, TOKEN_BYTES, Wave, WaveSampler
+from grpo.scoring.blockwise import attention_bytes, blockwise_attention
 from grpo.scoring.plain import pad_rows
+
+LOGIT_COPIES = 8  # the model's logits, `generate`'s copies, and the steps from them to a token
 
 
 class PlainSampler(WaveSampler):
@@ -35,8 +40,9 @@ class PlainSampler(WaveSampler):
         policy, draws = self.policy, Draws(self.policy, wave)
         ids, mask = pad_rows(policy, [request.context_ids for request in wave.requests], "left")
         model: Any = policy.model
+        width = self._pass_width(ids.shape[1], wave.max_new_tokens)
         # A model's own defaults, such as a repetition penalty, would bend the distribution.
-        with blank_generation_config(model), policy.autocast():
+        with blank_generation_config(model), policy.autocast(), blockwise_attention(policy, width):
             model.generate(
                 input_ids=ids,
                 attention_mask=mask,
@@ -49,6 +55,21 @@ class PlainSampler(WaveSampler):
                 pad_token_id=0,
             )
         return draws.turns()
+
+    def wave_bytes(self, size: BatchSize) -> int:
+        policy, config = self.policy, self.policy.text_config
+        width = self._pass_width(size.prompt_tokens, size.new_tokens)
+        logit_rows = LOGIT_COPIES + (0 if can_skip_logits(policy.model) else 2 * width)
+        one_pass = width * working_bytes(config) + attention_bytes(policy, width)
+        # Each step copies a layer's keys and values to extend them, and again for each query head.
+        sizes = sizes_of(config)
+        cached = size.width * (cache_bytes(config) + 4 * 2 * (sizes.keys + sizes.queries))
+        drawn = size.new_tokens * TOKEN_BYTES + logit_rows * logit_bytes(config)
+        return size.rows * (one_pass + cached + drawn)
+
+    def _pass_width(self, context_tokens: int, new_tokens: int) -> int:
+        """The most tokens of a row that go through the model at once."""
+        return context_tokens if self.use_cache else context_tokens + new_tokens
 
 
 class _ForceDraws(LogitsProcessor):

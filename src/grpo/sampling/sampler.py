@@ -1,21 +1,26 @@
 """The Sampler protocol, and the queue that the fast and the plain sampler share."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import ceil
 from typing import Protocol
 
-from grpo.model.memory import cache_bytes, logit_bytes, working_bytes
+from grpo.model.memory import LEAST_GROWTH, BatchSize
 from grpo.model.policy import Policy
 from grpo.records import Request, TokenIds, Turn
 
 MAX_WAVE_ROWS = 256
+TOKEN_BYTES = 128  # a sampled token's random numbers, id and log-probability, also in Python lists
 
 
 class Sampler(Protocol):
-    """Takes requests at any time, and gives back turns as they end, in any order."""
+    """Takes requests at any time, and gives back turns as they end, in any order.
+
+    It draws at the policy's temperature, and ends a turn at its end tokens and stop strings.
+    """
 
     def submit(self, request: Request) -> int:
         """Queue a request. The result is the id under which its turn will come back."""
@@ -24,7 +29,10 @@ class Sampler(Protocol):
         """Do some of the queued work, and give the turns that ended, by id."""
 
     def sync(self, version: int) -> None:
-        """The policy's weights have changed. Later turns come from them, and carry `version`."""
+        """The policy's weights have changed. Later turns come from them, and carry `version`.
+
+        Read them in `advance` and not here: between steps, a sharded model is empty.
+        """
 
 
 def sample_all(sampler: Sampler, requests: Sequence[Request]) -> list[Turn]:
@@ -59,8 +67,6 @@ class WaveSampler(ABC):
     in the policy's memory budget.
     """
 
-    shares_contexts = False  # whether a group keeps one copy of its context's keys and values
-
     def __init__(self, policy: Policy, max_groups: int = MAX_WAVE_ROWS) -> None:
         self.policy, self.max_groups = policy, max_groups
         # By (max_new_tokens, greedy), then by context, then by id.
@@ -94,6 +100,17 @@ class WaveSampler(ABC):
     def decode(self, wave: Wave) -> list[Turn]:
         """A turn for each of the wave's requests."""
 
+    @abstractmethod
+    def wave_bytes(self, size: BatchSize) -> int:
+        """About the most that `decode` holds for a wave of this size, beside the weights."""
+
+    def peak_bytes(self, size: BatchSize) -> int:
+        """The same for all the waves into which a batch of this size is cut."""
+        rows = min(size.group_size, MAX_WAVE_ROWS)
+        prompts = min(size.prompts, self.max_groups, MAX_WAVE_ROWS // rows)
+        uncut = replace(size, prompts=prompts, group_size=rows)
+        return min(self.wave_bytes(uncut), self._limit(size))
+
     def release_weights(self) -> None:  # noqa: B027
         """Drop any copy of the weights: it is out of date, or training needs the memory."""
 
@@ -101,7 +118,7 @@ class WaveSampler(ABC):
         """Remove the next wave's requests from the queue, and give them by id."""
         kind, groups = next(iter(self._queue.items()))
         wave: dict[int, Request] = {}
-        rows = self._rows_of_next_wave([*map(len, groups.values())], max(map(len, groups)), kind[0])
+        rows = self._rows_of_next_wave(groups, new_tokens=kind[0])
         for context, group in list(groups.items()):
             wave |= {id_: group.pop(id_) for id_ in list(islice(group, rows - len(wave)))}
             if group:
@@ -111,24 +128,29 @@ class WaveSampler(ABC):
             del self._queue[kind]
         return wave
 
-    def _rows_of_next_wave(self, group_sizes: list[int], longest: int, new_tokens: int) -> int:
-        config, budget = self.policy.text_config, self.policy.budget_bytes
-        context_bytes = longest * (cache_bytes(config) + working_bytes(config))
-        row_bytes = new_tokens * cache_bytes(config) + logit_bytes(config)
-        if not self.shares_contexts:
-            context_bytes, row_bytes = 0, row_bytes + context_bytes
-        # A group that does not fit is cut. Each part computes the context again, so a context
-        # that fills the budget by itself still leaves its rows half as much again.
-        room = max(budget - context_bytes, context_bytes // 2)
-        if group_sizes[0] > (most_rows := max(1, min(room // row_bytes, MAX_WAVE_ROWS))):
-            return _even_share(group_sizes[0], most_rows)
-        fitting = rows = 0
-        for size in group_sizes[: self.max_groups]:
-            rows += size
-            if rows > MAX_WAVE_ROWS or (fitting + 1) * context_bytes + rows * row_bytes > budget:
+    def _rows_of_next_wave(
+        self, groups: dict[TokenIds, dict[int, Request]], new_tokens: int
+    ) -> int:
+        """The rows of as many whole groups as fit, or else of a part of the first."""
+        sizes: list[int] = []
+        longest = 0
+        for context, group in islice(groups.items(), self.max_groups):
+            sizes.append(len(group))
+            longest = max(longest, len(context))
+            padded = BatchSize(len(sizes), max(sizes), longest, new_tokens)
+            if sum(sizes) > MAX_WAVE_ROWS or self.wave_bytes(padded) > self.policy.budget_bytes:
+                sizes.pop()
                 break
-            fitting += 1
-        return sum(group_sizes[: _even_share(len(group_sizes), max(fitting, 1))])
+        if sizes:
+            return sum(sizes[: _even_share(len(groups), len(sizes))])
+        parts = [replace(padded, group_size=rows) for rows in range(1, MAX_WAVE_ROWS + 1)]
+        most_rows = bisect_right(parts, self._limit(padded), key=self.wave_bytes)
+        return _even_share(padded.group_size, most_rows)
+
+    def _limit(self, size: BatchSize) -> int:
+        """The most bytes that a wave of such sequences may take."""
+        alone = self.wave_bytes(replace(size, prompts=1, group_size=1))
+        return max(self.policy.budget_bytes, int(LEAST_GROWTH * alone))
 
 
 def _even_share(total: int, most: int) -> int:

@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 
 from grpo.model.layers import checkpointed
+from grpo.model.memory import LEAST_GROWTH, BatchSize, logit_bytes
 from grpo.model.policy import Policy
 from grpo.records import Episode
-from grpo.scoring.attention import TreeAttention, hidden_states, shared_prefix_attention
+from grpo.scoring.attention import MASK_SHARE, TreeAttention, hidden_states, shared_prefix_attention
 from grpo.scoring.recompute import recomputing
 from grpo.scoring.scorer import TokenScores, by_episode
 from grpo.scoring.tree import PrefixTree, build_tree, split_by_nodes
 
 CHUNK_SHARE = 1 / 32  # of the memory budget, for one chunk of logits
 KEPT_CHUNKS = 4
-LOGIT_SHARE = (KEPT_CHUNKS + 2) * CHUNK_SHARE  # with those that are being worked on
+WORKING_CHUNKS = 2
 LEAST_CHUNK_ROWS = 16  # each chunk reads the whole output layer
 
 
@@ -33,8 +34,15 @@ class FastScorer:
 
     @classmethod
     def within_budget(cls, policy: Policy) -> Self:
-        for_activations = int(policy.budget_bytes * (1 - LOGIT_SHARE))
+        budget = policy.budget_bytes
+        for_activations = max(budget - _other_bytes(policy), budget // 4)
         return cls(for_activations // policy.activation_bytes(recompute=True))
+
+    def pass_bytes(self, policy: Policy, size: BatchSize) -> int:
+        answers, shared = size.rows * size.new_tokens, size.shared_tokens
+        nodes = shared + size.prompts * (size.prompt_tokens - shared) + answers
+        nodes = min(nodes, max(self.token_budget, int(LEAST_GROWTH * size.width)))
+        return nodes * policy.activation_bytes(recompute=True) + _other_bytes(policy, answers)
 
     def split(self, episodes: Sequence[Episode]) -> list[list[int]]:
         sequences = [[turn.input_ids for turn in episode.turns] for episode in episodes]
@@ -68,8 +76,16 @@ class FastScorer:
 
 def chunk_rows(policy: Policy) -> int:
     """How many rows of logits are computed at a time."""
-    row_bytes: int = 4 * policy.text_config.vocab_size
+    row_bytes = logit_bytes(policy.text_config)
     return max(LEAST_CHUNK_ROWS, int(policy.budget_bytes * CHUNK_SHARE) // row_bytes)
+
+
+def _other_bytes(policy: Policy, sampled_tokens: int | None = None) -> int:
+    """What a pass holds beside its activations: its chunks of logits, and its masks."""
+    rows = (KEPT_CHUNKS + WORKING_CHUNKS) * chunk_rows(policy)
+    if sampled_tokens is not None:
+        rows = min(rows, sampled_tokens + WORKING_CHUNKS * min(sampled_tokens, chunk_rows(policy)))
+    return rows * logit_bytes(policy.text_config) + int(MASK_SHARE * policy.budget_bytes)
 
 
 def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:

@@ -3,9 +3,9 @@
 It is the oracle of the fast scorer, and serves the models that the fast one cannot.
 """
 
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,23 +13,40 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
+from grpo.model.families import can_skip_logits
 from grpo.model.layers import checkpointed
-from grpo.model.memory import logit_bytes
+from grpo.model.memory import BatchSize, logit_bytes
 from grpo.model.policy import Policy
 from grpo.records import Episode, TokenIds, Turn
+from grpo.scoring.blockwise import attention_bytes, blockwise_attention
 from grpo.scoring.scorer import TokenScores, by_episode
 
+LOGIT_COPIES = 5  # the logits, their log-softmax and the gradients on the way back
 LOWEST_LOGP = -200.0  # its probability is 0 in float32
 
 
 @dataclass(frozen=True)
 class PlainScorer:
     token_budget: int  # with the padding
+    row_tokens: Callable[[int], float]  # how much of that budget a row of this width takes
 
     @classmethod
     def within_budget(cls, policy: Policy) -> Self:
-        token_bytes = policy.activation_bytes() + logit_bytes(policy.text_config)
-        return cls(policy.budget_bytes // token_bytes)
+        token_bytes = policy.activation_bytes() + LOGIT_COPIES * logit_bytes(policy.text_config)
+
+        def row_tokens(width: int) -> float:
+            return width + attention_bytes(policy, width, training=True) / token_bytes
+
+        return cls(policy.budget_bytes // token_bytes, row_tokens)
+
+    def pass_bytes(self, policy: Policy, size: BatchSize) -> int:
+        alone = self.row_tokens(size.width)
+        # Shorter rows may fill a pass, and then every token may have logits.
+        fitting = min(size.rows * alone, self.token_budget) / alone
+        logits = LOGIT_COPIES * logit_bytes(policy.text_config)
+        row = size.width * policy.activation_bytes() + attention_bytes(policy, size.width, True)
+        kept_logits = size.new_tokens if can_skip_logits(policy.model) else size.width
+        return int(max(row + kept_logits * logits, fitting * (row + size.width * logits)))
 
     def split(self, episodes: Sequence[Episode]) -> list[list[int]]:
         """Episodes of similar length go together, so that little of the budget is padding."""
@@ -38,7 +55,7 @@ class PlainScorer:
         rows = 0
         for index in sorted(range(len(episodes)), key=widths.__getitem__):
             rows += len(episodes[index].turns)
-            if not parts or rows * widths[index] > self.token_budget:
+            if not parts or rows * self.row_tokens(widths[index]) > self.token_budget:
                 parts.append([])
                 rows = len(episodes[index].turns)
             parts[-1].append(index)
@@ -67,13 +84,16 @@ def pad_rows(policy: Policy, sequences: Sequence[TokenIds], side: str) -> tuple[
 
 def _log_softmax_tables(policy: Policy, turns: Sequence[Turn]) -> Iterator[Tensor]:
     """For each turn, [T, V]: the distribution that each of its tokens was drawn from."""
-    # On the right, padding is invisible to any causal model and moves no position.
-    ids, mask = pad_rows(policy, [turn.input_ids for turn in turns], "right")
-    options: dict[str, Any] = {"use_cache": False}
-    if "logits_to_keep" in inspect.signature(policy.model.forward).parameters:
+    # On the right, padding is invisible to any causal model and moves no position. So it is not
+    # masked, which would take a table of all pairs of tokens.
+    ids, _ = pad_rows(policy, [turn.input_ids for turn in turns], "right")
+    options: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
+    if can_skip_logits(policy.model):
         options["logits_to_keep"] = ids.shape[1] + 1 - min(len(turn.context_ids) for turn in turns)
-    with policy.autocast(), checkpointed(policy.model, policy.gradient_checkpointing):
-        logits = policy.model(input_ids=ids, attention_mask=mask, **options).logits
+    blockwise = partial(blockwise_attention, policy, ids.shape[1])
+    saving_memory = checkpointed(policy.model, policy.gradient_checkpointing, blockwise)
+    with policy.autocast(), blockwise(), saving_memory:
+        logits = policy.model(input_ids=ids, **options).logits
     dropped = ids.shape[1] - logits.shape[1]
     for row, turn in zip(logits, turns, strict=True):
         first = len(turn.context_ids) - 1 - dropped  # the context's last token predicts the first

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
+from torch.utils.checkpoint import checkpoint
 
 Compute = Callable[[], Tensor]
 
@@ -20,11 +21,20 @@ def recomputing() -> AbstractContextManager[None]:
     return torch.autograd.graph.saved_tensors_hooks(_pack, lambda compute: compute())
 
 
+def without_keeping(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, which keeps only its inputs and runs again in the backward pass."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    output: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return output
+
+
 def _pack(saved: Tensor) -> Compute:
     whole = saved if saved._base is None else saved._base  # `saved` may be a view
     unchanged = whole._version == 0 and whole.is_contiguous() and whole.dtype == saved.dtype
     if not (unchanged and (compute := _from_its_inputs(whole.grad_fn, whole.output_nr))):
-        return saved.detach().detach  # the first ends the cycle of an output and its node
+        kept = saved.detach()  # an output that its own node holds would never be freed
+        return kept.detach
     view = saved.shape, saved.stride(), saved.storage_offset()
     return lambda: compute().contiguous().as_strided(*view)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from grpo.model.memory import BatchSize
 from grpo.model.policy import Policy
 from grpo.records import Episode
 
@@ -22,6 +23,9 @@ class Scorer(Protocol):
     @property
     def token_budget(self) -> int:
         """How many tokens a micro-batch may hold, with its gradient."""
+
+    def pass_bytes(self, policy: Policy, size: BatchSize) -> int:
+        """About the most that one micro-batch of such a batch holds, with its gradient."""
 
     def split(self, episodes: Sequence[Episode]) -> list[list[int]]:
         """Indices of `episodes`, cut into micro-batches that each fit one call of `score`."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo.model.memory import LEAST_GROWTH
 from grpo.records import TokenIds
 
 Indices = NDArray[np.int64]
@@ -50,15 +51,14 @@ def count_nodes(sequences: Sequence[TokenIds]) -> int:
 def split_by_nodes(episodes: Sequence[Sequence[TokenIds]], budget: int) -> list[list[int]]:
     """Indices of `episodes`, each given as its turns' sequences, in trees of up to `budget` nodes.
 
-    An episode is never cut, and a part may always grow to 1.5 times its first one. Otherwise a
-    prompt that fills the budget would be computed again for every answer, to save little memory.
+    An episode is never cut, and a part may always grow to LEAST_GROWTH times its first one.
     """
     own_nodes = [count_nodes(turns) for turns in episodes]
     parts: list[list[int]] = []
     size = 0  # it counts only what first turns share, so the real tree may be smaller
     for index, shared in _sorted_with_overlap([turns[0] for turns in episodes]):
         size += own_nodes[index] - shared
-        if not parts or size > max(budget, 1.5 * own_nodes[parts[-1][0]]):
+        if not parts or size > max(budget, LEAST_GROWTH * own_nodes[parts[-1][0]]):
             parts.append([])
             size = own_nodes[index]
         parts[-1].append(index)
@@ -72,9 +72,10 @@ def _sorted_with_overlap(sequences: Sequence[TokenIds]) -> list[tuple[int, int]]
     """
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     previous = [(), *(sequences[index] for index in order)]
-    return [(i, _common_length(p, sequences[i])) for i, p in zip(order, previous, strict=False)]
+    return [(i, common_length(p, sequences[i])) for i, p in zip(order, previous, strict=False)]
 
 
-def _common_length(first: TokenIds, second: TokenIds) -> int:
+def common_length(first: TokenIds, second: TokenIds) -> int:
+    """How many tokens the two share at their start."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

@@ -1,12 +1,12 @@
 """Where the trained weights live. Here every process has them all; sharding.py splits them."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
 from torch import Tensor, nn
 
+from grpo.model.layers import copy_with
 from grpo.model.policy import Policy
 from grpo.system.processes import World
 
@@ -14,15 +14,16 @@ T = TypeVar("T")
 
 
 def with_views(owner: T, model: nn.Module, trained: bool | None = None) -> T:
-    """A copy of what holds `model` that takes no memory, and can change without changing it.
+    """A copy of `owner`, which is `model` or holds it, whose weights are views of the model's.
 
-    Its weights are views. `trained` says whether they want gradients, if not as before.
+    It takes no memory. Converting, moving or adapting it leaves the model as it was, but a change
+    in place reaches both. `trained` says whether its weights want gradients, if not as before.
     """
     views = {}
     for weight in model.parameters():
         wanted = weight.requires_grad if trained is None else trained
         views[id(weight)] = nn.Parameter(weight.detach(), wanted and weight.is_floating_point())
-    return copy.deepcopy(owner, views)
+    return copy_with(owner, views)
 
 
 class Replicas:

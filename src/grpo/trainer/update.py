@@ -37,7 +37,7 @@ class Batch:
     weights: Tensor  # [B, T, 3]: each token's share of the whole batch's loss, and 0 on padding
     ref_logp: Tensor | None  # [B, T]
     sampler_logp: Tensor  # [B, T]
-    old_logp: Tensor  # [B, T], with NaN where the first update will fill in its own logp
+    old_logp: Tensor  # [B, T]; the first update overwrites each NaN with its own logp
 
     @property
     def mask(self) -> Tensor:
@@ -53,8 +53,8 @@ class MicroBatch:
     episodes: list[Episode]
 
     @property
-    def cells(self) -> tuple[list[int], slice]:
-        """The index of their part of a [B, T] table."""
+    def index(self) -> tuple[list[int], slice]:
+        """An index that cuts their rows, without the further padding, from a [B, T] table."""
         return self.rows, slice(max(episode.length for episode in self.episodes))
 
 
@@ -63,7 +63,10 @@ FILLER = MicroBatch([], [Episode((Turn((0,), (0,), (0.0,), "length"),))])
 
 
 class Learner:
-    """Holds the policy, its reference and the optimiser."""
+    """Trains the policy: it holds the weights, the frozen reference and the optimiser.
+
+    `before_weights_change` lets the run put off an interrupt until the step has been recorded.
+    """
 
     def __init__(
         self,
@@ -143,15 +146,15 @@ class Learner:
         self, batch: Batch, advantages: Tensor, micro_batch: MicroBatch, stats: UpdateStats
     ) -> None:
         """The forward and backward pass of one micro-batch. `advantages` is [B]."""
-        objective, cells = self.objective, micro_batch.cells
+        objective, index = self.objective, micro_batch.index
         logp, entropy = self._score(self.policy, micro_batch, bool(objective.entropy_coef))
         if micro_batch is FILLER:
             (0 * logp.sum()).backward()
             return
-        old_logp, recorded = batch.old_logp[cells], batch.sampler_logp[cells]
-        old_logp = batch.old_logp[cells] = logp.detach().where(old_logp.isnan(), old_logp)
-        ref_logp = None if batch.ref_logp is None else batch.ref_logp[cells]
-        mask, weights = batch.mask[cells], batch.weights[cells]
+        old_logp, recorded = batch.old_logp[index], batch.sampler_logp[index]
+        old_logp = batch.old_logp[index] = logp.detach().where(old_logp.isnan(), old_logp)
+        ref_logp = None if batch.ref_logp is None else batch.ref_logp[index]
+        mask, weights = batch.mask[index], batch.weights[index]
 
         inputs = logp, old_logp, ref_logp, advantages[micro_batch.rows], mask
         loss = objective.loss(*inputs, weights=weights, entropy=entropy, sampler_logp=recorded)
@@ -172,7 +175,10 @@ class Learner:
         return torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM).item()
 
     def _split(self, groups: Sequence[Group], rows: Sequence[int]) -> list[MicroBatch]:
-        """This process's share of `rows`. A group stays on one process, which shares its prompt."""
+        """This process's share of `rows`, as micro-batches. A group stays on one process.
+
+        Equal arguments give an equal share, so a process finds the old_logp that it filled in.
+        """
         episodes = episodes_of(groups)
         group_of_row = [place for place, group in enumerate(groups) for _ in group.episodes]
         by_group = [list(members) for _, members in groupby(rows, group_of_row.__getitem__)]
@@ -196,7 +202,7 @@ class Learner:
                 tables, self._score(policy, micro_batch, entropy), strict=True
             ):
                 if micro_batch is not FILLER and values is not None:
-                    table[micro_batch.cells] = values
+                    table[micro_batch.index] = values
         tables = torch.stack(self.world.gather(tables)).sum(dim=0)
         return TokenScores(tables[0], tables[1] if entropy else None)
 
@@ -221,12 +227,15 @@ def _stale_tokens(episodes: Sequence[Episode], policy_version: int) -> Tensor:
 
 
 def _rows_in_loss(weights: Tensor) -> list[int]:
-    """Those that the objective has not masked."""
+    """The rows that have a token in the loss. An objective may mask cut-off episodes."""
     return (weights[..., KL] > 0).any(dim=1).nonzero()[:, 0].tolist()
 
 
 def _has_gradient_without_advantage(objective: Objective) -> bool:
-    """Asked of the objective itself, off-policy, so that a new surrogate needs no entry here."""
+    """Whether an episode with an advantage of 0 can still have a gradient.
+
+    It tries the objective on one token, so that it stays right for a surrogate added later.
+    """
     if objective.beta or objective.entropy_coef:
         return True
     logp, old_logp = np.array([[-1.0]]), np.array([[-1.1]])
