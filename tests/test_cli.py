@@ -48,9 +48,9 @@ def test_the_run_directory():
     assert result.exit_code == 0
     assert "step 3/3  reward" in result.stderr
     assert "step" not in result.stdout.split("Run directory")[0]
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 2
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
     assert set(tomllib.loads(Path("run/config.toml").read_text())) == set(Config.model_fields) - {
-        *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget")
+        *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget", "reward_retries")
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]
 

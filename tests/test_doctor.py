@@ -62,3 +62,16 @@ def test_it_changes_no_weight():
     for parameter, start in zip(model.parameters(), tiny_model().parameters(), strict=True):
         assert parameter.equal(start)
         assert parameter.grad is None
+
+
+@pytest.mark.parametrize(
+    ("weights", "conclusion"),
+    [
+        ([1, 1], "Rewards that can: digits. Rewards that cannot, as they are: constant.\n"),
+        ([0, 1], "This run can learn.\n"),  # a reward of weight 0 is only watched
+    ],
+)
+def test_it_says_which_rewards_can_be_learned(weights, conclusion):
+    result = doctor(reward=["rewards.py:constant", "rewards.py:digits"], reward_weight=weights)
+    assert result.stdout.endswith(conclusion)
+    assert ("This run can learn" in result.stdout) == (weights[0] == 0)

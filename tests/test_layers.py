@@ -12,7 +12,18 @@ import grpo
 ROOT = Path(grpo.__file__).parent
 # A part may import those before it.
 ORDER = [
-    *("core", "errors", "records", "config", "system", "check", "data", "rewards", "model"),
+    *(
+        "core",
+        "errors",
+        "records",
+        "spelling",
+        "config",
+        "system",
+        "check",
+        "data",
+        "rewards",
+        "model",
+    ),
     *("scoring", "sampling", "rollout", "runs", "report", "evaluation", "trainer", "commands"),
     *("__init__", "__main__"),
 ]

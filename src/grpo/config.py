@@ -1,6 +1,7 @@
 """The settings of a run. Each field is a key of the TOML file and, unless a table, a flag."""
 
 import tomllib
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from grpo.core.objective import Objective
 from grpo.core.presets import PRESETS
 from grpo.errors import UserError
+from grpo.spelling import flag as flag
+from grpo.spelling import meant_by
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
@@ -146,8 +149,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
     if settings.get("resume") is True:
         if not isinstance(settings.get("out"), str):
             raise UserError("--resume needs --out, the folder of the run to continue.")
-        stored = Path(settings["out"], RUN_CONFIG).expanduser()
-        settings = (_read_toml(stored) if stored.is_file() else {}) | settings
+        settings = _stored_settings(Path(settings["out"]).expanduser(), settings) | settings
     try:
         config = Config(**(settings if "data" in settings else BUILT_IN_TASK | settings))
     except ValidationError as error:
@@ -156,7 +158,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
             key = str(fault["loc"][0])
             place = flag(key) if key in flags else f"{key} in {file or RUN_CONFIG}"
             if fault["type"] == "extra_forbidden":
-                problems.append(f"{place} {_what_instead(key)}.")
+                problems.append(f"{place} {_what_instead(key, flag if key in flags else str)}.")
             else:
                 reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
                 problems.append(f"{place} is {fault['input']!r}: {reason}.")
@@ -182,14 +184,27 @@ def left_over(flags: dict[str, Any], file: Path) -> list[str]:
     ]
 
 
-def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
-
-
-def _what_instead(key: str) -> str:
-    if key in Objective.__dataclass_fields__:
+def _what_instead(key: str, spell: Callable[[str], str]) -> str:
+    """The rest of a sentence about a setting that does not exist."""
+    if key in Objective.__dataclass_fields__ and key not in OWN_SETTINGS:
         return "belongs in the objective: the table [objective], or objective={...} in Python"
-    return f"is no setting. Use: {', '.join(Config.model_fields)}"
+    if meant := meant_by(key, Config.model_fields):
+        return f"is no setting. Use {spell(meant)}"
+    return f"is no setting. Use one of {', '.join(map(spell, Config.model_fields))}"
+
+
+def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
+    """Of a run to resume. If they are lost, the defaults must not quietly take their place."""
+    file = folder / RUN_CONFIG
+    stored = _read_toml(file) if file.is_file() else {}
+    repeated = {"model", "data", "reward"} & set(given)
+    is_run = any(folder.glob("*.json"))  # if not, claiming the folder gives the better message
+    if is_run and not ({"steps", "device"} <= stored.keys() or repeated):
+        raise UserError(
+            f"{file} is missing or cut short, so the run's settings are unknown. "
+            "Repeat the command that began it, with its --model, and add --resume."
+        )
+    return stored
 
 
 def _lift_own_settings(settings: dict[str, Any]) -> dict[str, Any]:

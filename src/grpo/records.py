@@ -57,7 +57,7 @@ class Turn:
     sampled_ids: TokenIds  # with the end token, so that stopping is trained
     sampler_logp: tuple[float, ...]  # of each sampled token
     finish_reason: FinishReason
-    policy_version: int = 0  # how many steps the weights that sampled it had been trained
+    policy_version: int = 0  # the number of finished steps when it was sampled
 
     @property
     def truncated(self) -> bool:
@@ -153,6 +153,14 @@ class TrainerState:
     global_step: int  # finished steps
     max_steps: int
     epoch: float
+
+
+def message_text(message: dict[str, Any]) -> str:
+    """For showing a message, whose content may be text, a list of parts, or only tool calls."""
+    content = message.get("content") or message.get("tool_calls") or ""
+    if isinstance(content, list):
+        return " ".join(str(p.get("text", p) if isinstance(p, dict) else p) for p in content)
+    return str(content)
 
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:

@@ -40,3 +40,23 @@ def test_it_repeats_both_ends_of_a_run_from_its_config(lora_rank):
     assert f"on 30 rows:\n  greedy   {stored['after']:.3f}" in result.stdout
     assert "pass@1" in result.stdout
     assert "on 300 rows" in invoke("eval", config="run/config.toml", data="rows.jsonl").stdout
+
+
+@pytest.mark.parametrize(("weights", "passed"), [(None, 1), ([2, 0.5, 1], 1), ([1, 1, -1], 0)])
+def test_a_reward_that_does_not_apply_to_a_row_does_not_count_against_a_pass(weights, passed):
+    def odd(prompts):
+        return [1 if prompt == "1" else None for prompt in prompts]
+
+    def even(prompts):
+        return [1 if prompt == "2" else None for prompt in prompts]
+
+    rewards = [odd, even, lambda prompts: [1] * len(prompts)]
+    settings = {"model": "tiny", "data": [{"prompt": "1"}, {"prompt": "2"}], "max_new_tokens": 1}
+    result = grpo.evaluate(**settings, reward=rewards, reward_weight=weights, group_size=2)
+    assert result.pass_at_k == {1: passed, 2: passed}
+
+
+def test_an_answer_that_an_applying_reward_could_not_score_does_not_pass():
+    rewards = [lambda prompts: [1, None][: len(prompts)], lambda prompts: [1] * len(prompts)]
+    settings = {"model": "tiny", "data": [{"prompt": "1"}], "max_new_tokens": 1}
+    assert grpo.evaluate(**settings, reward=rewards, group_size=2).pass_at_k == {1: 0.5, 2: 1}

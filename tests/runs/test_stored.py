@@ -34,13 +34,18 @@ def test_format_1_says_why_it_cannot_be_resumed():
     assert "--model format1/model" in invoke("train", resume=True, out="format1").stderr
 
 
-def test_a_stored_checkpoint_continues_as_an_unbroken_run_would():
-    invoke("train", config="format2/config.toml", out="whole", steps=5, **INPUTS)
-    result = invoke("train", resume=True, out="format2", steps=5, **INPUTS)
+@pytest.mark.parametrize("stored", [f"format{n}" for n in range(2, FORMAT_VERSION + 1)])
+def test_a_stored_checkpoint_continues_as_an_unbroken_run_would(stored):
+    logged = Path(stored, "samples.jsonl").read_bytes()
+    invoke("train", config=f"{stored}/config.toml", out="whole", steps=5, **INPUTS)
+    result = invoke("train", resume=True, out=stored, steps=5, **INPUTS)
     assert "Resuming after step 3" in result.stderr
     assert "reward digits has changed" not in result.stderr
+    assert "damaged" not in result.stderr
+    assert Path(stored, "samples.jsonl").read_bytes().startswith(logged)
+    assert json.loads(Path(stored, "run.json").read_text())["format_version"] == FORMAT_VERSION
     for key in ("step", "reward", "kl"):  # another CPU rounds otherwise
         expected = [line[key] for line in metrics("whole")]
-        assert [line[key] for line in metrics("format2")] == pytest.approx(expected, 1e-2, 1e-7)
-    whole, resumed = (load_file(f"{run}/model/model.safetensors") for run in ("whole", "format2"))
+        assert [line[key] for line in metrics(stored)] == pytest.approx(expected, 1e-2, 1e-7)
+    whole, resumed = (load_file(f"{run}/model/model.safetensors") for run in ("whole", stored))
     assert max((whole[name] - resumed[name]).abs().mean() for name in whole) < 1e-5

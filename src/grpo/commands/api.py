@@ -6,11 +6,14 @@ dicts, Datasets or DataFrames; `reward` may be a function or a list; `objective`
 changes to the method, or an `Objective`. Bad input raises `grpo.UserError`.
 """
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
 from grpo.commands.results import DoctorResult, EvalResult, TrainResult
 from grpo.errors import UserError
+from grpo.spelling import as_keywords
 
 TRAIN_EXTRA = (
     *("torch", "transformers", "peft", "datasets", "pyarrow", "safetensors", "filelock"),
@@ -23,26 +26,43 @@ def train(**settings: Any) -> TrainResult:
 
     The keywords are the options of `grpo train`. `model`, `data` and `reward` also take objects.
     """
-    require_train_extra()
-    from grpo.commands.train import train
+    with _from_python(settings):
+        from grpo.commands.train import train
 
-    return train(settings)
+        return train(settings)
 
 
 def doctor(**settings: Any) -> DoctorResult:
     """Sample and score a few groups, and say whether `train` can learn with these keywords."""
-    require_train_extra()
-    from grpo.commands.doctor import doctor
+    with _from_python(settings):
+        from grpo.commands.doctor import doctor
 
-    return doctor(settings)
+        return doctor(settings)
 
 
 def evaluate(*, pass_reward: float | None = None, **settings: Any) -> EvalResult:
     """A model's mean reward and pass@k on `data`. It takes the keywords of `train`."""
-    require_train_extra()
-    from grpo.commands.evaluate import evaluate
+    with _from_python(settings):
+        from grpo.commands.evaluate import evaluate
 
-    return evaluate(settings, pass_reward)
+        return evaluate(settings, pass_reward)
+
+
+@contextmanager
+def _from_python(keywords: Collection[str]) -> Iterator[None]:
+    """Within this, errors name keywords in place of flags."""
+    require_train_extra()
+    from grpo.config import Config
+
+    if "processing_class" in keywords:
+        raise UserError("processing_class= is no setting. Use tokenizer=.")
+    try:
+        yield
+    except UserError as error:
+        error.args = (
+            as_keywords(str(error), {*Config.model_fields, *keywords, "config", "pass_reward"}),
+        )
+        raise
 
 
 def require_train_extra() -> None:

@@ -1,4 +1,4 @@
-"""The command line: a thin layer over api.py, with flags made from the fields of `Config`."""
+"""The command line: a thin layer over the commands, with flags made from the fields of `Config`."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -10,12 +10,17 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from grpo.check import command
-from grpo.commands import api
+from grpo.commands.doctor import doctor as run_doctor
+from grpo.commands.evaluate import evaluate as run_evaluation
+from grpo.commands.train import train as run_training
 from grpo.config import BUILT_IN_TASK, TABLES, Config, flag
+from grpo.core.objective import Objective
 from grpo.errors import UserError, describe
 from grpo.report.page import write_report
 from grpo.runs.schema import REPORT
+from grpo.spelling import meant_by
 from grpo.system.display import Display
+from grpo.system.terminal import printable
 
 TRAINING_KEYS = [key for key in Config.model_fields if key not in TABLES]
 EVALUATION_KEYS = [
@@ -59,7 +64,7 @@ def _shown(default: object) -> object:
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if value != ()}
+    return {key: value for key, value in options.items() if value is not None and value != ()}
 
 
 @contextmanager
@@ -79,7 +84,49 @@ def _messages() -> Iterator[Display]:
         sys.exit(130)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Commands(click.Group):
+    """click's own complaints about the arguments, as safe text and with better suggestions."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _usage_errors():
+            return super().invoke(ctx)
+
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.NoArgsIsHelpError:
+        raise
+    except click.UsageError as error:
+        message = error.format_message()
+        if isinstance(error, click.NoSuchOption) and error.ctx:
+            message = _no_such_option(error.option_name, error.ctx.command) or message
+        raise click.UsageError(printable(message), error.ctx) from None
+
+
+def _no_such_option(name: str, used: click.Command) -> str | None:
+    keys = [str(parameter.name) for parameter in used.params]
+    if "model" not in keys:
+        return None
+    if meant := meant_by(name, keys):
+        return f"No such option: {name}. Use {flag(meant)}."
+    if meant := meant_by(name, [*Config.model_fields, *Objective.__dataclass_fields__]):
+        where = f"is for grpo train, as {flag(meant)}"
+        if meant not in TRAINING_KEYS:
+            where = f"goes in the table [{meant if meant in TABLES else 'objective'}] of --config"
+        return f"No such option: {name}. That setting {where}."
+    return f"No such option: {name}."
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(package_name="grpo")
 def cli() -> None:
     """Train language models with Group Relative Policy Optimization."""
@@ -92,7 +139,7 @@ def train(**options: Any) -> None:
     With no options, this trains a small model on built-in sums in a few minutes.
     """
     with _messages() as display:
-        display.result(str(api.train(**_given(options))))
+        display.result(str(run_training(_given(options))))
 
 
 @cli.command(params=_options(TRAINING_KEYS))
@@ -102,21 +149,21 @@ def doctor(**options: Any) -> None:
     It takes the options of `train`, and writes nothing.
     """
     with _messages() as display:
-        result = api.doctor(**_given(options))
+        result = run_doctor(_given(options))
         display.result(str(result))
     sys.exit(0 if result.can_learn else 1)
 
 
 @cli.command("eval", params=_options(EVALUATION_KEYS))
 @click.option("--pass-reward", type=float, help="The least that passes. Without it: 1 from each.")
-def evaluate(**options: Any) -> None:
+def evaluate(pass_reward: float | None, **options: Any) -> None:
     """Give a model's mean reward and pass@k.
 
     It scores all rows of --eval-data, or else of --data. With only a --config, it scores that
     run's held-out rows.
     """
     with _messages() as display:
-        display.result(str(api.evaluate(**_given(options))))
+        display.result(str(run_evaluation(_given(options), pass_reward)))
 
 
 @cli.command()

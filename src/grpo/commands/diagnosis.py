@@ -3,11 +3,12 @@
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import repeat
 
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.core.objective import Objective
 from grpo.model.memory import device_bytes
-from grpo.records import Group, Metrics, Rollouts
+from grpo.records import Group, Metrics, Rollouts, varies
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_bytes, fixed_bytes
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
@@ -64,8 +65,26 @@ def diagnose(setup: Setup) -> DoctorResult:
         + (f" of {memory / 1e9:.1f}" if memory else "")
     )
     lines += ["", *(f"Problem: {problem}" for problem in problems)]
-    lines.append("This run can learn." if can_learn else "This run cannot learn as it is.")
+    lines.append(_conclusion(setup, trial) if can_learn else "This run cannot learn as it is.")
     return DoctorResult("\n".join(lines), can_learn, tuple(problems))
+
+
+def _conclusion(setup: Setup, trial: _Trial) -> str:
+    """A reward for the format alone is enough for a signal, and teaches nothing but the format."""
+    groups = [group for group in trial.rollouts.groups if not group.tied]
+    masks_cut_offs = setup.config.make_objective().mask_truncated
+    groups = [g for g in groups if not (masks_cut_offs and all(e.truncated for e in g.episodes))]
+    weights = zip(
+        groups[0].episodes[0].rewards, setup.config.reward_weight or repeat(1), strict=False
+    )
+    wanted = [name for name, weight in weights if weight]
+    learned = [n for n in wanted if any(varies(e.rewards[n] for e in g.episodes) for g in groups)]
+    if learned == wanted:
+        return "This run can learn."
+    return (
+        f"Only a part of this job can be learned. Rewards that can: {', '.join(learned)}. "
+        f"Rewards that cannot, as they are: {', '.join(n for n in wanted if n not in learned)}."
+    )
 
 
 def _try(setup: Setup, learner: Learner) -> _Trial:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from grpo.commands.common import require_one_process, torch_session
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.errors import UserError
-from grpo.evaluation.scores import mean_pass_at_k, mean_reward
+from grpo.evaluation.scores import full_marks, mean_pass_at_k, mean_reward
 from grpo.records import Group, episodes_of
 from grpo.system.display import Display
 from grpo.system.processes import World
@@ -38,8 +38,6 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
 
 def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
     config, size, state = setup.config, setup.config.group_size, setup.state(0, 0)
-    if pass_reward is None:  # each reward gives 1
-        pass_reward = sum(max(w, 0) for w in config.reward_weight or [1.0] * len(config.reward))
     with setup.display.working(f"Answering {len(setup.held_out)} rows"):
         greedy = setup.collector.collect(setup.held_out, 1, state, greedy=True).groups
     if (reward := mean_reward(greedy)) is None:
@@ -49,6 +47,11 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
     sampled_reward = mean_reward(sampled)
     ks = sorted({2**n for n in range(size.bit_length())} | {size})
     passes = {k: mean_pass_at_k(sampled, k, pass_reward) or 0.0 for k in ks}
+    passing = "1 from each reward that applies to its row"
+    if pass_reward is not None:
+        passing = f"a reward of {pass_reward:g} or more"
+    elif len(marks := set(map(full_marks, sampled))) == 1:
+        passing = f"a reward of {max(marks):g} or more"
 
     lines = [line for g in greedy[:EXAMPLES] for line in (prompt_line(g), *answer_lines(g))]
     lines += [
@@ -57,7 +60,7 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
         f"  greedy   {_summary(reward, greedy)}",
         f"  sampled  {_summary(sampled_reward, sampled)}, "
         f"{size} answers for each row at temperature {config.temperature:g}",
-        f"An answer passes with a reward of {pass_reward:g} or more (--pass-reward):",
+        f"An answer passes with {passing} (--pass-reward):",
         *(f"  pass@{k:<{len(str(size))}}  {rate:.3f}" for k, rate in passes.items()),
     ]
     return EvalResult("\n".join(lines), reward, sampled_reward, passes, len(greedy))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from grpo.records import Group
+from grpo.records import Group, message_text
 from grpo.system.terminal import printable
 
 EXAMPLES = 4
@@ -43,7 +43,7 @@ class EvalResult(_Printable):
 
 def prompt_line(group: Group) -> str:
     prompt = group.row.prompt
-    return _excerpt(prompt if isinstance(prompt, str) else prompt[-1]["content"])
+    return _excerpt(prompt if isinstance(prompt, str) else message_text(prompt[-1]))
 
 
 def answer_lines(group: Group, label: str = "") -> list[str]:

@@ -1,5 +1,6 @@
 """`grpo train`: check the job, load the model, run the loop, and give the verdict."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +10,7 @@ from grpo.commands.common import torch_session, training_job
 from grpo.commands.results import EXAMPLES, TrainResult, answer_lines, prompt_line
 from grpo.records import Group
 from grpo.runs.changes import check_resume
-from grpo.runs.checkpoints import read_progress
+from grpo.runs.checkpoints import read_progress, require_intact
 from grpo.runs.folder import claim
 from grpo.runs.schema import REPORT, Comparison, Progress
 from grpo.system.display import Display
@@ -21,13 +22,19 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
     job = training_job(settings)
     with (
         joined(job.config.device) as world,
-        world.enter_on_leader(lambda: claim(job.portable_config())) as folder,
+        world.enter_on_leader(lambda: claim(job.portable_config())) as named,
     ):
+        folder = named.absolute()  # now, since users' code may change the working directory
         task = world.everywhere(lambda: training_task(job))
         progress = world.on_leader(lambda: read_progress(folder))
         changes = world.on_leader(lambda: _changes_since(progress, job, task))
+        if progress:
+            world.each(lambda: require_intact(folder, progress))
         with torch_session():
-            return _train(job, task, world, folder, progress, changes)
+            verdict = _train(job, task, world, folder, progress, changes)
+    return _result(
+        *verdict, named if os.path.realpath(named) == os.path.realpath(folder) else folder
+    )
 
 
 def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
@@ -39,14 +46,15 @@ def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]
 
 def _train(
     job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
-) -> TrainResult:
+) -> tuple[Comparison, list[Group], list[Group]]:
+    """(the verdict, the held-out answers before, and after)"""
     from grpo.trainer import loop, start
     from grpo.trainer.setup import load
 
     display = Display()
     if job.config.resume and not (progress and progress.step):
         display.note(f"{folder} has no checkpoint past its start, so it begins at step 1.")
-    setup = world.everywhere(lambda: load(job, task, display, world))
+    setup = world.everywhere(lambda: load(job, task, display, world, progress))
     config, origin = setup.config, start.origin_of(setup, task)
     if config.shard and world.size > 1:
         start.require_shared(setup, folder)
@@ -68,7 +76,7 @@ def _train(
             with display.working("Training", config.steps, run.progress.step):
                 loop.train(setup, learner, run)
             change, after = run.finish()
-    return _result(change, run.before, after, folder)
+    return change, run.before, after
 
 
 def _result(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from math import comb
 
 from grpo.data import prompt_key
@@ -12,15 +13,30 @@ def mean_reward(groups: Sequence[Group]) -> float | None:
     return _over_prompts(groups, lambda group: mean(episode.reward for episode in group.episodes))
 
 
-def mean_pass_at_k(groups: Sequence[Group], k: int, threshold: float) -> float | None:
-    """An episode passes with a reward of `threshold` or more."""
+def mean_pass_at_k(groups: Sequence[Group], k: int, pass_reward: float | None) -> float | None:
+    """An episode passes with `pass_reward` or more, or else with its row's full marks."""
 
     def rate(group: Group) -> float | None:
+        threshold = full_marks(group) if pass_reward is None else pass_reward
         rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
         passed = sum(reward >= threshold or not varies([reward, threshold]) for reward in rewards)
         return pass_at_k(len(group.episodes), passed, k) if rewards else None
 
     return _over_prompts(groups, rate)
+
+
+def full_marks(group: Group) -> float:
+    """The total if each reward that applies to this row gives 1, and each penalty 0.
+
+    A reward applies if it scored some episode. Where it gave None to the others, they failed it.
+    """
+    first = group.episodes[0]
+    weights = zip(first.rewards, first.reward_weights or repeat(1.0), strict=False)
+    return sum(
+        max(weight, 0)
+        for name, weight in weights
+        if any(episode.rewards[name] is not None for episode in group.episodes)
+    )
 
 
 def pass_at_k(answers: int, passed: int, k: int) -> float:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import PlainValidator
 
+from grpo.records import message_text
 from grpo.runs.schema import HeldOutSample, TrainingSample
 
 MAX_CHARACTERS = 1_000  # of one text on the page
@@ -37,7 +38,7 @@ def shorten(value: object) -> Text:
 def _prompt(prompt: object) -> Text:
     if not (isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)):
         return shorten(prompt)
-    return shorten("\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in prompt))
+    return shorten("\n".join(f"{turn.get('role')}: {message_text(turn)}" for turn in prompt))
 
 
 ShownPrompt = Annotated[Text, PlainValidator(_prompt)]

@@ -1,4 +1,4 @@
-"""Find a run's checkpoint, and replace it by a newer one."""
+"""Find a run's checkpoint, check it for damage, and replace it by a newer one."""
 
 import json
 import re
@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from grpo.runs.files import whole_folder
+from grpo.errors import UserError
+from grpo.runs.files import crc32, whole_folder
 from grpo.runs.reading import read_record
-from grpo.runs.schema import CHECKPOINTS, PROGRESS, Progress
+from grpo.runs.schema import CHECKPOINTS, CHECKSUMS, PROGRESS, REFERENCE, Checksums, Progress
 
 
 def latest_checkpoint(run: Path) -> Path | None:
@@ -23,7 +24,37 @@ def checkpoint_at(run: Path, step: int) -> Path:
 
 def read_progress(run: Path) -> Progress | None:
     checkpoint = latest_checkpoint(run)
-    return read_record(checkpoint / PROGRESS, Progress) if checkpoint else None
+    if checkpoint is None:
+        return None
+    if not (checkpoint / PROGRESS).is_file():
+        raise _damaged(checkpoint / PROGRESS, "it is missing")
+    return read_record(checkpoint / PROGRESS, Progress)
+
+
+def require_intact(run: Path, progress: Progress) -> None:
+    """Damaged weights would load without a word, and training would go on from them."""
+    if (checkpoint := latest_checkpoint(run)) is None:
+        return
+    if progress.log_checksums is not None and not (checkpoint / CHECKSUMS).is_file():
+        raise _damaged(checkpoint / CHECKSUMS, "it is missing")
+    for folder in (checkpoint, run / REFERENCE):
+        if (folder / CHECKSUMS).is_file():
+            for name, checksum in read_record(folder / CHECKSUMS, Checksums).crc32.items():
+                if not (folder / name).is_file():
+                    raise _damaged(folder / name, "it is missing")
+                if crc32(folder / name) != checksum:
+                    raise _damaged(folder / name, "its checksum has changed since it was written")
+
+
+@contextmanager
+def checksummed_folder(path: Path) -> Iterator[Path]:
+    """As `whole_folder`, with the checksums of all that was put in it."""
+    with whole_folder(path) as folder:
+        yield folder
+        checksums = Checksums(
+            crc32={file.name: crc32(file) for file in sorted(folder.iterdir()) if file.is_file()}
+        )
+        (folder / CHECKSUMS).write_text(checksums.model_dump_json(), encoding="utf-8")
 
 
 @contextmanager
@@ -37,10 +68,17 @@ def new_checkpoint(run: Path, progress: Progress) -> Iterator[Path | None]:
     if checkpoint.exists():
         yield None
         return
-    with whole_folder(checkpoint) as folder:
+    with checksummed_folder(checkpoint) as folder:
         yield folder
         (folder / PROGRESS).write_text(json.dumps(progress.model_dump()), encoding="ascii")
     _remove_others(run, checkpoint)
+
+
+def _damaged(path: Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} is damaged: {cause}. Restore the checkpoint from a copy, or start a new run, "
+        "from this run's model folder if it has one."
+    )
 
 
 def _remove_others(run: Path, kept: Path | None) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -36,6 +37,9 @@ def whole_folder(path: Path) -> Iterator[Path]:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             yield partial
+            for file in filter(Path.is_file, partial.rglob("*")):
+                with suppress(OSError):  # some file systems have no modes
+                    file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
             for each in (*partial.rglob("*"), partial):
                 sync(each)
             if path.exists():
@@ -60,6 +64,15 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {describe(error)}. "
             "Check the free space and the permissions, and then continue with --resume."
         ) from None
+
+
+def crc32(path: Path, length: int | None = None) -> int:
+    """Of the file, or of its first `length` bytes."""
+    checksum, left = 0, path.stat().st_size if length is None else length
+    with path.open("rb") as file:
+        while block := file.read(min(left, 1 << 20)):
+            checksum, left = zlib.crc32(block, checksum), left - len(block)
+    return checksum
 
 
 def sync(path: Path) -> None:

@@ -16,7 +16,7 @@ from grpo.config import Config
 from grpo.errors import UserError, WriteError
 from grpo.runs.checkpoints import latest_checkpoint
 from grpo.runs.files import PARTIAL, write_whole
-from grpo.runs.reading import read_version
+from grpo.runs.reading import read_record, read_version
 from grpo.runs.schema import (
     CHECKPOINTS,
     CONFIG,
@@ -48,7 +48,7 @@ def claim(config: Config) -> Iterator[Path]:
             yield folder
         return
     folder, created = _new_folder(config.out)
-    ours = False
+    ours, place = False, folder.absolute()  # users' code may change the working directory
     try:
         with _locked(folder):
             _require_free(folder)  # again: another run may have come and gone meanwhile
@@ -59,10 +59,10 @@ def claim(config: Config) -> Iterator[Path]:
             write_config(folder, config)
             yield folder
     except Exception as error:
-        if ours and not _has_steps(folder) and not isinstance(error, WriteError):
+        if ours and not _has_steps(place) and not isinstance(error, WriteError):
             with suppress(OSError):
-                _clear(folder)
-                (folder / LOCK).unlink(missing_ok=True)
+                _clear(place)
+                (place / LOCK).unlink(missing_ok=True)
                 for path in created:
                     path.rmdir()
         raise
@@ -71,6 +71,14 @@ def claim(config: Config) -> Iterator[Path]:
 def write_config(folder: Path, config: Config) -> None:
     placed = config.model_copy(update={"out": str(folder.absolute())})
     write_whole(folder / CONFIG, placed.to_toml())
+
+
+def upgrade_header(folder: Path) -> None:
+    """All the migration that format 2 needs: format 3 only adds fields and files to it."""
+    header = read_record(folder / HEADER, Header)
+    if header.format_version < FORMAT_VERSION:
+        upgraded = header.model_dump() | {"format_version": FORMAT_VERSION}
+        write_whole(folder / HEADER, json.dumps(upgraded))
 
 
 def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
@@ -90,7 +98,7 @@ def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
         with suppress(FileExistsError):
             numbered.mkdir(parents=True)
             break
-    return numbered, [numbered, *missing]
+    return numbered, [numbered.absolute(), *missing]
 
 
 def _require_free(folder: Path) -> None:
@@ -121,7 +129,7 @@ def _require_resumable(folder: Path) -> None:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     try:
-        held = FileLock(folder / LOCK, blocking=False).acquire()
+        held = FileLock(folder.absolute() / LOCK, blocking=False).acquire()
     except Timeout:
         raise UserError(
             f"Another run is writing to {folder}. Stop it first, or choose another --out."

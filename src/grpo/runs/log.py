@@ -1,39 +1,40 @@
-"""Write the logs of a run."""
+"""Write the logs of a run. On a resume they are first cut back, and repaired if need be."""
 
 import json
 import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from grpo.records import Group, Metrics
 from grpo.runs import schema
-from grpo.runs.files import PARTIAL, sync, write_whole, writing
-from grpo.runs.schema import Comparison, EvalStep, RunWarning, sample_lines
+from grpo.runs.files import PARTIAL, crc32, sync, write_whole, writing
+from grpo.runs.reading import MAX_LINE_BYTES
+from grpo.runs.schema import Comparison, EvalStep, Progress, RunWarning, sample_lines
 
 
 class LogWriter:
-    def __init__(self, folder: Path, lengths: Mapping[str, int]) -> None:
-        """`lengths` come from a checkpoint. What was logged after it goes, to be logged again."""
-        self.folder, self._lengths = folder, dict[str, int]()
+    def __init__(self, folder: Path, progress: Progress) -> None:
+        """What was logged after the checkpoint with `progress` goes, to be logged again."""
+        self.folder, self._lengths, self._checksums = folder, dict[str, int](), dict[str, int]()
+        self.repaired: list[str] = []  # the logs that have lost lines to damage
         for name in (schema.RESULT, schema.REPORT):  # they would speak of an earlier end
             (folder / name).unlink(missing_ok=True)
         for leftover in folder.glob(f".report-*{PARTIAL}"):
             leftover.unlink()
         for name in schema.GROWING:
-            path = folder / name
-            if path.exists() and (length := min(lengths.get(name, 0), path.stat().st_size)):
-                os.truncate(path, length)
-                self._lengths[name] = length
-            else:
-                path.unlink(missing_ok=True)
+            with writing(folder / name):
+                self._rewind(name, progress)
 
-    def synced_lengths(self) -> dict[str, int]:
-        """The bytes of each file that were written whole, and are now safely on the disk."""
+    def flush(self, progress: Progress) -> None:
+        """Put all that was logged safely on the disk, and note it in `progress`."""
         for name in self._lengths:
             with writing(self.folder / name):
                 sync(self.folder / name)
-        return dict(sorted(self._lengths.items()))
+        progress.log_bytes = dict(sorted(self._lengths.items()))
+        progress.log_checksums = dict(sorted(self._checksums.items()))
 
     def write_step(
         self, metrics: Metrics, groups: Sequence[Group], advantages: Sequence[Sequence[float]]
@@ -72,6 +73,37 @@ class LogWriter:
             file.write(text)
             length = file.tell()
         self._lengths[name] = length
+        self._checksums[name] = zlib.crc32(text, self._checksums.get(name, 0))
+
+    def _rewind(self, name: str, progress: Progress) -> None:
+        path, length = self.folder / name, progress.log_bytes.get(name, 0)
+        if not length:
+            path.unlink(missing_ok=True)
+            return
+        path.touch()
+        expected = (progress.log_checksums or {}).get(name)
+        if path.stat().st_size >= length and crc32(path, length) == expected:
+            os.truncate(path, length)
+        else:
+            last_step = progress.evaluated if name == schema.EVAL_STEPS else progress.step
+            _keep_sound_lines(path, length, last_step)
+            if expected is not None or path.stat().st_size < length:
+                self.repaired.append(name)
+        self._lengths[name], self._checksums[name] = path.stat().st_size, crc32(path)
+
+
+def _keep_sound_lines(path: Path, length: int, last_step: int) -> None:
+    """Those that can be read and are in order, from the first `length` bytes."""
+    draft, kind, least = path.with_name(path.name + PARTIAL), schema.GROWING[path.name], 0
+    with path.open("rb") as old, draft.open("wb") as new:
+        while old.tell() < length and (line := old.readline(MAX_LINE_BYTES)):
+            with suppress(ValueError, RecursionError):
+                step = kind.model_validate(json.loads(line)).step or 0
+                if least <= step <= last_step and line.endswith(b"\n"):
+                    new.write(line)
+                    least = step + (kind is schema.StepMetrics)  # which has one line for a step
+    sync(draft)
+    draft.replace(path)
 
 
 def _lines(records: Iterable[Mapping[str, Any]]) -> str:

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field, model_validator
 from grpo.config import RUN_CONFIG
 from grpo.records import Episode, FinishReason, Group, TokenIds, Turn
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 HEADER = "run.json"  # a Header
 CONFIG = RUN_CONFIG  # a Config, as TOML
@@ -25,11 +25,11 @@ EVAL_SAMPLES = "eval_samples.jsonl"  # HeldOutSamples
 RESULT = "eval.json"  # a Comparison
 REPORT = "report.html"
 MODEL = "model"
-CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next two
+CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
+CHECKSUMS = "checksums.json"  # Checksums, here and in the next
 REFERENCE = f"{CHECKPOINTS}/reference"
-GROWING = (METRICS, SAMPLES, EVAL_STEPS, WARNINGS)  # those that are appended to
 
 MAX_NUMBER = 1e300  # leaves room for sums and differences
 
@@ -175,6 +175,20 @@ class Progress(BaseModel):
     evaluated: int = 0  # the step of the latest evaluation
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
     log_bytes: dict[str, int] = {}  # by file: its length at this step
+    log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes; format 2 has no checksums
+
+
+class Checksums(BaseModel):
+    crc32: dict[str, int]  # of each other file in the folder
+
+
+# The logs that are appended to, with what a line of each holds.
+GROWING: dict[str, type[StepMetrics | TrainingSample | EvalStep | RunWarning]] = {
+    METRICS: StepMetrics,
+    SAMPLES: TrainingSample,
+    EVAL_STEPS: EvalStep,
+    WARNINGS: RunWarning,
+}
 
 
 def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:

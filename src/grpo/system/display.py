@@ -1,7 +1,9 @@
 """What the terminal shows: progress and warnings on standard error, results on standard output."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
@@ -23,8 +25,8 @@ _STEP_FIELDS = [
 class Display:
     def __init__(self) -> None:
         """Of several processes, the first speaks for all. Each gives its own errors."""
-        self._errors = Console(stderr=True, quiet=is_follower())
-        self._output = Console(quiet=is_follower())
+        self._errors = _Console(stderr=True, quiet=is_follower())
+        self._output = _Console(quiet=is_follower())
         self._progress: Progress | None = None
 
     def note(self, message: str, style: str | None = None) -> None:
@@ -34,7 +36,7 @@ class Display:
         self.note(f"Warning: {message}", "yellow")
 
     def error(self, message: str) -> None:
-        _write(Console(stderr=True), f"Error: {message}", "red")
+        _write(_Console(stderr=True), f"Error: {message}", "red")
 
     @contextmanager
     def working(self, activity: str, steps: int | None = None, done: int = 0) -> Iterator[None]:
@@ -67,6 +69,38 @@ class Display:
 
     def result(self, text: str) -> None:
         _write(self._output, text)
+
+
+class _Console(Console):
+    """One that never raises for a closed pipe, a lost terminal or a full disk."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> Any:
+        return _Stream(super().file)
+
+
+class _Stream:
+    """Showing a run's progress must not be able to end it."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except BlockingIOError:  # the reader is only slow
+            pass
+        except (OSError, ValueError):  # the second, if it was closed
+            # From now on it takes anything, so that a reward's own print does not raise either.
+            with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._file.fileno())
+
+    def flush(self) -> None:
+        """`write` has done it."""
 
 
 def _write(console: Console, text: str, style: str | None = None) -> None:

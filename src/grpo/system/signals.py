@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, which stop a run at once unless that would leave a step half recorded."""
+"""Signals stop a run at once, unless that would leave a step half recorded."""
 
 import os
 import signal
@@ -9,11 +9,14 @@ from typing import Any
 
 from grpo.system.processes import World
 
+# Ctrl-C, a scheduler's request, a terminal that closes, and Ctrl-\. Windows lacks the last two.
+STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
+
 _replaced: list[tuple[signal.Signals, Any]] = []  # with the handlers that they had
 
 
 class Interrupts:
-    """Turns both signals into KeyboardInterrupt, and puts it off from `hold` until `release`."""
+    """Turns the STOPS into KeyboardInterrupt, and puts it off from `hold` until `release`."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -25,7 +28,7 @@ class Interrupts:
         """A handler of the caller's own, or an order to ignore a signal, stays in force."""
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
-                for number in (signal.SIGINT, signal.SIGTERM):
+                for number in STOPS:
                     if signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler):
                         restore.enter_context(handled(number, self._handle))
             yield

@@ -6,6 +6,7 @@ They are safetensors files: one, or several for each shard. Any number of proces
 import warnings
 import zlib
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from grpo.errors import UserError, WriteError, describe
 from grpo.model.loading import save_policy
 from grpo.model.policy import Policy
-from grpo.runs.checkpoints import checkpoint_at, new_checkpoint
+from grpo.runs.checkpoints import checkpoint_at, checksummed_folder, new_checkpoint
 from grpo.runs.files import whole_folder, writing
 from grpo.runs.schema import MODEL, REFERENCE, TENSORS, Progress
 from grpo.trainer.setup import Setup
@@ -48,7 +49,9 @@ class Checkpointer:
 
     def save_reference(self) -> None:
         """For a model object, which is trained in place and so cannot be loaded afresh."""
-        with self._world.enter_on_leader(lambda: whole_folder(self.folder / REFERENCE)) as folder:
+        with self._world.enter_on_leader(
+            partial(checksummed_folder, self.folder / REFERENCE)
+        ) as folder:
             save_tensors(_reference_weights(self._learner), self._learner, folder)
 
     def has_reference(self) -> bool:

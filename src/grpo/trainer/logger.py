@@ -8,7 +8,7 @@ from grpo.evaluation.comparison import NothingToJudge, compare
 from grpo.records import Group, Metrics
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
-from grpo.runs.folder import write_config
+from grpo.runs.folder import upgrade_header, write_config
 from grpo.runs.log import LogWriter
 from grpo.runs.reading import read_history
 from grpo.runs.schema import REPORT, Comparison, Progress
@@ -31,10 +31,16 @@ class RunLogger:
         self._steps, self._progress, self._before = config.steps, progress, before
         self._display = display
         self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
-        self._log = LogWriter(folder, progress.log_bytes)
+        self._log = LogWriter(folder, progress)
         self._log.write_held_out(before)
         write_config(folder, config)
+        upgrade_header(folder)
         self._history = read_history(folder)
+        for name in self._log.repaired:
+            self.warn(
+                f"{name} was damaged or changed. Its readable lines are kept, and the report may "
+                "have gaps. The training itself is not affected."
+            )
 
     def close(self) -> None:
         self._trackers.close()
@@ -78,12 +84,11 @@ class RunLogger:
         self._display.note(f"Held-out reward at step {step}: {change.after:.3f}{since}")
 
     def flush(self) -> None:
-        """Put the logs safely on the disk, and their lengths in the progress."""
-        self._progress.log_bytes = self._log.synced_lengths()
+        self._log.flush(self._progress)
 
     def result(self, after: list[Group]) -> Comparison:
         """Log the end of the run. The last checkpoint holds none of it, so a run can go further."""
-        if len(self._history) < STREAK:  # too short for these to have come up on the way
+        if 0 < len(self._history) < STREAK:  # too short for these to have come up on the way
             self._warn_of(dict(lasting_problems(self._history, STREAK)))
         change = compare(self._before, after)
         if change.rows_scored_once:

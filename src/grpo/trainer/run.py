@@ -63,31 +63,31 @@ class Run:
         self.progress.cursor += len(rollouts.groups)
         metrics = step_metrics(self.progress.step, rollouts, updates, self._learner.objective)
         metrics |= self._setup.stopwatch.metrics()
-        self._log(lambda logger: logger.step(metrics, rollouts.groups, advantages.tolist()))
+        self._with_logger(lambda logger: logger.step(metrics, rollouts.groups, advantages.tolist()))
         if _is_due(self.progress.step, self._setup.config.save_every):
             self.save_checkpoint()
-        self._interrupts.release()  # held since the step first changed the weights
+        self._interrupts.release()  # Learner.update began the hold, before it changed a weight
 
     def record_evaluation(self, answers: list[Group]) -> None:
         self._interrupts.hold()
         self.progress.evaluated = self.progress.step
-        self._log(lambda logger: logger.evaluation(answers))
+        self._with_logger(lambda logger: logger.evaluation(answers))
         self._interrupts.release()
 
     def warn(self, warnings: list[str]) -> None:
-        self._log(lambda logger: list(map(logger.warn, warnings)))
+        self._with_logger(lambda logger: list(map(logger.warn, warnings)))
 
     def save_checkpoint(self) -> None:
-        self._log(RunLogger.flush)
+        self._with_logger(RunLogger.flush)
         self._checkpointer.save(self.progress)
 
     def finish(self) -> tuple[Comparison, list[Group]]:
-        """Save the model and judge it. The result is the verdict and the held-out answers."""
+        """Save the model and evaluate it. It returns the verdict and the held-out answers."""
         self._interrupts.hold()
         self._save_all()
         self._interrupts.release()
         after = answer_held_out(self._setup, self._learner)
-        return self._log(lambda logger: logger.result(after)), after
+        return self._with_logger(lambda logger: logger.result(after)), after
 
     def close(self) -> None:
         if self._world.leads:
@@ -105,7 +105,7 @@ class Run:
                 self._interrupts.hold()
                 try:
                     self._save_all()
-                    self._log(RunLogger.report)
+                    self._with_logger(RunLogger.report)
                 except UserError as error:  # it must not hide why the run stopped
                     display.warn(str(error))
             if progress.step:
@@ -124,7 +124,7 @@ class Run:
         config, display = self._setup.config, self._setup.display
         self._logger = RunLogger(config, self.folder, self.progress, self.before, display)
 
-    def _log(self, work: Callable[[RunLogger], T]) -> T:
+    def _with_logger(self, work: Callable[[RunLogger], T]) -> T:
         """Only the first process has a logger. Its result or its error reaches all."""
         return self._world.on_leader(lambda: work(self._logger))
 

@@ -1,0 +1,55 @@
+"""The names of the settings, as each kind of caller writes them and as other trainers do."""
+
+import re
+from collections.abc import Collection
+from difflib import get_close_matches
+
+# Ours, for what TRL, verl and peft call it.
+KNOWN_AS = {
+    "model": ("model_name", "model_name_or_path", "model_path", "model_id"),
+    "data": ("dataset", "dataset_name", "train_dataset", "train_files", "train_file"),
+    "eval_data": ("eval_dataset", "val_files", "validation_file"),
+    "prompt_column": ("prompt_key", "dataset_prompt_column"),
+    "reward": ("reward_funcs", "reward_fn", "reward_function", "reward_model_name_or_path"),
+    "out": ("output", "output_dir", "default_local_dir"),
+    "steps": ("max_steps", "num_steps", "total_training_steps"),
+    "prompts_per_step": ("batch_size", "train_batch_size", "per_device_train_batch_size"),
+    "group_size": ("num_generations", "num_rollouts", "n"),
+    "max_new_tokens": ("max_completion_length", "max_response_length", "max_tokens"),
+    "method": ("loss_type", "algorithm", "adv_estimator"),
+    "beta": ("kl_coef", "kl_loss_coef"),
+    "lr": ("learning_rate",),
+    "updates_per_batch": ("num_iterations", "ppo_epochs"),
+    "lora_rank": ("lora_r", "use_peft", "peft_config"),
+    "memory_budget": ("gradient_accumulation_steps",),
+    "precision": ("bf16", "fp16", "dtype", "torch_dtype"),
+    "device": ("use_cpu",),
+    "eval_every": ("eval_steps", "test_freq"),
+    "save_every": ("save_steps", "save_freq"),
+    "log_to": ("report_to", "logger"),
+    "resume": ("resume_from_checkpoint",),
+}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def meant_by(name: str, keys: Collection[str]) -> str | None:
+    """Which of `keys` a caller probably wanted. A loose likeness would point the wrong way."""
+    name = name.lstrip("-").replace("-", "_").lower()
+    others = {other: key for key, names in KNOWN_AS.items() if key in keys for other in names}
+    close = get_close_matches(name, [*keys, *others], n=1, cutoff=0.85)
+    return others.get(close[0], close[0]) if close else None
+
+
+def as_keywords(message: str, keys: Collection[str]) -> str:
+    """Messages name flags. For a caller in Python, --lora-rank 16 becomes lora_rank=16."""
+
+    def keyword(found: re.Match[str]) -> str:
+        key, number = found[1].replace("-", "_"), found[2] or ""
+        if key.startswith("no_") and key[3:] in keys:
+            return f"{key[3:]}=False{number}"
+        return f"{key}={number.strip()}" if key in keys else found[0]
+
+    return re.sub(r"(?<![^\s(])--(\w[\w-]*)( \d+\b)?", keyword, message)
