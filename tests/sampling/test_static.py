@@ -14,7 +14,6 @@ from grpo.sampling.plain import PlainSampler
 from grpo.scoring.scorer import sampler_gap
 from tiny import (
     BOS,
-    EOS,
     FAST,
     load_tiny,
     padded_logp,
@@ -100,7 +99,7 @@ def test_an_adapter_in_bfloat16_can_be_recorded(monkeypatch):
 
 def test_stop_strings_end_answers():
     assert_samples_as_the_plain_path(
-        replace(tiny_policy(), stops=StopStrings(["a", "12"], tiny_tokenizer(), [EOS]))
+        replace(tiny_policy(), stops=StopStrings(["a", "12"], tiny_tokenizer()))
     )
 
 

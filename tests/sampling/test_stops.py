@@ -56,7 +56,7 @@ def test_an_answer_stops_where_its_whole_text_first_holds_the_string(style, data
     tokenizer, runs = STYLES[style]
     drawn = data.draw(st.lists(st.sampled_from([*runs, ["</s>"] * 12]), min_size=12, max_size=30))
     tokens = tokenizer.convert_tokens_to_ids([piece for run in drawn for piece in run])
-    watcher = StopWatcher(StopStrings([stop], tokenizer, ()))
+    watcher = StopWatcher(StopStrings([stop], tokenizer))
     for length, token in enumerate(tokens, start=1):
         expected = stop in tokenizer.decode(tokens[:length], skip_special_tokens=True)
         assert watcher.completes(token) == expected
@@ -65,7 +65,7 @@ def test_an_answer_stops_where_its_whole_text_first_holds_the_string(style, data
 
 
 def test_the_work_for_a_token_does_not_grow_with_the_answer(monkeypatch):
-    stops, decoded = StopStrings(["12"], tiny_tokenizer(), ()), []
+    stops, decoded = StopStrings(["12"], tiny_tokenizer()), []
     decode = stops.decode
     monkeypatch.setattr(stops, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
     watcher = StopWatcher(stops)
@@ -105,14 +105,18 @@ def test_sampling_ends_once_every_answer_has_stopped(sampler):
     assert len(calls) == max(episode.length for episode in episodes) < 5
 
 
-@pytest.mark.parametrize("stop", ["", "a" * 1001, "<unk>", "a</s>"])
+@pytest.mark.parametrize("stop", ["", "a" * 1001, "<unk></s>", "a</s>"])
 def test_a_string_that_could_not_work_is_refused(stop):
     with pytest.raises(UserError, match="stop string"):
         load_tiny(tiny_model(), stop=["</s>", stop])
 
 
-def test_an_end_token_is_accepted_and_one_string_is_not_read_as_its_characters():
-    assert load_tiny(tiny_model(), stop=["</s>"]).stops
+def test_a_special_token_as_a_stop_string_is_an_end_token():
+    policy = load_tiny(tiny_model(), stop=["</s>", "<unk>"])
+    assert (policy.end_ids, policy.stops) == ((EOS, 2), None)
+
+
+def test_one_string_is_not_read_as_its_characters():
     stops = load_tiny(tiny_model(), stop="ab").stops
     assert stops.found_in("cab")
     assert not stops.found_in("ba")

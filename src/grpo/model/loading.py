@@ -18,7 +18,7 @@ from grpo.errors import UserError, describe
 from grpo.model import lora
 from grpo.model.layers import blocks
 from grpo.model.policy import Policy, blank_generation_config
-from grpo.model.stops import StopStrings
+from grpo.model.stops import endings
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -54,9 +54,7 @@ def load_policy(
                 f"{type(inner).__name__} has no layers that can be checkpointed. "
                 "Leave out --gradient-checkpointing."
             )
-        end_ids = end_token_ids(inner, tokenizer)
-        strings = [stop] if isinstance(stop, str) else stop
-        stops = StopStrings(strings, tokenizer, end_ids) if strings else None
+        end_ids, stops = endings(inner, tokenizer, stop)
         _to_float32(inner)
         if adapter is None and lora_rank is not None:
             adapter = lora.add_adapter(inner, lora_rank)
@@ -199,14 +197,6 @@ def _to_float32(model: PreTrainedModel) -> None:
             for name in rounded:
                 setattr(module, name, getattr(fresh, name))
     model.float()
-
-
-def end_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-    """Chat models often end a turn with a token that only one of these two lists."""
-    ids: set[int] = set()
-    for listed in (tokenizer.eos_token_id, model.generation_config.eos_token_id):
-        ids.update([listed] if isinstance(listed, int) else listed or [])
-    return tuple(sorted(ids))
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:

@@ -1,10 +1,10 @@
-"""Stop strings, looked for in the text that the rewards will read."""
+"""Where an answer ends: at an end token, or at a stop string in its text."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo.errors import UserError
 
@@ -13,23 +13,43 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
 _CHARACTER_BYTES = 4
 
 
+def endings(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop: Sequence[str]
+) -> tuple[tuple[int, ...], "StopStrings | None"]:
+    """The end tokens and the stop strings. A special token in `stop` counts as an end token."""
+    stop = [stop] if isinstance(stop, str) else stop
+    special = special_tokens(tokenizer)
+    # Chat models often end a turn with a token that only one of these two lists.
+    ids = {*_listed(tokenizer.eos_token_id), *_listed(model.generation_config.eos_token_id)}
+    ids.update(special[string] for string in stop if string in special)
+    strings = [string for string in stop if string not in special]
+    return tuple(sorted(ids)), StopStrings(strings, tokenizer) if strings else None
+
+
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
+    """The ids of the tokens that are left out of an answer's text, by their spelling."""
+    added = tokenizer.added_tokens_decoder
+    return {token.content: id_ for id_, token in added.items() if token.special}
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
 class StopStrings:
-    def __init__(
-        self, strings: Sequence[str], tokenizer: PreTrainedTokenizerBase, end_ids: Collection[int]
-    ) -> None:
+    def __init__(self, strings: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> None:
         self._strings, self._tokenizer = tuple(strings), tokenizer
-        added = tokenizer.added_tokens_decoder
-        hidden = {added[id_].content: id_ for id_ in added if added[id_].special}
+        special = special_tokens(tokenizer)
         for string in strings:
             if not 0 < len(string) <= MAX_STOP_LENGTH or _BROKEN in string:
                 raise UserError(
                     f"A stop string must be 1 to {MAX_STOP_LENGTH} whole characters, "
                     f"which {string!r:.60} is not. Change --stop."
                 )
-            if hidden.get(string) not in end_ids and any(token in string for token in hidden):
+            if held := next((token for token in special if token in string), None):
                 raise UserError(
                     f"The stop string {string!r:.60} holds a special token. Those are left out of "
-                    "an answer's text, so it would never match. Use ordinary text for --stop."
+                    f"an answer's text, so it would never match. Give --stop {held!r} by itself."
                 )
         # A token gives a byte or more. The rest is for the window's start, which decodes unlike
         # the same tokens within a text.
