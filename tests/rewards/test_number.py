@@ -1,18 +1,12 @@
 from fractions import Fraction
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo.errors import UserError
-from grpo.records import Row
-from grpo.rewards.number import (
-    final_number,
-    is_whole_number,
-    number,
-    number_then_stop,
-    require_numbers,
-)
+from grpo.rewards.gold import gold_number
+from grpo.rewards.number import final_number, number, number_then_stop
+from numerals import FRAMES, written_numbers
 
 
 @pytest.mark.parametrize(
@@ -39,8 +33,12 @@ from grpo.rewards.number import (
         ("It costs $5.00", 5),
         ("She lost -$5", -5),
         ("\N{MINUS SIGN}7", -7),
-        ("pages 3-5", 5),
-        ("1,2,3", 3),
+        ("The answer is \N{EN DASH}5", -5),
+        ("The result\N{EM DASH}42", 42),
+        ("It is 2½", Fraction(5, 2)),
+        ("About 1.5 million people", 1_500_000),
+        (r"\boxed{5} \text{ thousand}", 5000),
+        (r"\boxed{25\%}", 25),
         ("about .5", Fraction(1, 2)),
         ("3/4", Fraction(3, 4)),
         ("1e-05", Fraction(1, 100_000)),
@@ -53,16 +51,23 @@ from grpo.rewards.number import (
         ("#### 73. That took 4 steps", 73),
         (r"\boxed{45^\circ}", 45),
         ("The area is 25 cm^2", 25),
-        (r"\boxed{2\sqrt{3}}", None),
-        (r"\boxed{2^{10}}", None),
-        ("The answer is 2^10", None),
-        ("1/0", None),
-        ("9" * 5000, None),
-        ("no digits", None),
     ],
 )
 def test_final_number(text, expected):
-    assert final_number(text) == expected
+    assert final_number(text)[0] == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(r"\boxed{2\sqrt{3}}", r"\boxed{2^{10}}", r"\boxed{5!}", r"\boxed{5, 6}", "2²", "5k"),
+        *("The answer is 2^10", "The answer is 5 or 6", "The answer is - 5", "pages 3-5", "1,2,3"),
+        *("0,125", "1 234", "3:45", "x - 5", "5 squared", "3 halves", "1/0", "no digits"),
+        pytest.param("9" * 5000, id="5000 digits"),
+    ],
+)
+def test_a_part_of_something_else_is_no_final_number(text):
+    assert final_number(text)[0] is None
 
 
 @given(st.integers(-(10**12), 10**12), st.sampled_from(["{}", "{:,}", "{}.0", "#### {:,}"]))
@@ -76,27 +81,23 @@ def test_only_the_right_number_scores(value, form):
     st.text(r"0123456789.,-/e$#{}=* ", max_size=20), st.sampled_from(["", "\\boxed{", "answer:"])
 )
 def test_any_text_can_be_read(text, opening):
-    assert isinstance(final_number(opening + text), Fraction | None)
+    assert isinstance(final_number(opening + text)[0], Fraction | None)
 
 
-@given(st.text("09٣²-", max_size=3) | st.integers() | st.booleans() | st.just("9" * 1001))
-def test_the_quick_check_passes_only_what_can_be_read(gold):
-    assert not is_whole_number(gold) or final_number(str(gold)) == int(gold)
+@settings(max_examples=300)
+@given(written_numbers(), st.data())
+def test_unequal_values_never_match(gold, data):
+    value, cell = gold
+    other, text = data.draw(written_numbers(near=value))
+    assert number([data.draw(FRAMES).replace("@", text)], [cell]) == [0] or other == value
+
+
+@given(written_numbers(), FRAMES)
+def test_a_gold_answer_is_matched_by_its_own_spelling(gold, frame):
+    value, cell = gold
+    assert gold_number(cell) in (value, None)
+    assert number([frame.replace("@", cell)], [cell]) == [gold_number(cell) is not None]
 
 
 def test_a_cut_off_answer_has_not_stopped():
     assert number_then_stop(["4", "4", "5"], [4] * 3, [False, True, False]) == [1, 0, 0]
-
-
-@pytest.mark.parametrize(
-    "answer",
-    [
-        *(None, "", "Paris", True, [1, 2], "1,5", "1.234,5", "1 234", "(2, 3)", "So\n#### 1,5"),
-        *("2^10", r"\frac{\sqrt{3}}{2}", r"3\pi", "at 3:45", "2x + 1", r"\pi/2"),
-    ],
-)
-def test_a_gold_answer_that_is_no_clear_number_is_refused(answer):
-    with pytest.raises(UserError, match="line 2"):
-        require_numbers(
-            [Row("a", {"answer": "1,234"}, "line 1"), Row("b", {"answer": answer}, "line 2")]
-        )

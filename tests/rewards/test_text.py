@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import pytest
@@ -91,3 +92,27 @@ def test_exact_refuses_an_answer_that_is_no_text(answer):
 def test_a_missing_answer_column_is_refused_with_those_present(spec):
     with pytest.raises(UserError, match=r"'answer'.*\['solution'\]"):
         Rewards(load_rewards([spec]), [Row("p", {"solution": "1"}, "line 1")])
+
+
+def direct(spec, message):
+    function = load_rewards([spec])[spec.partition(":")[0]]
+    given = {"answer": ["7"], "truncated": [False], "completion_ids": [[EOS]]}
+    given["log_metric"] = {}.setdefault
+    wanted = {key: given[key] for key in inspect.signature(function).parameters if key in given}
+    return function(completions=[[{"role": "assistant", **message}]], **wanted)[0]
+
+
+@pytest.mark.parametrize(
+    "spec", ["number", "number_then_stop", "math", "exact", "pattern:7", "length:5"]
+)
+def test_the_answer_is_read_from_the_content_and_not_from_a_parsed_thought(spec):
+    assert direct(spec, {"reasoning_content": r"not \boxed{3}", "content": "7"}) == 1
+    for silent in ({}, {"content": ""}, {"content": None}):
+        assert direct(spec, {"reasoning_content": "7", **silent}) == 0
+
+
+@pytest.mark.parametrize("spec", ["think", "pattern:<think>.+</think>.+"])
+def test_a_thought_that_was_parsed_out_has_the_right_form(spec):
+    assert direct(spec, {"reasoning_content": "hm", "content": "7"}) == 1
+    assert direct(spec, {"reasoning_content": "", "content": "7"}) == 0
+    assert direct(spec, {"reasoning_content": "hm", "content": ""}) == 0

@@ -67,6 +67,7 @@ _CLOSING_WORDS = re.compile(
     rf"(?<=[\d}})])(?:[ ~]*(?:°|{WORDS}(?:\^\d|\^\{{\d\}})?(?:/(?=\\))?)"
     rf"| +(?:{SCALE}|[a-z]{{4,}}+|[ckm]m|kg))++\Z"
 )
+_ANGLE = re.compile(r"(\\(?:sin|cos|tan|cot|sec|csc)) *(?:([\d.]+)°|[({]([\d.]+)°[)}])")
 
 
 def _clock(match: re.Match[str]) -> str:
@@ -149,7 +150,7 @@ def _meant(after: str) -> str:
 
 def _formula(latex: str, words: str = "") -> Formula:
     """`words` followed the formula. They and its own closing words give a scale and a unit."""
-    latex = latex.strip().removesuffix(".")
+    latex = _ANGLE.sub(r"\1(\2\3\\pi/180)", latex.strip().removesuffix("."))
     if closing := _CLOSING_WORDS.search(latex):
         latex, words = latex[: closing.start()], re.sub(WORDS, r" \1", closing[0]) + words
     if price := re.fullmatch(r"(-?)\\?([$€£]) ?([^$]+)", latex):
@@ -162,6 +163,6 @@ def _formula(latex: str, words: str = "") -> Formula:
     latex = respell(latex, _SAFER) + (rf"\cdot {scale}" if scale > 1 else "")
     words, percents = re.subn(r"%|\b(?i:per ?cent|pct)\b", "", words)
     latex += r"\cdot \frac{1}{100}" * percents
-    if re.search(rf"\b(?:{MODIFIER})|(?<![\^{{a-z])\d|^ *[eixyz]\b", words):  # no unit
+    if re.search(rf"\b(?:{MODIFIER})|(?<![\^{{a-z])\d|^ *[eixyzkKMB]\b", words):  # no unit
         return Formula(latex + r"\cdot \text{" + re.sub(r"[\s{}^]", "", words) + "}")
     return Formula(latex, respell(words, _UNIT_SPELLINGS) or (price[2] if price else ""))

@@ -22,7 +22,11 @@ from grpo.rewards.numerals import (
 )
 
 _RESULT_MARK = re.compile(r"####|\b(?i:answer(?: is\b:?|:))|^A:", re.MULTILINE)
-_CHANGED_AFTER_BOX = re.compile(rf"(?:[ $*]|\\[ ,)]|\\text\{{)*(?:\\?%|percent|{SCALE}|{MODIFIER})")
+# Beside these, a box holds only a part of the result.
+_CHANGED_BEFORE_BOX = re.compile(r"(?:[\d^]|(?<![\w-])-)\\boxed")
+_CHANGED_AFTER_BOX = re.compile(
+    rf"\^(?!\{{?\\circ)|(?:[ $*]|\\[ ,)]|\\text\{{)*(?:\\?%|percent|or \$?-?\d|{SCALE}|{MODIFIER})"
+)
 _WRAPPED = re.compile(
     rf"\$\$(.+)\$\$|\$(.+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*|{WORDS}|[a-z] ?= ?(.+)"
 )
@@ -35,6 +39,8 @@ _DOUBTFUL = re.compile(
     rf"|\((?:[{CURRENCY}][\d,.]+|\d+(?:,\d{{3}})*(?:\.\d+)?)\)"  # a loss, to an accountant
     rf"|-?(?:0,\d{{2,}}|\d+(?:\.\d{{3}})+,\d+|[{CURRENCY}]\d+,\d\d?)"  # a decimal comma
     r"|-?€ ?\d{1,3}\.\d{3}"  # a point between thousands
+    r"|-?(?:\d+(?:['\u2019_]\d{3})+|\d\d?(?:,\d\d)+,\d{3})(?:\.\d+)?"  # other ways to group digits
+    r"|[=~'\"].*"  # a spreadsheet's formula or quoting, or an estimate
     r"|-?\d\.\d+E\+(?:1[1-9]|[2-9]\d)"  # a long number, as a spreadsheet rounds it
     rf"|-?(?:[{CURRENCY}][\d,.]+ ?(?i:[kmb]|bn)|[\d,.]+ ?(?:[KMB]|bn))"  # a scale as a letter
     r"|#.*|(?i:n/a|nan|-?inf)|NA"  # an error, or no value
@@ -70,7 +76,7 @@ def gold_text(cell: object) -> str:
     if not found or (before and not boxes(result) and re.search(r"\d", result)):
         return result.strip()
     content, end = found[-1]
-    is_clear = all(other == content for other, _ in found)
+    is_clear = all(other == content for other, _ in found) and not _CHANGED_BEFORE_BOX.search(cell)
     return content if is_clear and not _CHANGED_AFTER_BOX.match(cell, end) else ""
 
 

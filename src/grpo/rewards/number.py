@@ -47,6 +47,7 @@ _PART_BEFORE = re.compile(
     r"(?:(?:\^|[^\W_]_|sqrt|√|\\frac|\b(?:log|ln|sin|cos|tan) ?)[{(]?|\}\{"  # 2^10, \sqrt{3}
     r"|\d[.,:'\u2019]|[a-zA-Zπ}]/|(?<!-)-\("  # 1,5 and 3:45 and \pi/2
     rf"|(?:[\d)%]|\b[xyz]){_OPERATOR}\(?[{CURRENCY}]?|{SCALE} "  # 3-5, x + 1, "1 million 200"
+    r"|(?:answer is|[aA]nswer:|####) - "  # a sign, or a dash?
     r"|(?:[±≤≥≠]|\\(?:pm|[lgn]eq?)| [<>]) ?)\Z"
 )
 _PART_AFTER = re.compile(

@@ -19,13 +19,14 @@ SCALE = rf"(?ai:{'|'.join(_SCALES)})[sS]?\b"
 # After a number, these are no unit: they make it another value, or none.
 MODIFIER = (
     r"(?i:squared|cubed|factorial|pi|and an? (?:half|third|quarter)|or (?:more|less|fewer)"
-    r"|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s|(?:hundred|thousand)ths?"
+    r"|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s|(?:hundred|thousand)ths?"
     r"|[a-z]{1,9}illion(?:th)?s?|per ?mille|bn|mn|mln|mio)\b|[‰百千万萬亿億]"
 )
 
 Spellings = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 # Other ways to type the same thing. They are safe in a formula too.
 TYPOGRAPHY: Spellings = [
+    (r"[\u200b\u200e\u200f\u2060\ufeff]", ""),  # invisible, and copied along from web pages
     (r"(?![0-9])\d", lambda digit: str(int(digit[0]))),
     (r"[\u2010-\u2015\u2212\ufe63\uff0d]", "-"),
     (r"(?<=\d)[\u066b\uff0e](?=\d)", "."),

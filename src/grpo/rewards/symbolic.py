@@ -4,6 +4,7 @@ math-verify's own time limit works only on the main thread, so it runs in a proc
 """
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -49,10 +50,15 @@ class MathReward:
     def require_formulas(self, rows: Sequence[Row]) -> None:
         """A row that no answer can match would look like a hard problem."""
         readable: set[str] = set()
-        for row in rows:
-            if isinstance(cell := row.columns.get("answer"), str) and cell in readable:
+        cells = [row.columns.get("answer") for row in rows]
+        has_latex = any(isinstance(cell, str) and "\\" in cell for cell in cells)
+        for row, cell in zip(rows, cells, strict=True):
+            if isinstance(cell, str) and cell in readable:
                 continue
             latex = gold_formula(cell).latex
+            # Among formulas 1,5 is a list. Among plain numbers its comma may be a decimal mark.
+            if not has_latex and re.fullmatch(r"-?\d+,\d+(?: ?\\%)?", latex):
+                raise refusal(row, "its comma has two readings. Write 1.5, or a list as 1, 5")
             if not latex or (plain_number(latex) is None and not self._ask(latex)):
                 raise refusal(
                     row,
