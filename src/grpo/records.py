@@ -37,6 +37,7 @@ class Prompt:
 
     row: Row
     ids: TokenIds
+    options: dict[str, Any] = field(default_factory=dict)  # what the chat template was given
 
 
 @dataclass(frozen=True)

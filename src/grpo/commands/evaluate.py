@@ -43,7 +43,7 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
     if (reward := mean_reward(greedy)) is None:
         raise UserError("The rewards were None for every row. Have one return a number.")
     with setup.display.working(f"Sampling {size} answers for each"):
-        sampled = setup.collector.collect(setup.held_out, size, state).groups
+        sampled = setup.collector.collect(setup.held_out, size, state, once=True).groups
     sampled_reward = mean_reward(sampled)
     ks = sorted({2**n for n in range(size.bit_length())} | {size})
     passes = {k: mean_pass_at_k(sampled, k, pass_reward) or 0.0 for k in ks}

@@ -23,6 +23,14 @@ def fingerprint(rows: Iterable[Row]) -> str:
     return digest.hexdigest()
 
 
+def distinct_rows(rows: Iterable[Row]) -> list[Row]:
+    """The first of each set of rows that are equal in their prompt and in every column."""
+    first: dict[str, Row] = {}
+    for row in rows:
+        first.setdefault(fingerprint([row]), row)
+    return list(first.values())
+
+
 def _message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content")
     if isinstance(content, str):

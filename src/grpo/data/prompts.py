@@ -5,6 +5,7 @@ import json
 import re
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from grpo.records import Messages
 _OPENS_OBJECT = re.compile(r"""\s*"?[\[(]*\s*\{\s*\\?["']""")
 _OPENS_CHAT = re.compile(r"""\s*\[\s*\{([^{}]*?,)?\s*["'](role|content)["']\s*:""")
 _PROSE_AFTER_LIST = re.compile(r"""\}\s*\]\s*[^\s,}\]"'\\]""")
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 # The keys of a message here and in other tools. Theirs are known so that they can be refused.
 _MESSAGE_KEYS = [{"role", key} for key in ("content", "tool_calls", "parts", "text")]
 _MESSAGE_KEYS.append({"from", "value"})
@@ -21,7 +23,7 @@ _MESSAGE_KEYS.append({"from", "value"})
 
 def read_prompt(value: Any, where: str) -> str | Messages:
     """The prompt that a cell holds. `where` names the row and the column."""
-    prompt = plain(list(value) if isinstance(value, tuple) else value)
+    prompt: str | Messages = plain(list(value) if isinstance(value, tuple) else value)
     if isinstance(prompt, str) and _OPENS_OBJECT.match(prompt):
         prompt = _spelled_chat(prompt, where)
     if isinstance(prompt, list) and prompt:
@@ -32,6 +34,7 @@ def read_prompt(value: Any, where: str) -> str | Messages:
                     '{"role": "...", "content": "..."}. Its content must be text, a list of '
                     '{"type": "text", "text": "..."} parts, or null beside "tool_calls".'
                 )
+        prompt = [{**message, "role": _role(message["role"])} for message in prompt]
     elif not (isinstance(prompt, str) and prompt.strip()):
         raise UserError(
             f"{where} is {prompt!r:.80}. It must be text that is not empty, "
@@ -69,6 +72,12 @@ def _is_message(message: Any) -> bool:
     return all(map(_is_part, content)) if isinstance(content, list) else isinstance(content, str)
 
 
+def _role(written: str) -> str:
+    """A template would skip a message from "User ", or open a turn that the model never saw."""
+    role = normalize("NFKC", written).strip(" .:").casefold()
+    return role if role in _ROLES else written
+
+
 def _is_part(part: Any) -> bool:
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         return False
@@ -77,9 +86,9 @@ def _is_part(part: Any) -> bool:
 
 def _spelled_chat(text: str, where: str) -> Any:
     """The chat that the text spells in JSON or, as pandas writes it, in Python; else the text."""
-    value = _parsed(text)
+    value = parse_literal(text)
     if isinstance(value, str):  # json.dumps was called twice
-        value = _parsed(value)
+        value = parse_literal(value)
     if value is None and _OPENS_CHAT.match(text) and not _PROSE_AFTER_LIST.search(text):
         raise UserError(
             f"{where} starts like a list of chat messages, but is not valid JSON. "
@@ -90,7 +99,8 @@ def _spelled_chat(text: str, where: str) -> Any:
     return text
 
 
-def _parsed(text: str) -> Any:
+def parse_literal(text: str) -> Any:
+    """The value that the text spells in JSON or in Python, or else None."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())

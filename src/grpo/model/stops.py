@@ -1,7 +1,7 @@
 """Where an answer ends: at an end token, or at a stop string in its text."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -24,6 +24,13 @@ def endings(
     ids.update(special[string] for string in stop if string in special)
     strings = [string for string in stop if string not in special]
     return tuple(sorted(ids)), StopStrings(strings, tokenizer) if strings else None
+
+
+def add_end_tokens(model: PreTrainedModel, ids: Collection[int]) -> None:
+    """List them in the generation config, so that the saved model ends its answers there too."""
+    listed = _listed(model.generation_config.eos_token_id)
+    if new := sorted(set(ids) - set(listed)):
+        model.generation_config.eos_token_id = [*listed, *new]
 
 
 def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:

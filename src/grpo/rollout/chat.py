@@ -1,37 +1,55 @@
 """Prompts to token ids, and answers back to text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 from itertools import groupby
 from typing import Any
 
-from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from grpo.data.prompts import without_nulls
 from grpo.errors import UserError
-from grpo.records import Messages, Prompt, Row, TokenIds, Turn
+from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn
+from grpo.rollout.options import Options, checked_options, row_options
+from grpo.rollout.replies import marks_fields_invisibly, parse_reply
+from grpo.rollout.template import ChatTemplate, as_parts, as_text, is_begun
 
 _CHUNK_ROWS = 512  # tokenised in one call, which runs on every core
-_TEMPLATE_ERRORS = (TemplateError, ValueError, TypeError)
 
 
 class Codec:
-    """The tokenizer and its chat template, as a run uses them."""
+    """The tokenizer and its chat template, as a run uses them.
+
+    `legacy` is for a run that began in format 2. It reads no options from a row's columns, takes
+    no end token from the template, and parses no reply.
+    """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, chat: bool, system_prompt: str | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        chat: bool,
+        system_prompt: str | None = None,
+        options: Mapping[str, Any] | None = None,
+        time: datetime | None = None,
+        legacy: bool = False,
     ) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self.system_prompt = tokenizer, system_prompt
+        self.template = ChatTemplate(tokenizer, time or datetime.now())
         self.wraps_text = chat and bool(tokenizer.chat_template)
-        self._system_prompt = system_prompt
+        self._run_options = checked_options(options or {}, "chat_template_kwargs")
+        self._legacy = legacy
         self._bos = tokenizer.bos_token or ""
         self._markers = tuple(tokenizer.all_special_tokens)
-        self._kept: set[tuple[str, ...]] = set()  # sequences of roles that were checked
+        self._parses = not legacy and getattr(tokenizer, "response_template", None) is not None
+        self._content_only = self._parses and marks_fields_invisibly(tokenizer)
 
     def encode(self, row: Row) -> Prompt:
         """The plain path, and the oracle for encode_all."""
-        text = self._text(row)
+        options = self._options(row)
+        text = self._text(row, options)
         ids = self.tokenizer.encode(text, add_special_tokens=self._adds_special(row))
-        return _prompt(row, tuple(ids))
+        return _prompt(row, tuple(ids), options)
 
     def encode_all(self, rows: Sequence[Row]) -> list[Prompt]:
         prompts = []
@@ -44,19 +62,41 @@ class Codec:
     def decode(self, turn: Turn) -> str:
         return str(self.tokenizer.decode(list(turn.text_ids), skip_special_tokens=True))
 
+    def episode(self, prompt: Prompt, turn: Turn) -> Episode:
+        """An episode of one turn, with what the rewards will read."""
+        if not self._parses or self._is_bare(prompt.row):
+            return Episode((turn,), self.decode(turn))
+        reply = parse_reply(self.tokenizer, turn, prompt.options.get("tools"))
+        as_content = self._content_only and isinstance(reply["content"], str)
+        text = reply["content"] if as_content else self.decode(turn)
+        return Episode((turn,), text, messages=[reply])
+
+    def end_of_turn_ids(self, prompts: Sequence[Prompt]) -> set[int]:
+        """The token that closes a turn in the template, if these prompts are in the template."""
+        if self._legacy or not self.tokenizer.chat_template:
+            return set()
+        kinds = {tuple(prompt.options): prompt.options for prompt in prompts}
+        ids = {id_ for id_ in map(self.template.end_of_turn, kinds.values()) if id_ is not None}
+        in_use = any(not self._is_bare(p.row) or not ids.isdisjoint(p.ids) for p in prompts)
+        return ids if in_use else set()
+
+    def is_formatted_by_hand(self, row: Row) -> bool:
+        """Whether it is a bare text that its author has put in a template."""
+        return self._is_bare(row) and str(row.prompt).lstrip().startswith(self._markers)
+
     def _encode_chunk(self, rows: Sequence[Row]) -> list[Prompt]:
         """Rows of one form. The first takes both paths, and the plain one wins if they differ."""
         first = self.encode(rows[0])  # this also clears the truncation that a tokenizer may ship
         if len(rows) > 1 and _is_stock(self.tokenizer):
-            texts = self._texts(rows)
+            texts = self._texts(rows, first.options)
             ids = _batch_ids(self.tokenizer, texts, self._adds_special(rows[0]))
             if ids[0] == first.ids:
-                return [*map(_prompt, rows, ids)]
+                return [_prompt(*pair, first.options) for pair in zip(rows, ids, strict=True)]
         return [first, *map(self.encode, rows[1:])]
 
-    def _form(self, row: Row) -> tuple[bool, bool, bool]:
-        begun = not isinstance(row.prompt, str) and _is_begun(row.prompt)
-        return self._is_bare(row), self._adds_special(row), begun
+    def _form(self, row: Row) -> tuple[bool, bool, bool, str]:
+        begun = not isinstance(row.prompt, str) and is_begun(row.prompt)
+        return self._is_bare(row), self._adds_special(row), begun, repr(self._options(row))
 
     def _is_bare(self, row: Row) -> bool:
         return isinstance(row.prompt, str) and not self.wraps_text
@@ -65,28 +105,39 @@ class Codec:
         """A template writes its own BOS, and so may a bare text."""
         return self._is_bare(row) and not (self._bos and str(row.prompt).startswith(self._bos))
 
-    def _texts(self, rows: Sequence[Row]) -> list[str]:
-        if not self._is_bare(rows[0]):
-            try:
-                return self._render([self._messages(row) for row in rows])
-            except _TEMPLATE_ERRORS:
-                pass  # row by row, the one at fault is named
-        return [*map(self._text, rows)]
+    def _options(self, row: Row) -> Options:
+        options = self._run_options | ({} if self._legacy else row_options(row))
+        if options and self._is_bare(row):
+            cause, fix = "the model has no chat template", "use an instruction-tuned model"
+            if self.tokenizer.chat_template:
+                cause, fix = "--no-chat leaves its text bare", "leave out --no-chat"
+            raise UserError(
+                f"The chat template's option {next(iter(options))!r} cannot apply to {row.source}, "
+                f"since {cause}. Remove it from chat_template_kwargs or the data, or {fix}."
+            )
+        return options
 
-    def _text(self, row: Row) -> str:
+    def _texts(self, rows: Sequence[Row], options: Options) -> list[str]:
+        if not self._is_bare(rows[0]):
+            with suppress(Exception):  # row by row, the one at fault is named
+                return self.template.render([self._messages(row) for row in rows], options)
+        return [self._text(row, options) for row in rows]
+
+    def _text(self, row: Row, options: Options) -> str:
         if self._is_bare(row):
             return self._bare_text(str(row.prompt), row.source)
+        messages = self._messages(row)
         try:
-            return self._render([self._messages(row)])[0]
-        except _TEMPLATE_ERRORS as error:
+            return self.template.render([messages], options)[0]
+        except Exception as error:  # a template is a program, and can raise anything
             fix = " If it takes no system message, put the system prompt's text in the prompts."
             raise UserError(
                 f"{row.source} does not fit the model's chat template: {str(error).rstrip('.')}."
-                + (fix if self._system_prompt else "")
+                + (fix if self.system_prompt else "")
             ) from None
 
     def _bare_text(self, text: str, source: str) -> str:
-        if not self._system_prompt:
+        if not self.system_prompt:
             return text
         body = text.removeprefix(self._bos)
         if body.lstrip().startswith(self._markers):
@@ -94,7 +145,7 @@ class Codec:
                 f"{source} starts with a special token, so it seems to be in a chat template "
                 "already. Write the system prompt into that text, and leave out --system-prompt."
             )
-        return f"{text.removesuffix(body)}{self._system_prompt}\n\n{body}"
+        return f"{text.removesuffix(body)}{self.system_prompt}\n\n{body}"
 
     def _messages(self, row: Row) -> Messages:
         if not self.tokenizer.chat_template:
@@ -103,7 +154,8 @@ class Codec:
                 "Use text prompts, or an instruction-tuned model."
             )
         if not isinstance(row.prompt, str):
-            messages = row.prompt
+            messages = row.prompt if self._legacy else without_nulls(row.prompt)
+            _require_text(messages, row.source)
         elif row.prompt.lstrip().startswith(self._markers):
             raise UserError(
                 f"{row.source} starts with a special token, so it seems to be in a chat template "
@@ -111,29 +163,7 @@ class Codec:
             )
         else:
             messages = [{"role": "user", "content": row.prompt}]
-        if self._system_prompt:
-            messages = _with_system(self._system_prompt, messages)
-        if (roles := tuple(message["role"] for message in messages)) not in self._kept:
-            self._require_kept(messages)
-            self._kept.add(roles)
-        return messages
-
-    def _require_kept(self, messages: Messages) -> None:
-        """Many templates pass over a role that they do not know, and some over the system's."""
-        marks = {i: f"8675{i}4309" for i, m in enumerate(messages) if m["role"] != "assistant"}
-        marked = [m | {"content": marks[i]} if i in marks else m for i, m in enumerate(messages)]
-        (text,) = self._render([marked])
-        for role in (messages[i]["role"] for i, mark in marks.items() if mark not in text):
-            usual = role in ("system", "user")
-            fix = "" if usual else ". Use the roles system, user and assistant, in lower case"
-            raise ValueError(f"it leaves out a message with the role {role!r}{fix}")
-
-    def _render(self, chats: list[Messages]) -> list[str]:
-        begun = _is_begun(chats[0])
-        texts: Any = self.tokenizer.apply_chat_template(
-            chats, tokenize=False, add_generation_prompt=not begun, continue_final_message=begun
-        )
-        return list(texts)
+        return _with_system(self.system_prompt, messages) if self.system_prompt else messages
 
 
 def require_room(prompts: Sequence[Prompt], max_new_tokens: int, context: int | None) -> None:
@@ -148,22 +178,27 @@ def require_room(prompts: Sequence[Prompt], max_new_tokens: int, context: int | 
         )
 
 
-def _prompt(row: Row, ids: TokenIds) -> Prompt:
+def _prompt(row: Row, ids: TokenIds, options: Options) -> Prompt:
     if not ids:
         raise UserError(f"{row.source} gives no tokens. Check the model's tokenizer files.")
-    return Prompt(row, ids)
+    return Prompt(row, ids, options)
 
 
-def _is_begun(messages: Messages) -> bool:
-    """Then the answer continues the last message."""
-    return bool(messages[-1]["role"] == "assistant")
+def _require_text(messages: Messages, source: str) -> None:
+    """A template would write a placeholder for an image, and the model would see nothing there."""
+    for part in (part for message in messages for part in as_parts(message.get("content"))):
+        if part["type"] != "text":
+            raise UserError(
+                f"{source} has a content part of the type {part['type']!r:.40}, and only text "
+                "can be trained on. Remove that part or the row."
+            )
 
 
 def _with_system(text: str, messages: Messages) -> Messages:
     """Many templates take only one system message, so a chat's own is joined to it."""
     first, *rest = messages
     if first["role"] == "system":
-        return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+        return [first | {"content": f"{text}\n\n{as_text(first.get('content'))}"}, *rest]
     return [{"role": "system", "content": text}, *messages]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpo.records import Episode, Group, Prompt, Request, Rollouts, TrainerState, Turn
+from grpo.records import Episode, Group, Prompt, Request, Rollouts, TokenIds, TrainerState, Turn
 from grpo.rewards.calling import Rewards, seeded_generators
 from grpo.rollout.chat import Codec
 from grpo.sampling.sampler import Sampler, sample_all
@@ -31,20 +31,28 @@ class Collector:
         state: TrainerState,
         first: int = 0,
         greedy: bool = False,
+        once: bool = False,
     ) -> Rollouts:
         """Sample a group of one-turn episodes for each prompt, and reward them.
 
         An episode's seed is made of the run's, the step, its prompt's place in the step, which
-        starts at `first`, and its own place in the group.
+        starts at `first`, and its own place in the group. With `greedy` or `once`, prompts with
+        the same tokens share their answers, which are still rewarded for each row.
         """
 
         def sample(places: range) -> list[Turn]:
+            earliest: dict[TokenIds, int] = {}
+            sources = [
+                earliest.setdefault(prompts[p].ids, p) if greedy or once else p for p in places
+            ]
+            starts = {place: n * group_size for n, place in enumerate(dict.fromkeys(sources))}
             requests = []
-            for place in places:
+            for place in starts:
                 group_seed = np.random.SeedSequence((self.seed, state.global_step, first + place))
                 for seed in group_seed.spawn(group_size):
                     requests.append(Request(prompts[place].ids, self.max_new_tokens, seed, greedy))
-            return sample_all(self.sampler, requests)
+            turns = sample_all(self.sampler, requests)
+            return [turns[starts[place] + n] for place in sources for n in range(group_size)]
 
         return self._collect(prompts, group_size, sample, state, first)
 
@@ -68,8 +76,9 @@ class Collector:
         def work() -> Scored:
             if not own:
                 return [], {}
-            episodes = [Episode((turn,), self.codec.decode(turn)) for turn in sample(own)]
-            rows = [prompts[place].row for place in own for _ in range(size)]
+            asked = [prompts[place] for place in own for _ in range(size)]
+            episodes = list(map(self.codec.episode, asked, sample(own)))
+            rows = [prompt.row for prompt in asked]
             with seeded_generators([self.seed, state.global_step, first + own.start, size]):
                 results = self.rewards.score(rows, episodes, state)
             return [

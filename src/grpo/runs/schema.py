@@ -139,6 +139,7 @@ class Origin(BaseModel):
     frozen_weights: str
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
+    began_in_format: int = 2  # a resumed run keeps that format's rules for prompts and answers
 
 
 class StartingAnswer(BaseModel):
@@ -199,6 +200,7 @@ def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, An
             "group": place,
             "prompt": group.row.prompt,
             "completion": episode.completion,
+            **({"messages": _plain(episode.messages)} if episode.messages else {}),
             "reward": episode.reward,
             **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
             "truncated": episode.truncated,

@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,14 +11,17 @@ from transformers import PreTrainedTokenizerBase
 
 from grpo.config import FULL_LR, LORA_LR, Config
 from grpo.data import row_order
+from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
 from grpo.model.families import context_limit
 from grpo.model.loading import load_policy, load_tokenizer
 from grpo.model.policy import Policy
+from grpo.model.stops import add_end_tokens
 from grpo.records import Prompt, TrainerState
+from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
 from grpo.rollout.collect import Collector
-from grpo.runs.schema import Progress
+from grpo.runs.schema import CHECKPOINTS, HEADER, MODEL, Progress
 from grpo.system.display import Display
 from grpo.system.hardware import choose_device, choose_dtype
 from grpo.system.processes import World
@@ -55,7 +60,10 @@ class Setup:
         return Learner(placement, scorer, objective, lr, self.stopwatch, self.interrupts.hold)
 
     def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
-        """From this place on, in the endless stream of shuffled epochs."""
+        """The next `count` training prompts, after `cursor` of them have been taken.
+
+        Each epoch takes every prompt once, in an order that the seed decides.
+        """
         places = row_order(len(self.prompts), self.config.seed, range(cursor, cursor + count))
         return [self.prompts[place] for place in places]
 
@@ -73,15 +81,24 @@ def on_a_copy(job: Job, trained: bool | None = None) -> Job:
 def load(
     job: Job, task: Task, display: Display, world: World, progress: Progress | None = None
 ) -> Setup:
+    """With the `progress` of a run that resumes, the prompts are as that run began with them."""
+    now = world.on_leader(datetime.now)  # first, before any process can have failed
     config, model = job.config, job.source("model")
+    if isinstance(model, str):
+        _refuse_run_folder(Path(model))
+    stored_time = progress.origin.template_time if progress else None
+    time = datetime.fromisoformat(stored_time) if stored_time else now
+    legacy = progress is not None and progress.origin.began_in_format < 3
     device = choose_device(config.device)
     dtype = choose_dtype(config.precision, device)
     precision = str(dtype).removeprefix("torch.")
     name = model if isinstance(model, str) else type(model).__name__
 
     with display.working(f"Loading {name}"):
-        codec = Codec(_tokenizer(job), config.chat, config.system_prompt)
-        prompts, held_out = codec.encode_all(task.rows), codec.encode_all(task.held_out)
+        template = config.chat, config.system_prompt, config.chat_template_kwargs, time
+        codec = Codec(_tokenizer(job), *template, legacy)
+        prompts = codec.encode_all(task.rows)
+        held_out = codec.encode_all(task.held_out if legacy else distinct_rows(task.held_out))
         policy = load_policy(
             # By its full path, as a resumed run loads it: an adapter's model card records that.
             job.portable_config().model if isinstance(model, str) else model,
@@ -95,6 +112,7 @@ def load(
             stop=config.stop,
             memory_budget=int(config.memory_budget * 1e9) if config.memory_budget else None,
         )
+        policy = _also_ending_at(policy, codec.end_of_turn_ids(prompts + held_out))
         _require_known_tokens(prompts + held_out, policy)
         require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
@@ -104,7 +122,12 @@ def load(
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and codec.wraps_text and texts:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
-    warnings = job.warnings + task.warnings()
+    if (distinct := len({prompt.ids for prompt in held_out})) < len(task.held_out):
+        display.note(
+            f"The {len(task.held_out)} rows to evaluate on have repeats. "
+            f"Each distinct prompt is sampled once: {distinct} in all."
+        )
+    warnings = job.warnings + task.warnings() + prompt_warnings(codec, prompts + held_out)
     if obstacle:
         warnings.append(f"This model takes the plain path, which is slower: {obstacle}.")
 
@@ -119,6 +142,23 @@ def load(
     config = job.portable_config().model_copy(update=resolved)
     surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
     return Setup(config, prompts, held_out, policy, path, collector, *surroundings)
+
+
+def _refuse_run_folder(given: Path) -> None:
+    """A run directory, or its checkpoint, is easily taken for the model that it holds."""
+    inside = [folder.parent for folder in (given, given.parent) if folder.name == CHECKPOINTS]
+    for run in (given, *inside):
+        if os.path.isfile(run / HEADER) and not os.path.isfile(given / "config.json"):
+            fix = f"Pass its {MODEL}/ subfolder: --model {run / MODEL}"
+            if not os.path.isdir(run / MODEL):
+                fix = f"It has no {MODEL}/ subfolder yet. Finish it with --resume --out {run}"
+            raise UserError(f"{run} is a run directory, and not a model. {fix}")
+
+
+def _also_ending_at(policy: Policy, ids: set[int]) -> Policy:
+    if new := ids - set(policy.end_ids):
+        add_end_tokens(policy.model, new)
+    return replace(policy, end_ids=tuple(sorted({*policy.end_ids, *new})))
 
 
 def _tokenizer(job: Job) -> PreTrainedTokenizerBase:

@@ -11,7 +11,7 @@ from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
 from grpo.records import Group, varies
 from grpo.runs.changes import FREE, differences, refusal
-from grpo.runs.schema import Origin, Progress, StartingAnswer
+from grpo.runs.schema import FORMAT_VERSION, Origin, Progress, StartingAnswer
 from grpo.trainer.checkpoint import Checkpointer, weights_hash
 from grpo.trainer.job import Task
 from grpo.trainer.run import Run, answer_held_out
@@ -21,7 +21,7 @@ from grpo.trainer.update import Learner
 
 def origin_of(setup: Setup, task: Task) -> Origin:
     """What the run begins from. It refuses processes that were given different runs."""
-    policy = setup.policy
+    policy, time = setup.policy, setup.collector.codec.template.time
     origin = Origin(
         settings=setup.config.stored(),
         rows=fingerprint(task.rows),
@@ -30,6 +30,8 @@ def origin_of(setup: Setup, task: Task) -> Origin:
         reward_code=task.reward_code,
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
+        template_time=time.isoformat() if time else None,
+        began_in_format=FORMAT_VERSION,
     )
     first, *others = setup.world.gather(origin)
     for other in others:
@@ -85,6 +87,7 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     if progress.step:
         checkpointer.load(progress.step)
     progress.origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
+    progress.origin.template_time = now.template_time  # format 2 stored none
 
     before = _score_again(setup, progress.before)
     run = Run(setup, learner, checkpointer, progress, before)
