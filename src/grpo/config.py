@@ -1,5 +1,6 @@
 """The settings of a run. Each field is a key of the TOML file and, unless a table, a flag."""
 
+import json
 import tomllib
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -105,6 +106,15 @@ class Config(BaseModel):
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | float | int) else value
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _storable(cls, options: dict[str, Any]) -> dict[str, Any]:
+        try:
+            json.dumps(options), tomli_w.dumps(options)
+        except TypeError:
+            raise ValueError("use only text, numbers, true, false, lists and tables") from None
+        return options
 
     @field_validator("method")
     @classmethod
@@ -229,10 +239,10 @@ def _read_toml(file: Path) -> dict[str, Any]:
 
 
 def _with_underscores(table: dict[str, Any], file: Path) -> dict[str, Any]:
-    settings = {
-        key.replace("-", "_"): _with_underscores(value, file) if isinstance(value, dict) else value
-        for key, value in table.items()
-    }
+    settings = {key.replace("-", "_"): value for key, value in table.items()}
+    for key in TABLES:  # and no deeper: the value of a template's option is the user's data
+        if isinstance(settings.get(key), dict):
+            settings[key] = _with_underscores(settings[key], file)
     if len(settings) < len(table):
         raise UserError(f"{file} sets one key twice, with - and with _. Remove one of the two.")
     return settings
