@@ -114,6 +114,35 @@ def tiny_tokenizer(template=TEMPLATE):
     )
 
 
+# It closes a turn with a token that is not the tokenizer's end token.
+TURNS = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|assistant|>",
+    "fields": {
+        "reasoning_content": {"open": "<|think|>", "close": "<|done|>"},
+        "tool_calls": {"open": "<call>", "close": "</call>", "repeats": True, "content": "json"},
+        "content": {"close": "<|end|>"},
+    },
+}
+
+
+def chat_tokenizer(template=TURNS, **settings):
+    """With all of ASCII, and tokens for turns and thoughts."""
+    ids = {token: i for i, token in enumerate(["<s>", "</s>", *string.printable])}
+    backend = Tokenizer(models.BPE(ids, []))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(["<|user|>", "<|assistant|>", "<|end|>", "<|think|>", "<|done|>"])
+    backend.add_tokens(["<call>"])
+    ends = {"bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=template, **ends, **settings
+    )
+
+
 def save_tiny(folder, family="llama", **overrides):
     tiny_model(family, **overrides).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from grpo.data.prompts import without_nulls
 from grpo.errors import UserError
+from grpo.model.stops import special_tokens
 from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn
 from grpo.rollout.options import Options, checked_options, row_options
 from grpo.rollout.replies import marks_fields_invisibly, parse_reply
@@ -41,6 +42,7 @@ class Codec:
         self._legacy = legacy
         self._bos = tokenizer.bos_token or ""
         self._markers = tuple(tokenizer.all_special_tokens)
+        self._special = tuple(special_tokens(tokenizer))  # those, and any that no config names
         self._parses = not legacy and getattr(tokenizer, "response_template", None) is not None
         self._content_only = self._parses and marks_fields_invisibly(tokenizer)
 
@@ -82,7 +84,7 @@ class Codec:
 
     def is_formatted_by_hand(self, row: Row) -> bool:
         """Whether it is a bare text that its author has put in a template."""
-        return self._is_bare(row) and str(row.prompt).lstrip().startswith(self._markers)
+        return self._is_bare(row) and str(row.prompt).lstrip().startswith(self._special)
 
     def _encode_chunk(self, rows: Sequence[Row]) -> list[Prompt]:
         """Rows of one form. The first takes both paths, and the plain one wins if they differ."""
