@@ -46,7 +46,11 @@ def test_a_file_is_never_taken_for_a_built_in(tmp_path):
 @pytest.mark.parametrize(
     ("source", "specs", "words"),
     [
-        ("def a(): ...", ["r.py:b"], r"no function 'b'. It has: \['a'\]"),
+        ("def a(): ...", ["r.py:b"], "has no b. It defines: a"),
+        ("a = 3", ["r.py:a"], "is 3. Name a function"),
+        ("", ["no_such.module:a"], "no module no_such.module"),
+        ("import no_such", ["r:a"], "raised ModuleNotFoundError"),
+        ("def a(): ...", ["r.py:a", "r:a"], "given twice"),
         ("def a(:", ["r.py:a"], "raised SyntaxError"),
         ("def a(): ...", ["r.py:a", "./r.py:a"], "given twice"),
         ("", ["absent.py:a"], "does not exist"),

@@ -4,25 +4,28 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Sequence
-from operator import attrgetter
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from grpo.check.audit import LossFault, check_loss
 from grpo.check.subject import LIBRARIES, SIGNATURE, require_library
 from grpo.errors import UserError
 from grpo.system.terminal import printable
-from grpo.system.userfiles import import_file
+from grpo.system.userfiles import TARGET_FORMS, is_target, load_target
+
+
+class _SafeParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # it may quote an argument as it is
 
 
 def main(argv: Sequence[str]) -> int:
     """`argv` is what follows `grpo check`. The result is the exit status."""
-    parser = argparse.ArgumentParser(
+    parser = _SafeParser(
         prog="grpo check",
         description=f"Audit a loss function {SIGNATURE}: name its method, or show its fault.",
         epilog="Exit status: 0 for a known loss, warnings or not; 1 for a fault; 2 for bad usage.",
     )
-    parser.add_argument("function", metavar="FILE.py:NAME", help="the function to audit")
+    parser.add_argument("function", metavar="FILE.py:NAME", help="or package.module:NAME")
     parser.add_argument("--library", choices=LIBRARIES, help="of its arrays (default: torch)")
     try:
         options = parser.parse_args(argv)
@@ -42,14 +45,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _load(target: str) -> Any:
-    file, _, name = target.rpartition(":")
-    if not file.endswith(".py") or not name:
-        raise UserError(f"{target!r} does not name a function. Write FILE.py:NAME.")
+    if not is_target(target):
+        raise UserError(f"{target!r} does not name a function. Write {TARGET_FORMS}.")
     with contextlib.redirect_stdout(sys.stderr):  # standard output is for the result
-        module = import_file(Path(file).absolute())
-    try:
-        return attrgetter(name)(module)
-    except AttributeError:
-        own = [k for k, v in vars(module).items() if getattr(v, "__module__", 0) == module.__name__]
-        defined = ", ".join(own) or "nothing"
-        raise UserError(f"{file} has no {name}. It defines: {defined}.") from None
+        return load_target(target)

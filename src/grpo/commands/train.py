@@ -15,6 +15,7 @@ from grpo.runs.folder import claim
 from grpo.runs.schema import REPORT, Comparison, Progress
 from grpo.system.display import Display
 from grpo.system.processes import World, joined
+from grpo.system.workdir import back_in
 from grpo.trainer.job import Job, Task, training_task
 
 
@@ -25,8 +26,9 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
         world.enter_on_leader(lambda: claim(job.portable_config())) as named,
     ):
         folder = named.absolute()  # now, since users' code may change the working directory
-        task = world.everywhere(lambda: training_task(job))
         progress = world.on_leader(lambda: read_progress(folder))
+        earlier_code = progress.origin.reward_code if progress else None
+        task = world.everywhere(lambda: training_task(job, earlier_code))
         changes = world.on_leader(lambda: _changes_since(progress, job, task))
         if progress:
             world.each(lambda: require_intact(folder, progress))
@@ -40,8 +42,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
 def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
     if progress is None:
         return []
-    config = job.config.model_copy(update={"reward": job.portable_config().reward})
-    return check_resume(progress, config, task.rows, task.held_out, task.reward_code)
+    return check_resume(progress, job.config, task.rows, task.held_out, task.reward_code)
 
 
 def _train(
@@ -54,7 +55,8 @@ def _train(
     display = Display()
     if job.config.resume and not (progress and progress.step):
         display.note(f"{folder} has no checkpoint past its start, so it begins at step 1.")
-    setup = world.everywhere(lambda: load(job, task, display, world, progress))
+    with back_in(job.folder):
+        setup = world.everywhere(lambda: load(job, task, display, world, progress))
     config, origin = setup.config, start.origin_of(setup, task)
     if config.shard and world.size > 1:
         start.require_shared(setup, folder)

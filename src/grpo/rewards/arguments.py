@@ -7,57 +7,86 @@ from typing import Any
 
 from grpo.errors import UserError
 from grpo.records import Row
-from grpo.rewards.loading import RewardFunction
+from grpo.rewards.columns import ABSENT, columns_of, find_path, paths_of, value_at
+from grpo.rewards.loading import BuiltIn, RewardFunction
 
 SUPPLIED = (
     *("prompts", "completions", "completion_ids", "truncated"),
     *("trainer_state", "log_metric", "log_extra"),
 )
+ANSWER = "answer"  # the built-ins' argument, and the default of --answer-column
+VERL_TEXT, VERL_ANSWER = "solution_str", "reward_model.ground_truth"
+_VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
 _ANYTHING = inspect.signature(lambda **keywords: None)
 
 
 @dataclass(frozen=True)
 class Keywords:
     supplied: list[str]
-    columns: dict[str, list[str]]  # each file may spell a keyword's column in its own way
+    columns: dict[str, list[str]]  # the paths of each keyword: files may spell one in their own way
+    reads_answer_column: bool
+    one_answer: bool  # as in verl, a call gets one answer and not lists
 
     def values(self, row: Row) -> dict[str, Any]:
-        return {
-            keyword: next((row.columns[c] for c in spellings if c in row.columns), None)
-            for keyword, spellings in self.columns.items()
-        }
-
-
-def columns_of(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(column for row in rows for column in row.columns))
+        values = {}
+        for keyword, paths in self.columns.items():
+            found = (value_at(row.columns, path) for path in paths)
+            values[keyword] = next((value for value in found if value is not ABSENT), None)
+        if self.one_answer and values.get("extra_info", ABSENT) is None:
+            values["extra_info"] = {}
+        return values
 
 
 def choose_keywords(
-    name: str, function: RewardFunction, tables: Sequence[tuple[str, Sequence[str]]]
+    name: str, function: RewardFunction, datasets: Sequence[Sequence[Row]], answer_column: str
 ) -> Keywords:
-    """`tables` has the first row's source and the columns of each data set."""
+    """It refuses a function that some data set has no column for."""
     outer, inner = (_signature(function, follow) for follow in (False, True))
     # A decorator that names arguments of its own may call the function in quite another way.
     has_own_arguments = outer != inner and _named(outer)
     for signature in (inner, outer) if has_own_arguments else (inner,):
+        named = _named(signature)
+        one_answer = VERL_TEXT in named and "completions" not in {*named, *_named(outer)}
+        supplied = [VERL_TEXT] if one_answer else _accepted(signature, SUPPLIED)
         columns: dict[str, list[str]] = {}
-        fault = None
-        for source, present in tables:
-            found = _match(signature, present, getattr(function, "keywords", None))
-            for keyword, column in found.items():
-                columns.setdefault(keyword, [keyword]).append(column)
+        fault, reads_answer = None, False
+        for rows in datasets:
+            found = _match(signature, function, rows, answer_column, one_answer)
+            answers = find_path(rows, answer_column)
+            reads_answer |= any(p == answers for k, p in found.items() if one_answer or k in named)
+            for keyword, path in found.items():
+                columns[keyword] = list(dict.fromkeys([*columns.get(keyword, []), path]))
             try:
                 for each in (signature, outer):
-                    each.bind(**dict.fromkeys([*_accepted(signature, SUPPLIED), *found]))
+                    each.bind(**dict.fromkeys([*supplied, *found]))
             except TypeError as error:
-                fault = fault or (
-                    f"The reward {name} cannot be called: {error}. It can take prompts, "
-                    f"completions and the data's other columns: {present} at {source}. "
-                    "Rename the column or the argument."
-                )
+                fault = fault or _no_column(name, function, error, rows, answer_column, one_answer)
         if not fault:
-            return Keywords(_accepted(signature, SUPPLIED), columns)
+            return Keywords(supplied, columns, reads_answer, one_answer)
     raise UserError(fault)
+
+
+def _no_column(
+    name: str,
+    function: RewardFunction,
+    error: TypeError,
+    rows: Sequence[Row],
+    answer_column: str,
+    one_answer: bool,
+) -> str:
+    if isinstance(function, BuiltIn) or str(error).endswith(("'answer'", "'ground_truth'")):
+        paths = paths_of(rows)
+        wanted = VERL_ANSWER if one_answer and answer_column == ANSWER else answer_column
+        return (
+            f"The reward {name} needs the column {wanted!r}, and there are only {paths!r:.400} at "
+            f"{rows[0].source}. Name the one with the answer, as in --answer-column "
+            f"{VERL_ANSWER if VERL_ANSWER in paths else 'NAME'}"
+        )
+    return (
+        f"The reward {name} cannot be called: {error}. It can take "
+        f"{VERL_TEXT if one_answer else 'prompts, completions'} and the data's other columns: "
+        f"{columns_of(rows)} at {rows[0].source}. Rename the column or the argument."
+    )
 
 
 def _signature(function: RewardFunction, follow_wrapped: bool) -> inspect.Signature:
@@ -77,12 +106,30 @@ def _accepted(signature: inspect.Signature, keywords: Sequence[str]) -> list[str
     return [keyword for keyword in keywords if takes_all or keyword in _named(signature)]
 
 
-def _match(signature: inspect.Signature, columns: Sequence[str], bound: object) -> dict[str, str]:
-    """Keyword -> column. `bound` holds what a partial has set: a near miss must not replace it."""
-    found = {column: column for column in _accepted(signature, columns) if column not in SUPPLIED}
-    settled = {*found, *SUPPLIED, *(bound if isinstance(bound, Mapping) else ())}
-    for keyword in _named(signature):
-        alike = [column for column in columns if column.strip().casefold() == keyword.casefold()]
-        if keyword not in settled and len(alike) == 1:
-            found[keyword] = alike[0]
+def _match(
+    signature: inspect.Signature,
+    function: RewardFunction,
+    rows: Sequence[Row],
+    answer_column: str,
+    one_answer: bool,
+) -> dict[str, str]:
+    """Keyword -> path. Only an exact column replaces what a partial has set."""
+    named, bound = _named(signature), getattr(function, "keywords", None)
+    if one_answer:  # it gets what verl passes, and other columns only by name
+        exact, supplied = [], [VERL_TEXT]
+        named = list(dict.fromkeys([*named, *_accepted(signature, _VERL_COLUMNS)]))
+    else:
+        exact, supplied = _accepted(signature, columns_of(rows)), list(SUPPLIED)
+    is_ours = isinstance(function, BuiltIn)
+    found = {column: column for column in exact if column not in supplied and not is_ours}
+    places = {ANSWER: [answer_column] if is_ours else [ANSWER, answer_column]}
+    if one_answer:
+        places["ground_truth"] = [VERL_ANSWER, "ground_truth", answer_column]
+    settled = {*found, *supplied, *(bound if isinstance(bound, Mapping) else ())}
+    for keyword in [keyword for keyword in named if keyword not in settled]:
+        paths = (find_path(rows, place) for place in places.get(keyword, [keyword]))
+        if path := next(filter(None, paths), None):
+            found[keyword] = path
+        elif one_answer and keyword == "extra_info":  # verl passes an empty one
+            found[keyword] = keyword
     return found

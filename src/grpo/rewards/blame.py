@@ -15,9 +15,19 @@ EXCERPT = 200  # characters
 Retry = Callable[[range], object]
 
 
+def raised(name: str, error: BaseException) -> str:
+    return f"The reward {name} raised {describe(error):.1000}{_place(error)}."
+
+
 def explain(
-    name: str, error: BaseException, retry: Retry, rows: Sequence[Row], texts: Sequence[str]
+    name: str,
+    error: BaseException,
+    retry: Retry,
+    rows: Sequence[Row],
+    texts: Sequence[str],
+    as_text: bool,
 ) -> str:
+    """`as_text` says that the function gets text even for a chat prompt."""
     part, others_pass = _narrow(error, retry, len(rows))
     row, text = rows[part[0]], texts[part[0]]
     if len(text) > EXCERPT:
@@ -39,9 +49,12 @@ def explain(
             f"It raised on every part of the batch that was tried, such as this answer to {sample}."
         )
     if isinstance(error, KeyError | TypeError | AttributeError):
-        form = "text" if isinstance(row.prompt, str) else '[{"role": ..., "content": ...}]'
+        is_text = as_text or isinstance(row.prompt, str)
+        form = "text" if is_text else '[{"role": ..., "content": ...}]'
         found += f" The completion is passed as {form}, and the columns are {list(row.columns)}."
-    return f"The reward {name} raised {describe(error):.1000}{_place(error)}. {found}"
+    if isinstance(error, OSError) or len(part) > 1 or not others_pass:
+        found += " To get past a service that fails at times, pass --reward-retries 3."
+    return f"{raised(name, error)} {found}"
 
 
 def _narrow(error: BaseException, retry: Retry, count: int) -> tuple[range, bool]:

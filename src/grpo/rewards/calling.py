@@ -1,126 +1,206 @@
-"""Call reward functions by TRL's convention, and check what they return."""
+"""Call reward functions by TRL's or verl's convention, and call again those that raise."""
 
 import copy
 import inspect
 import itertools
-import math
 import random
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from grpo.errors import UserError
 from grpo.records import Episode, Messages, Row, TrainerState
-from grpo.rewards.arguments import SUPPLIED, choose_keywords, columns_of
-from grpo.rewards.blame import explain
+from grpo.rewards.arguments import ANSWER, SUPPLIED, VERL_TEXT, choose_keywords
+from grpo.rewards.blame import explain, raised
+from grpo.rewards.columns import columns_of
 from grpo.rewards.loading import BuiltIn, RewardFunction
-from grpo.rewards.waiting import Waiter
+from grpo.rewards.results import as_reward, listed, one_for_each, score_and_details
+from grpo.rewards.waiting import wait
+from grpo.system.workdir import never_stranded
 
-MAX_REWARD = 1e100  # leaves room to add and square rewards in float64
+FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; each pause doubles the last
+_NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
 
 @dataclass(frozen=True)
 class RewardResults:
     rewards: list[dict[str, float | None]]  # for each episode, by function
-    # What the functions passed to log_metric and to log_extra.
-    metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
-    extras: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+    logged: list[dict[str, Any]]  # for each episode, what the functions passed to log_extra
+    metrics: dict[str, list[float]]  # what they passed to log_metric
+
+
+@dataclass
+class _Call:
+    """One function on some of the episodes, with what its latest attempt gave and logged."""
+
+    name: str
+    places: range
+    outcome: Any = None  # the result, or the exception
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
 
     @property
-    def logged(self) -> list[dict[str, Any]]:
-        """`extras`, for each episode."""
-        return [
-            {name: values[i] for name, values in self.extras.items() if i < len(values)}
-            for i in range(len(self.rewards))
-        ]
+    def failed(self) -> bool:
+        return isinstance(self.outcome, BaseException)
 
 
-_Sample = tuple[Row, Episode]
+@dataclass(frozen=True)
+class _Inputs:
+    rows: Sequence[Row]
+    episodes: Sequence[Episode]
+    state: TrainerState
 
 
 class Rewards:
-    def __init__(self, functions: Mapping[str, RewardFunction], *datasets: Sequence[Row]) -> None:
+    def __init__(
+        self,
+        functions: Mapping[str, RewardFunction],
+        *datasets: Sequence[Row],
+        answer_column: str = ANSWER,
+        retries: int | None = None,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> None:
         """`datasets` hold all the rows that will be scored. A missing column is refused now."""
-        tables = [(rows[0].source, columns_of(rows)) for rows in datasets if rows]
-        columns = {column for _, present in tables for column in present}
+        tables = [rows for rows in datasets if rows]
+        columns = {column for rows in tables for column in columns_of(rows)}
         if clash := columns & set(SUPPLIED) - {"completion_ids"}:
             raise UserError(
                 f"Rename the data column {min(clash)!r}: rewards get an argument of that name."
             )
-        self._functions, self._waiter = functions, Waiter()
-        self._keywords = {name: choose_keywords(name, f, tables) for name, f in functions.items()}
+        self._functions, self._retries, self._warn = functions, retries, warn
+        self._warned: set[tuple[str, type]] = set()
+        self._keywords = {
+            name: choose_keywords(name, function, tables, answer_column)
+            for name, function in functions.items()
+        }
+        is_read = any(keywords.reads_answer_column for keywords in self._keywords.values())
+        if answer_column != ANSWER and not is_read:
+            raise UserError(
+                f"No reward reads --answer-column {answer_column!r}. It is for number, math and "
+                "exact, and for an argument `answer` or `ground_truth` that has no column of its "
+                "own. Leave it out, or use such a --reward."
+            )
         for name, function in functions.items():
             if isinstance(function, BuiltIn):
-                values, rows = self._keywords[name].values, itertools.chain(*datasets)
-                function.require([replace(row, columns=values(row)) for row in rows])
+                values, rows = self._keywords[name].values, itertools.chain(*tables)
+                try:
+                    function.require([replace(row, columns=values(row)) for row in rows])
+                except UserError as error:  # it knows the column only as its argument
+                    named = str(error).replace(f": {ANSWER!r}", f": {answer_column!r}", 1)
+                    raise UserError(named) from None
 
     def score(
         self, rows: Sequence[Row], episodes: Sequence[Episode], state: TrainerState
     ) -> RewardResults:
         """Call every function on all the episodes. `rows` has one entry for each episode."""
-        samples = list(zip(rows, episodes, strict=True))
-        texts = [episode.completion for episode in episodes]
-        scores = RewardResults([{} for _ in rows])
-        for name, outcome in self._run(list(self._functions), samples, state, scores).items():
-            if isinstance(outcome, BaseException):
-                retry = partial(self._retry, name, samples, state)
-                raise UserError(explain(name, outcome, retry, rows, texts)) from outcome
-            values = _one_for_each(name, outcome, len(rows))
-            for rewards, value, row in zip(scores.rewards, values, rows, strict=True):
-                rewards[name] = _as_reward(name, value, row)
-        return scores
+        inputs, calls = _Inputs(rows, episodes, state), list[_Call]()
+        for name, keywords in self._keywords.items():
+            size = 1 if keywords.one_answer else len(rows)
+            calls += [_Call(name, range(i, i + size)) for i in range(0, len(rows), size)]
+        self._run(calls, inputs)
+        for attempt in range(self._retries or 0):
+            if failed := [call for call in calls if call.failed]:
+                time.sleep(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE))
+                self._run(failed, inputs)
+        for call in [call for call in calls if call.failed]:
+            self._give_up(call, inputs)
+        results = RewardResults([{} for _ in rows], [{} for _ in rows], defaultdict(list))
+        for call in calls:
+            self._record(call, rows, results)
+        return results
 
-    def _retry(self, name: str, samples: list[_Sample], state: TrainerState, part: range) -> object:
-        return self._run([name], [samples[i] for i in part], state, RewardResults([]))[name]
-
-    def _run(
-        self, names: list[str], samples: list[_Sample], state: TrainerState, log: RewardResults
-    ) -> dict[str, Any]:
-        """Each function's result or exception. The async ones run together, after the others."""
-        outcomes: dict[str, Any] = {}
+    def _run(self, calls: list[_Call], inputs: _Inputs) -> None:
+        """Set each one's outcome. The async functions run together, after the others."""
         try:
-            for name in names:
-                arguments = self._arguments(name, samples, state, log)
+            for call in calls:
+                function, arguments = self._functions[call.name], self._arguments(call, inputs)
                 try:
-                    outcomes[name] = _listed(self._functions[name](**arguments), len(samples))
+                    with never_stranded():
+                        call.outcome = listed(function(**arguments), len(call.places))
                 except (Exception, SystemExit) as error:
-                    return {name: error}
-            pending = [name for name in names if inspect.isawaitable(outcomes[name])]
-            results = self._waiter.wait([_awaited(outcomes.pop(n), len(samples)) for n in pending])
+                    call.outcome = error
+                    if self._retries is None:
+                        return
+            pending = [call for call in calls if inspect.isawaitable(call.outcome)]
+            with never_stranded():
+                outcomes = wait([_awaited(call) for call in pending])
+            for call, outcome in zip(pending, outcomes, strict=True):
+                call.outcome = outcome
         finally:
-            for unstarted in filter(inspect.iscoroutine, outcomes.values()):
+            for unstarted in filter(inspect.iscoroutine, (call.outcome for call in calls)):
                 unstarted.close()
-        outcomes |= zip(pending, results, strict=True)
-        return {name: outcomes[name] for name in names}
 
-    def _arguments(
-        self, name: str, samples: list[_Sample], state: TrainerState, log: RewardResults
-    ) -> dict[str, Any]:
-        keywords = self._keywords[name]
-        values = [keywords.values(row) for row, _ in samples]
+    def _arguments(self, call: _Call, inputs: _Inputs) -> dict[str, Any]:
+        """Copies, so that a function which edits its arguments cannot edit the data."""
+        keywords, call.metrics, call.extras = self._keywords[call.name], [], {}
+        rows = [inputs.rows[place] for place in call.places]
+        episodes = [inputs.episodes[place] for place in call.places]
+        values = [keywords.values(row) for row in rows]
+        if keywords.one_answer:
+            return copy.deepcopy(values[0]) | {VERL_TEXT: episodes[0].completion}
         lists: dict[str, list[Any]] = {
-            "prompts": [row.prompt for row, _ in samples],
-            "completions": [_completion(row, episode) for row, episode in samples],
-            "completion_ids": [list(episode.sampled_ids) for _, episode in samples],
-            "truncated": [episode.truncated for _, episode in samples],
+            "prompts": [row.prompt for row in rows],
+            "completions": list(map(_completion, rows, episodes)),
+            "completion_ids": [list(episode.sampled_ids) for episode in episodes],
+            "truncated": [episode.truncated for episode in episodes],
             **{keyword: [each[keyword] for each in values] for keyword in keywords.columns},
         }
         hooks = {
-            "trainer_state": state,
-            "log_metric": lambda name, value: log.metrics[name].append(float(value)),
-            "log_extra": lambda column, values: log.extras[column].extend(values),
+            "trainer_state": inputs.state,
+            "log_metric": lambda name, value: call.metrics.append((name, float(value))),
+            "log_extra": lambda column, values: call.extras.setdefault(column, []).extend(values),
         }
-        # Copies, so that a function which edits its arguments cannot edit the data.
         return {
             k: hooks[k] if k in hooks else copy.deepcopy(lists[k])
             for k in (*keywords.supplied, *keywords.columns)
         }
+
+    def _give_up(self, call: _Call, inputs: _Inputs) -> None:
+        """Stop the run or, with retries, say once what the function raises."""
+        name, error = call.name, call.outcome
+
+        def on_part(part: range) -> object:
+            self._run([again := _Call(name, call.places[part.start : part.stop])], inputs)
+            return again.outcome
+
+        if self._retries is None:
+            rows = [inputs.rows[place] for place in call.places]
+            texts = [inputs.episodes[place].completion for place in call.places]
+            as_text = self._keywords[name].one_answer
+            raise UserError(explain(name, error, on_part, rows, texts, as_text)) from error
+        if (name, type(error)) not in self._warned:
+            self._warned.add((name, type(error)))
+            self._warn(
+                f"{raised(name, error)} --reward-retries {self._retries} did not get past it, so "
+                "it leaves those answers unscored."
+            )
+
+    def _record(self, call: _Call, rows: Sequence[Row], results: RewardResults) -> None:
+        name, count = call.name, len(call.places)
+        if self._retries is not None:
+            results.metrics[FAILED + name] += [float(call.failed)] * count
+        if call.failed:
+            values, call.metrics, call.extras = [None] * count, [], {}
+        elif self._keywords[name].one_answer:
+            score, details = score_and_details(name, call.outcome, rows[call.places[0]])
+            values, call.extras = [score], {key: [value] for key, value in details.items()}
+            call.metrics = [(k, float(v)) for k, v in details.items() if isinstance(v, _NUMBERS)]
+        else:
+            values = one_for_each(name, call.outcome, count)
+        for place, value in zip(call.places, values, strict=True):
+            results.rewards[place][name] = as_reward(name, value, rows[place])
+        for metric, number in call.metrics:
+            results.metrics[metric].append(number)
+        for column, extras in call.extras.items():
+            for place, extra in zip(call.places, extras, strict=False):
+                results.logged[place].setdefault(column, extra)
 
 
 @contextmanager
@@ -148,40 +228,6 @@ def _completion(row: Row, episode: Episode) -> str | Messages:
     return episode.messages or [{"role": "assistant", "content": episode.completion}]
 
 
-async def _awaited(awaitable: Any, count: int) -> Any:
-    return _listed(await awaitable, count)
-
-
-def _listed(result: Any, count: int) -> Any:
-    """As a list, if it is any kind of sequence. A generator does its work only here."""
-    if hasattr(result, "tolist"):  # numpy, torch and their kin
-        is_column = tuple(getattr(result, "shape", ())) == (count, 1)
-        return (result[:, 0] if is_column else result).tolist()
-    unordered = isinstance(result, str | bytes | Mapping | set | frozenset)
-    if unordered or inspect.isawaitable(result) or not isinstance(result, Iterable):
-        return result
-    return list(result if isinstance(result, Sequence) else itertools.islice(result, 2 * count))
-
-
-def _one_for_each(name: str, values: Any, count: int) -> list[Any]:
-    if not isinstance(values, list) or len(values) != count:
-        got = f"a list of {len(values)}" if isinstance(values, list) else f"{values!r:.80}"
-        raise UserError(
-            f"The reward {name} returned {got} for {count} completions. "
-            "It must return a list with one number for each."
-        )
-    return values
-
-
-def _as_reward(name: str, value: Any, row: Row) -> float | None:
-    try:
-        number = value.item() if hasattr(value, "item") else value
-        reward = math.nan if number is None else math.fsum([number])  # unlike float(), refuses "1"
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        reward = math.inf
-    if abs(reward) > MAX_REWARD:
-        raise UserError(
-            f"The reward {name} returned {value!r:.80} for an answer to {row.source}. "
-            f"It must return a number within ±{MAX_REWARD:g}, or None to leave an answer unscored."
-        )
-    return None if math.isnan(reward) else reward
+async def _awaited(call: _Call) -> Any:
+    awaitable, call.outcome = call.outcome, None
+    return listed(await awaitable, len(call.places))

@@ -1,5 +1,6 @@
 """A sequence classifier as a reward. Imported only when one is used, since it needs torch."""
 
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,16 @@ class Classifier:
                 f"{chat.source} holds chat messages, but the reward model {self.__name__} has no "
                 "chat template. Use text prompts, or call it in a function of your own."
             )
+
+    def checksum(self) -> str:
+        """Of the weights, the vocabulary and the chat template, wherever they were loaded from."""
+        words = sorted(self._tokenizer.get_vocab().items())
+        checksum = zlib.crc32(ascii([words, self._tokenizer.chat_template]).encode())
+        for weight in self._model.parameters():
+            checksum = zlib.crc32(
+                weight.detach().flatten().view(torch.uint8).numpy().data, checksum
+            )
+        return f"{checksum:08x}"
 
     @torch.inference_mode()
     def _score(self, text: Any) -> float:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from grpo.errors import UserError
@@ -17,14 +16,11 @@ from grpo.records import Row
 from grpo.rewards import text
 from grpo.rewards.number import number, number_then_stop, require_numbers
 from grpo.rewards.symbolic import MathReward
-from grpo.system.userfiles import import_file
+from grpo.system.userfiles import TARGET_FORMS, absolute_target, is_target, load_target
 
 RewardFunction = Callable[..., Any]
 
-FORMS = (
-    *("number", "number_then_stop", "math", "exact", "json", "json:KEYS", "think"),
-    *("pattern:REGEX", "length:N", "model:NAME"),
-)
+MODEL = "model:"  # starts a reward model's spec, and its fingerprint
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,7 @@ class BuiltIn:
 
     function: RewardFunction
     require: Callable[[Sequence[Row]], None] = lambda rows: None
+    fingerprint: str = ""  # of what it has loaded
 
     def __call__(self, **arguments: Any) -> Any:
         return self.function(**arguments)
@@ -42,13 +39,39 @@ class BuiltIn:
         return self.function
 
 
+def _math(_: str) -> BuiltIn:
+    return BuiltIn(math := MathReward(), math.require_formulas)
+
+
+def _model(name: str) -> BuiltIn:
+    from grpo.rewards.classifier import from_name
+
+    return BuiltIn(model := from_name(name), model.require_template, MODEL + model.checksum())
+
+
+# Each way to write a built-in, and what makes it from the text after the colon.
+FORMS: dict[str, Callable[[str], BuiltIn]] = {
+    "number": lambda _: BuiltIn(number, require_numbers),
+    "number_then_stop": lambda _: BuiltIn(number_then_stop, require_numbers),
+    "math": _math,
+    "exact": lambda _: BuiltIn(text.exact, text.require_texts),
+    "json": lambda _: BuiltIn(text.make_json("")),
+    "json:KEYS": lambda keys: BuiltIn(text.make_json(keys)),
+    "think": lambda _: BuiltIn(text.think),
+    "pattern:REGEX": lambda regex: BuiltIn(text.make_pattern(regex)),
+    "length:N": lambda tokens: BuiltIn(text.make_length(tokens)),
+    "model:NAME": _model,
+}
+
+
 def load_rewards(specs: Sequence[str | RewardFunction]) -> dict[str, RewardFunction]:
     """One function for each spec, in order, under the names that the logs use."""
-    named = [absolute_spec(spec) for spec in specs if isinstance(spec, str)]
+    # All before any is loaded, since importing one may change the working directory.
+    found = [absolute_spec(spec) if isinstance(spec, str) else _adapt(spec) for spec in specs]
+    named = [spec for spec in found if isinstance(spec, str)]
     if twice := [spec for spec in named if named.count(spec) > 1]:
         raise UserError(f"The reward {twice[0]} is given twice. Remove one, or give it a weight.")
-    modules = functools.cache(import_file)  # a file runs once, however many functions it gives
-    loaded = [_load(spec, modules) for spec in specs]
+    loaded = list(map(_load, found))
     names = {name for name, _ in loaded}
     functions: dict[str, RewardFunction] = {}
     for name, function in loaded:
@@ -61,78 +84,56 @@ def load_rewards(specs: Sequence[str | RewardFunction]) -> dict[str, RewardFunct
 
 def absolute_spec(spec: str) -> str:
     """The same reward, named so that it is found from any folder."""
-    where, what = _split(spec)
-    if isinstance(where, Path):
-        return f"{where}:{what}"
-    if where == "model" and (folder := Path(what).expanduser()).is_dir():
-        return f"model:{folder.absolute()}"
-    return spec
+    if spec.startswith(MODEL) and form_of(spec):
+        folder = Path(spec.removeprefix(MODEL)).expanduser()
+        return f"{MODEL}{folder.absolute()}" if folder.is_dir() else spec
+    if form_of(spec):
+        return spec
+    forms = [form for form in FORMS if form.partition(":")[0] == spec.partition(":")[0]]
+    if forms:
+        raise UserError(f"Write the reward {spec!r} as {' or '.join(forms)}.")
+    if not is_target(spec):
+        raise UserError(f"Unknown reward {spec!r}. Use {', '.join(FORMS)}, {TARGET_FORMS}.")
+    return absolute_target(spec)
+
+
+def form_of(spec: str) -> str | None:
+    """The key of FORMS that the spec follows, if it names a built-in."""
+    head, _, argument = spec.partition(":")
+    fitting = (
+        form for form in FORMS if (form.startswith(f"{head}:") if argument else form == spec)
+    )
+    return next(fitting, None)
 
 
 def fingerprint(functions: Mapping[str, RewardFunction]) -> dict[str, str]:
-    """A hash of each user function's own source, where Python can find it.
+    """A hash of each user function's own source, where Python can find it, or of a reward model.
 
     Call it straight after loading, since the source is read from the file as it is now.
     """
-    sources = {name: _source(f) for name, f in functions.items() if not isinstance(f, BuiltIn)}
-    return {
-        name: hashlib.sha256(source.encode()).hexdigest()[:16]
-        for name, source in sources.items()
-        if source
-    }
+    marks = {name: _fingerprint(function) for name, function in functions.items()}
+    return {name: mark for name, mark in marks.items() if mark}
 
 
-def _split(spec: str) -> tuple[Path | str, str]:
-    """(a built-in's name, its argument) or (a file, a name in it)."""
-    head, _, argument = spec.partition(":")
-    forms = [form for form in FORMS if form.partition(":")[0] == head]
-    if any(":" in form if argument else form == spec for form in forms):
-        return head, argument
-    file, _, name = spec.rpartition(":")
-    if file.endswith(".py"):
-        return Path(file).expanduser().absolute(), name
-    if forms:
-        raise UserError(f"Write the reward {spec!r} as {' or '.join(forms)}.")
-    raise UserError(f"Unknown reward {spec!r}. Use {', '.join(FORMS)} or FILE.py:NAME.")
+def _fingerprint(function: RewardFunction) -> str:
+    if isinstance(function, BuiltIn):
+        return function.fingerprint
+    source = _source(function)
+    return source and hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
-def _load(spec: object, modules: Callable[[Path], ModuleType]) -> tuple[str, RewardFunction]:
+def _load(spec: object) -> tuple[str, RewardFunction]:
     if callable(spec):
-        function = _adapt(spec)
-        return _name_of(function), function
+        return _name_of(spec), spec
     if not isinstance(spec, str):
         raise UserError(f"The reward {spec!r:.80} is neither a function nor a name.")
-    where, what = _split(absolute_spec(spec))
-    if isinstance(where, str):
-        function = _built_in(where, what)
-        return _name_of(function) if where == "model" else where, function
-    callables = {key: value for key, value in vars(modules(where)).items() if callable(value)}
-    if what not in callables:
-        raise UserError(f"{where} has no function {what!r}. It has: {list(callables)}.")
-    return what, _adapt(callables[what])
-
-
-def _built_in(name: str, argument: str) -> BuiltIn:
-    match name:
-        case "number":
-            return BuiltIn(number, require_numbers)
-        case "number_then_stop":
-            return BuiltIn(number_then_stop, require_numbers)
-        case "math":
-            return BuiltIn(math := MathReward(), math.require_formulas)
-        case "exact":
-            return BuiltIn(text.exact, text.require_texts)
-        case "json":
-            return BuiltIn(text.make_json(argument))
-        case "think":
-            return BuiltIn(text.think)
-        case "pattern":
-            return BuiltIn(text.make_pattern(argument))
-        case "length":
-            return BuiltIn(text.make_length(argument))
-    from grpo.rewards.classifier import from_name
-
-    return BuiltIn(model := from_name(argument), model.require_template)
+    if form := form_of(spec):
+        head, _, argument = spec.partition(":")
+        built_in = FORMS[form](argument)
+        return _name_of(built_in) if spec.startswith(MODEL) else head, built_in
+    if not callable(function := load_target(spec)):
+        raise UserError(f"The reward {spec} is {function!r:.80}. Name a function.")
+    return spec.rpartition(":")[2], _adapt(function)
 
 
 def _adapt(function: RewardFunction) -> RewardFunction:

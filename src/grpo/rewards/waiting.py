@@ -1,33 +1,48 @@
 """Wait for async reward functions from ordinary code, also inside a notebook's event loop."""
 
 import asyncio
+import functools
+import os
 import threading
 import weakref
 from collections.abc import Awaitable, Sequence
 from typing import Any
 
 
-class Waiter:
+def wait(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+    """Run them concurrently. Each gives its result, or the exception that it raised."""
+    return _waiter(os.getpid()).wait(awaitables) if awaitables else []
+
+
+class _Waiter:
+    """The one loop of a process. Users' semaphores and clients bind to it, and outlive a run."""
+
     def __init__(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None  # kept: async clients bind to one
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._turn = threading.RLock()  # runs in several threads take turns
 
     def wait(self, awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
-        """Run them concurrently. Each gives its result, or the exception that it raised."""
-        if not awaitables:
-            return []
-        if self._loop is None or self._loop.is_running():  # an interrupted call may be stuck in it
-            self._loop = asyncio.new_event_loop()
-            weakref.finalize(self, _close, self._loop)
-        task = self._loop.create_task(_gather(awaitables))
         try:
             caller = asyncio.get_running_loop()
         except RuntimeError:
             caller = None
-        if caller is None:
-            _run(task)
-        else:
-            _run_in_thread(task, asyncio.current_task(caller))
+        with self._turn:
+            # An interrupted call may be stuck in it, and users' code may have closed it.
+            if self._loop is None or self._loop.is_running() or self._loop.is_closed():
+                self._loop = asyncio.new_event_loop()
+                weakref.finalize(self, _close, self._loop)
+            task = self._loop.create_task(_gather(awaitables))
+            if caller is None:
+                _run(task)
+            else:
+                _run_in_thread(task, asyncio.current_task(caller))
         return task.result()
+
+
+@functools.cache
+def _waiter(process: int) -> _Waiter:
+    """A forked child cannot share its parent's loop."""
+    return _Waiter()
 
 
 async def _gather(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
@@ -62,6 +77,8 @@ def _run_in_thread(task: asyncio.Task[Any], caller: asyncio.Task[Any] | None) ->
                 raise KeyboardInterrupt
     except BaseException:
         task.get_loop().call_soon_threadsafe(task.cancel)
+        if thread.is_alive():
+            thread.join(1)  # so that the next call finds the loop free
         raise
 
 

@@ -7,9 +7,10 @@ from grpo.config import Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.records import Row
+from grpo.rewards.loading import MODEL, form_of
 from grpo.runs.schema import Origin, Progress
 
-FREE = ("out", "steps", "save_every", "eval_every", "log_to")
+FREE = ("out", "steps", "save_every", "eval_every", "log_to", "reward_retries")
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 MOVABLE = ("model", "data", "eval_data")  # their content is compared, and not their place
 
@@ -35,6 +36,9 @@ def check_resume(
     if list(reward_code) != list(origin.reward_code):
         was, now = (", ".join(names) for names in (origin.reward_code, reward_code))
         changes["reward"] = f"--reward was {was}, and is now {now}."
+    edited = [n for n, code in reward_code.items() if origin.reward_code.get(n, code) != code]
+    if models := [name for name in edited if origin.reward_code[name].startswith(MODEL)]:
+        changes["reward"] = f"The reward model {models[0]} has other weights or another tokenizer."
     if fingerprint(rows) != origin.rows:
         changes["data"] = f"The training rows of --data {config.data} have changed."
     if fingerprint(held_out) != origin.held_out:
@@ -50,8 +54,8 @@ def check_resume(
     warnings = [f"{text} Rounding will differ from an unbroken run's." for text in changes.values()]
     return warnings + [
         f"The code of the reward {name} has changed. Steps up to {progress.step} used the old one."
-        for name, code in reward_code.items()
-        if code != origin.reward_code[name]
+        for name in edited
+        if not reward_code[name].startswith(MODEL)  # an older checkpoint has no hash of a model
     ]
 
 
@@ -74,8 +78,8 @@ def refusal(config: Config, reasons: list[str]) -> UserError:
 
 
 def _comparable(config: Config) -> dict[str, Any]:
-    """A reward from a file or from Python is known by its function's name, and not by its spec."""
-    built_in = [spec for spec in config.reward if ".py:" not in spec and spec[0] != "<"]
+    """Users' rewards are known by their names, and reward models by content, not by their specs."""
+    built_in = [spec for spec in config.reward if form_of(spec) and not spec.startswith(MODEL)]
     weights = config.reward_weight or [1.0] * len(config.reward)
     settings = config.model_dump(exclude={"resume"})
     return settings | {"reward": built_in, "reward_weight": weights}

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from grpo.records import Metrics, mean
+from grpo.rewards.calling import FAILED
 
 STREAK = 5  # steps over which a lasting condition is judged
 TREND = 3  # steps at each end of a trend
@@ -68,6 +69,14 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
             f"Step {latest['step']} had a gradient that is not finite, and it was not applied. "
             "If this repeats, lower --lr or use --precision float32.",
         )
+    for key, share in latest.items():
+        if key.startswith(f"logged/{FAILED}") and share:
+            yield (
+                key,
+                f"The reward {key.removeprefix(f'logged/{FAILED}')} kept raising, and left "
+                f"{share:.0%} of the answers of step {latest['step']} unscored. The metric {key} "
+                "follows that share. Mend the cause, or raise --reward-retries.",
+            )
     if latest["trained_tokens"] == 0:
         yield (
             "masked",

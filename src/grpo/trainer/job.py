@@ -1,8 +1,9 @@
 """What the user asked for. All of it is checked before torch is imported, which takes seconds."""
 
+import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.calling import Rewards
-from grpo.rewards.loading import absolute_spec, fingerprint, load_rewards
+from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
+from grpo.system.display import Display
+from grpo.system.workdir import back_in, current_folder
 
 SOURCES = ("model", "data", "eval_data")
 
@@ -28,6 +31,8 @@ class Job:
     config: Config
     objects: Mapping[str, Any]
     warnings: list[str]
+    # Where its relative paths start, whatever users' code later does with os.chdir.
+    folder: str | None = field(default_factory=current_folder)
 
     def source(self, key: str) -> Any:
         """A setting's object if there is one, and otherwise its value."""
@@ -42,15 +47,8 @@ class Job:
 
     def portable_config(self) -> Config:
         """With every path absolute, so that it means the same from any folder."""
-        config = self.config
-        paths = {"reward": [r if r == PYTHON_OBJECT else absolute_spec(r) for r in config.reward]}
-        model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}
-        data = {
-            key: absolute_source(name)
-            for key in ("data", "eval_data")
-            if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
-        }
-        return config.model_copy(update=paths | model | data)
+        with back_in(self.folder):
+            return _with_absolute_paths(self.config)
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,7 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
         objects["reward"] = rewards = given if isinstance(given, list) else [given]
         settings["reward"] = [r if isinstance(r, str) else PYTHON_OBJECT for r in rewards]
     if isinstance(objective := settings.get("objective"), Objective):
+        _require_no_overrides(objective)
         if settings.setdefault("method", "grpo") != "grpo":
             raise UserError("An Objective is a whole method. Leave out method=, or pass a dict.")
         axes = {name: _plain(getattr(objective, name)) for name in DEFAULTS}
@@ -94,8 +93,9 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
     return Job(resolve(settings, path), objects, left_over(settings, path) if path else [])
 
 
-def training_task(job: Job) -> Task:
-    return _task(job, *_split(job))
+def training_task(job: Job, earlier_code: Mapping[str, str] | None = None) -> Task:
+    """`earlier_code` is the `reward_code` of the run that it resumes."""
+    return _task(job, *_split(job), earlier_code)
 
 
 def evaluation_task(job: Job, whole_data: bool) -> Task:
@@ -105,10 +105,57 @@ def evaluation_task(job: Job, whole_data: bool) -> Task:
     return _task(job, [], _split(job)[1])
 
 
-def _task(job: Job, rows: list[Row], held_out: list[Row]) -> Task:
+def _task(
+    job: Job, rows: list[Row], held_out: list[Row], earlier_code: Mapping[str, str] | None = None
+) -> Task:
     functions = load_rewards(job.source("reward"))
     code = dict.fromkeys(functions, "") | fingerprint(functions)
-    return Task(rows, held_out, Rewards(functions, rows, held_out), code)
+    if earlier_code and (names := _earlier_names(code, earlier_code)):
+        functions = dict(zip(names, functions.values(), strict=True))
+        code = dict(zip(names, code.values(), strict=True))
+    column, retries = job.config.answer_column, job.config.reward_retries
+    rewards = Rewards(
+        functions, rows, held_out, answer_column=column, retries=retries, warn=Display().warn
+    )
+    return Task(rows, held_out, rewards, code)
+
+
+def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[str] | None:
+    """A reward model is named after its folder. If only that has changed, it keeps its name."""
+    pairs = zip(code.items(), earlier.items(), strict=False)
+    names = [
+        old if now == then and now.startswith(MODEL) else new for (new, now), (old, then) in pairs
+    ]
+    return names if len(set(names)) == len(code) else None
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    paths = {"reward": [r if r == PYTHON_OBJECT else absolute_spec(r) for r in config.reward]}
+    model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}
+    data = {
+        key: absolute_source(name)
+        for key in ("data", "eval_data")
+        if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
+    }
+    return config.model_copy(update=paths | model | data)
+
+
+def _require_no_overrides(objective: Objective) -> None:
+    """A run stores only an objective's settings, and builds its own from them."""
+    ours = {name: inspect.getattr_static(Objective, name) for name in dir(Objective)}
+    overridden = [
+        name
+        for name, member in ours.items()
+        if not name.startswith("__")
+        and (inspect.isfunction(member) or isinstance(member, property))
+        if inspect.getattr_static(objective, name) is not member
+    ]
+    if overridden:
+        raise UserError(
+            f"The objective {type(objective).__name__} overrides {', '.join(overridden)}, which "
+            "the trainer would not call: it takes only an Objective's settings. Express the "
+            "change as settings, or use this objective in a training loop of your own."
+        )
 
 
 def _split(job: Job) -> tuple[list[Row], list[Row]]:
