@@ -66,6 +66,12 @@ def test_bad_arguments_exit_2(argv, capsys):
     assert capsys.readouterr().err
 
 
+@pytest.mark.parametrize("argv", [["a.py:f", "\x1b[2J"], ["a.py:f", "--\x1b[2J"], ["\x1b[2J.py:f"]])
+def test_an_argument_cannot_command_the_terminal(argv, capsys):
+    assert main(argv) == 2
+    assert "\\x1b[2J" in capsys.readouterr().err
+
+
 def test_it_runs_on_numpy_alone(tmp_path):
     (tmp_path / "mine.py").write_text(NUMPY_LOSS)
     code = (

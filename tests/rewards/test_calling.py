@@ -58,6 +58,8 @@ def test_a_function_cannot_edit_the_data():
         *([True, None], (1, float("nan")), {"a": 1, "b": None}.values()),
         *(np.array([1, np.nan]), np.array([1, None]), [np.True_, np.float32("nan")]),
         *([torch.tensor(1.0), None], [torch.ones(1), None], torch.tensor([[1], [torch.nan]])),
+        *(np.ma.array([1, 9], mask=[0, 1]), np.ma.array([[1], [9]], mask=[0, 1])),
+        *([1, np.ma.masked], list(np.ma.array([[1], [9]], mask=[0, 1]))),
         torch.tensor([1, torch.nan], dtype=torch.bfloat16, requires_grad=True),
     ],
 )

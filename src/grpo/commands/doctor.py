@@ -7,6 +7,7 @@ from grpo.commands.common import require_one_process, torch_session, training_jo
 from grpo.commands.results import DoctorResult
 from grpo.system.display import Display
 from grpo.system.processes import World
+from grpo.system.workdir import back_in
 from grpo.trainer.job import training_task
 
 
@@ -18,4 +19,6 @@ def doctor(settings: Mapping[str, Any]) -> DoctorResult:
         from grpo.commands.diagnosis import diagnose
         from grpo.trainer.setup import load, on_a_copy
 
-        return diagnose(load(on_a_copy(job), task, Display(), World()))
+        with back_in(job.folder):
+            setup = load(on_a_copy(job), task, Display(), World())
+        return diagnose(setup)

@@ -13,6 +13,7 @@ from grpo.evaluation.scores import full_marks, mean_pass_at_k, mean_reward
 from grpo.records import Group, episodes_of
 from grpo.system.display import Display
 from grpo.system.processes import World
+from grpo.system.workdir import back_in
 from grpo.trainer.job import evaluation_task, make_job
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     with torch_session():
         from grpo.trainer.setup import load, on_a_copy
 
-        setup = load(on_a_copy(job, trained=True), task, display, World())
+        with back_in(job.folder):
+            setup = load(on_a_copy(job, trained=True), task, display, World())
         for warning in setup.warnings:
             display.warn(warning)
         return _measure(setup, pass_reward)
