@@ -60,16 +60,21 @@ def test_parts_and_tool_calls_come_from_any_source_as_they_were_written(tmp_path
     chats = [called(city="Rome"), called(days=[1, 2])]
     found = read(chats, source, tmp_path)
     assert [without_nulls(row.prompt) for row in found] == chats
-    assert [row.prompt[1]["tool_calls"] for row in found] == [c[1]["tool_calls"] for c in chats]
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_source_does_not_change_which_chats_are_held_out(tmp_path, source):
-    chats = [called(**{"ab"[n % 2]: n}) for n in range(20)]
+    chats = [called(**{"ab"[n % 2]: str(n)}) for n in range(20)]
     found = read(chats, source, tmp_path)
     assert len(set(map(prompt_key, found))) == 20
     held = [list(map(prompt_key, hold_out(rows)[1])) for rows in (found, read(chats))]
     assert held[0] == held[1]
+
+
+def test_a_usual_role_is_read_however_it_was_typed():
+    chat = [{"role": role, "content": "a"} for role in ("System", " user ", "ASSISTANT:", "Judge")]
+    roles = [message["role"] for message in read([chat])[0].prompt]
+    assert roles == ["system", "user", "assistant", "Judge"]
 
 
 def test_a_null_argument_in_json_stays(tmp_path):

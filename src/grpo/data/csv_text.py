@@ -88,8 +88,9 @@ def _swallower(
     def looks_like_rows(row: GridRow) -> bool:
         own = lines[row.first - 1 : row.last]
         quoted = ['"{}"'.format(cell.replace('"', '""')) for cell in row.cells]
-        if "\n".join(own) in (delimiter.join(quoted), f"{delimiter} ".join(quoted)):
-            return False  # every cell is quoted, which is no accident
+        all_quoted = "\n".join(own) in (delimiter.join(quoted), f"{delimiter} ".join(quoted))
+        if all_quoted and len(quoted) == width:  # that is no accident
+            return False
         counts = [len(between_cells.findall(line)) + 1 for line in own if line.strip()]
         return len(counts) > 1 and set(counts) == {width}
 
