@@ -8,7 +8,7 @@ def fields_right(
 ) -> list[float]:
     """One score for each answer. `item`, `quantity` and `city` are columns of the data."""
     return [
-        _share_right(messages[-1]["content"], {"item": i, "quantity": q, "city": c})
+        _share_right(messages[-1]["content"], {"item": i, "quantity": int(q), "city": c})
         for messages, i, q, c in zip(completions, item, quantity, city, strict=True)
     ]
 

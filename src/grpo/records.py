@@ -31,6 +31,10 @@ class Row:
     source: str  # for messages: "train.jsonl, line 7"
 
 
+class AmbiguousNumber(str):
+    """A cell such as 1,250 or 1.250, from a file that may use either mark for decimals."""
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A row, with its prompt as the model reads it."""

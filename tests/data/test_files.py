@@ -144,6 +144,12 @@ def test_cells_of_several_lines_are_not_taken_for_stray_quotes(tmp_path, delimit
     assert [row.prompt for row in read(tmp_path, "a.csv", text)] == prompts
 
 
+def test_a_total_below_the_table_is_no_prompt(tmp_path):
+    with pytest.raises(UserError, match="line 4 looks like a total"):
+        read(tmp_path, "a.csv", "prompt,answer\n1+1?,2\n2+2?,4\nTotal,6\n")
+    assert len(read(tmp_path, "a.csv", "prompt,answer\ncat,chat\nsum,somme\n")) == 2
+
+
 def test_commas_and_slashes_inside_json_strings_stay(tmp_path):
     record = {"prompt": '// [1,] \\" ,}\n# a', "answer": "\\", "more": ",]"}
     assert values(read(tmp_path, "a.jsonl", json.dumps(record)[:-1] + ",}")) == [record]

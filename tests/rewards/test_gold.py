@@ -52,3 +52,15 @@ def test_a_decimal_comma_in_a_file_is_refused_with_its_line(tmp_path):
     (tmp_path / "a.csv").write_text("prompt;answer\n1+1?;2\n1/8?;0,125\n")
     with pytest.raises(UserError, match=r"a\.csv, line 3: 'answer' is '0,125'.*decimal comma"):
         require_numbers(read_rows(tmp_path / "a.csv", "prompt"))
+
+
+@pytest.mark.parametrize(("cell", "value"), [("3,142", "3142"), ("-1.200", "-1.2")])
+def test_between_semicolons_a_mark_before_three_digits_needs_a_witness(tmp_path, cell, value):
+    def rows(other):
+        (tmp_path / "a.csv").write_text(f"prompt;answer\na;{other}\nb;{cell}\n")
+        return read_rows(tmp_path / "a.csv", "prompt")
+
+    assert gold_number(rows("2.5")[1].columns["answer"]) == Fraction(value)
+    assert rows("2")[1].columns == {"answer": cell}
+    with pytest.raises(UserError, match=r"line 3: .*thousands or for decimals"):
+        require_numbers(rows("2"))

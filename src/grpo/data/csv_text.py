@@ -9,10 +9,13 @@ from itertools import islice
 from grpo.data.grid import MAX_TITLE_ROWS, GridRow, grid_records, skip_title
 from grpo.data.rows import Record, matching
 from grpo.errors import UserError
+from grpo.records import AmbiguousNumber
 
 _DELIMITERS = ",;\t|"
 _EXCEL_DELIMITER = re.compile(r'"?sep=([,;\t|:^~])"?[,;\t ]*(?=\n)', re.IGNORECASE)
 _FILLED_LINE = re.compile(r'^.*[^\s,;|"].*', re.MULTILINE)
+_ONE_MARK = re.compile(r"[^\w,.]*[1-9]\d{0,2}[.,]\d{3}[^\w,.]*")
+_DECIMAL_POINT = re.compile(r"[^\w,.]*(?:[\d,]+\.(?:\d\d?|\d{4,})|(?:0|[\d,]{4,})\.\d{3}) *")
 _QUOTING = ' Put a cell that holds {!r}, a quote or a line break in "...", and double its quotes.'
 
 
@@ -35,7 +38,16 @@ def csv_records(text: str, name: str, prompt_column: str) -> list[Record]:
             f"these lines looks like a row. Remove the stray quote.{_QUOTING.format(delimiter)} "
             'If they are one row, put every cell of it in "...".'
         )
+    if delimiter == ";":
+        _mark_ambiguous_numbers(rows)
     return list(grid_records(header, rows, place, _QUOTING.format(delimiter)))
+
+
+def _mark_ambiguous_numbers(rows: list[GridRow]) -> None:
+    """Spreadsheets write semicolons where the comma is the decimal mark, but others may too."""
+    if not any(_DECIMAL_POINT.fullmatch(cell) for row in rows for cell in row.cells):
+        for row in rows:
+            row.cells[:] = [AmbiguousNumber(c) if _ONE_MARK.fullmatch(c) else c for c in row.cells]
 
 
 def _dialect(text: str, delimiters: str, prompt_column: str) -> tuple[str, bool]:

@@ -1,12 +1,14 @@
 """Records from rows of text cells under a header, as in a CSV file or a sheet."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from grpo.data.rows import Record, matching, require_distinct
 from grpo.errors import UserError
 
 MAX_TITLE_ROWS = 20
+_TOTAL = re.compile(r"(?i:(?:grand )?totals?|sum):?(?:\t[-$€£]*\d[\d.,]*)+")
 
 
 class GridRow(NamedTuple):
@@ -46,11 +48,12 @@ def skip_title(rows: list[GridRow], place: str, prompt_column: str) -> list[Grid
 
 
 def grid_records(
-    header: GridRow, rows: Iterable[GridRow], place: str, advice: str = ""
+    header: GridRow, rows: Sequence[GridRow], place: str, advice: str = ""
 ) -> Iterator[Record]:
     """`advice` follows the message about a cell that is in the wrong column."""
     names = [cell.strip() for cell in header.cells]
     require_distinct([name for name in names if name], f"{place} {header.first}")
+    _require_no_total(rows, place)
     for line, _, cells in rows:
         source = f"{place} {line}"
         if len(cells) != len(names):
@@ -70,6 +73,13 @@ def grid_records(
                     f"Name it in the header.{advice}"
                 )
         yield source, record
+
+
+def _require_no_total(rows: Sequence[GridRow], place: str) -> None:
+    """A spreadsheet's last row may sum up the others, and would be trained on as a prompt."""
+    filled = [cell.strip() for row in rows[-1:] for cell in row.cells if cell.strip()]
+    if _TOTAL.fullmatch("\t".join(filled)):
+        raise UserError(f"{place} {rows[-1].first} looks like a total: {filled!r:.200}. Remove it.")
 
 
 def _is_wide(row: GridRow) -> bool:

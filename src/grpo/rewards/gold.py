@@ -9,7 +9,7 @@ from numbers import Rational
 import numpy as np
 
 from grpo.errors import UserError
-from grpo.records import Row
+from grpo.records import AmbiguousNumber, Row
 from grpo.rewards.numerals import (
     CURRENCY,
     MAX_LENGTH,
@@ -68,7 +68,7 @@ def gold_text(cell: object) -> str:
     if isinstance(cell, Rational) and not isinstance(cell, bool):
         is_short = max(abs(int(cell.numerator)), int(cell.denominator)) < 10**MAX_LENGTH
         return str(cell) if is_short else ""
-    if not isinstance(cell, str):
+    if not isinstance(cell, str) or isinstance(cell, AmbiguousNumber):
         return ""
     *before, result = _RESULT_MARK.split(cell)
     found = boxes(cell)
@@ -94,6 +94,11 @@ def refusal(row: Row, need: str) -> UserError:
         shown = f"{shown[:25]} ... {shown[-50:]}"
     if isinstance(cell, float | np.floating) and math.isfinite(cell):
         need = "that float has been rounded. Round it to the digits meant, or store it as text"
+    if isinstance(cell, AmbiguousNumber):
+        need = (
+            "in a file with semicolons that mark may stand for thousands or for decimals. Write "
+            "1250 or 1.25, or save the file with commas between cells and decimal points"
+        )
     return UserError(
         f"{row.source}: 'answer' is {shown}, but {need}. Mend the row, or use another --reward."
     )

@@ -53,7 +53,7 @@ class MathReward:
         cells = [row.columns.get("answer") for row in rows]
         has_latex = any(isinstance(cell, str) and "\\" in cell for cell in cells)
         for row, cell in zip(rows, cells, strict=True):
-            if isinstance(cell, str) and cell in readable:
+            if type(cell) is str and cell in readable:
                 continue
             latex = gold_formula(cell).latex
             # Among formulas 1,5 is a list. Among plain numbers its comma may be a decimal mark.
