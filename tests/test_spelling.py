@@ -51,7 +51,7 @@ def test_a_flag_that_belongs_elsewhere_or_nowhere_gets_no_wrong_suggestion(words
 
 
 @pytest.mark.parametrize(
-    "words", [[], ["train"], ["train", "--steps"], ["report", "."], ["check", "a.py:b"]], ids=str
+    "words", [[], ["train"], ["train", "--steps"], ["report"], ["check", "a.py:b"]], ids=str
 )
 @pytest.mark.parametrize("stray", ["\x1b]0;title\x07", "--\x1b]0;title\x07"])
 def test_a_stray_argument_is_echoed_as_text(words, stray):

@@ -206,12 +206,15 @@ def _what_instead(key: str, spell: Callable[[str], str]) -> str:
 def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
     """Of a run to resume. If they are lost, the defaults must not quietly take their place."""
     file = folder / RUN_CONFIG
-    stored = _read_toml(file) if file.is_file() else {}
+    try:
+        stored = _read_toml(file)
+    except UserError:
+        stored = {}
     repeated = {"model", "data", "reward"} & set(given)
     is_run = any(folder.glob("*.json"))  # if not, claiming the folder gives the better message
     if is_run and not ({"steps", "device"} <= stored.keys() or repeated):
         raise UserError(
-            f"{file} is missing or cut short, so the run's settings are unknown. "
+            f"{file} is missing or damaged, so the run's settings are unknown. "
             "Repeat the command that began it, with its --model, and add --resume."
         )
     return stored

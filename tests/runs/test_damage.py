@@ -82,7 +82,7 @@ def test_damaged_logs_are_repaired_with_a_warning_and_the_training_is_the_same(d
     for name in names[1:]:
         expected = read_jsonl(Path("whole", name))
         assert all(line in expected for line in read_jsonl(Path("run", name)))
-    assert "damaged" not in resume(steps=7).stderr
+    assert "was damaged" not in resume(steps=7).stderr
 
 
 def test_a_repaired_log_holds_no_step_twice_after_a_second_stop():
@@ -96,7 +96,7 @@ def test_a_repaired_log_holds_no_step_twice_after_a_second_stop():
     assert [line["step"] for line in metrics()] == [1, 4, 5, 6]
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("")])
+@pytest.mark.parametrize("damage", [Path.unlink, zeros, lambda path: path.write_text("")])
 @pytest.mark.parametrize("begun", [True, False])
 def test_lost_settings_never_start_the_built_in_task(damage, begun):
     train(**RUN | {"steps": 3})
@@ -107,7 +107,7 @@ def test_lost_settings_never_start_the_built_in_task(damage, begun):
         Path("run/run.json").write_text(json.dumps(header))
         Path("run/config.toml").touch()
     damage(Path("run/config.toml"))
-    assert "config.toml is missing or cut short" in resume().stderr
+    assert "config.toml is missing or damaged" in resume().stderr
     assert train(**RUN, resume=True).exit_code == 0
     assert len(metrics()) == 6
 
