@@ -82,7 +82,8 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
     if learned == wanted:
         return "This run can learn."
     return (
-        f"Only a part of this job can be learned. Rewards that can: {', '.join(learned)}. "
+        "Only a part of this job can be learned. "
+        f"Rewards that can: {', '.join(learned) or 'none on its own'}. "
         f"Rewards that cannot, as they are: {', '.join(n for n in wanted if n not in learned)}."
     )
 
