@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and workers share cores
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # a mistyped folder must not become a download
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

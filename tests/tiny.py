@@ -1,5 +1,6 @@
 """Tiny random models, and a tokenizer with one token for each character."""
 
+import copy
 import json
 import string
 from dataclasses import replace
@@ -7,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from grpo.model.loading import load_policy
+from grpo.model.loading import auto_class, load_policy
+from grpo.model.plan import Plan
 from grpo.model.policy import Policy
 from grpo.records import Episode, Group, Request, Row, Turn
 from grpo.sampling.sampler import sample_all
@@ -25,6 +27,29 @@ TEMPLATE = (
 )
 
 _GROUPED = {"intermediate_size": 48, "num_key_value_heads": 2, "attention_dropout": 0.3}
+_WINDOWED = _GROUPED | {"sliding_window": 12}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = _WINDOWED | {"head_dim": 8, "query_pre_attn_scalar": 6}
+_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+_GRANITE = _GROUPED | {
+    "logits_scaling": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.7,
+}
+_GRANITE4 = _GRANITE | {
+    "num_local_experts": 0,
+    "shared_intermediate_size": 48,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 4,
+}
+_MROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
+_SCALED_YARN = {  # Ministral 3 scales its queries by their position
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 16,
+    "llama_4_scaling_beta": 0.1,
+}
 # name -> (model type, settings). Dropout is on wherever it can be, since it must have no effect.
 FAST = {
     "llama": ("llama", _GROUPED | {"tie_word_embeddings": True}),
@@ -49,32 +74,55 @@ FAST = {
     "qwen2": ("qwen2", _GROUPED),
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 12}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
-    "mistral-wide-window": ("mistral", _GROUPED | {"sliding_window": 512}),
+    "mistral": ("mistral", _WINDOWED),
+    "qwen2-window": ("qwen2", _WINDOWED | {"use_sliding_window": True, "max_window_layers": 1}),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "gemma3": ("gemma3_text", _GEMMA | _ALTERNATING),
+    "phi3": ("phi3", _WINDOWED | {"partial_rotary_factor": 0.5}),
+    "olmo2": ("olmo2", _GROUPED),
+    "olmo3": ("olmo3", _WINDOWED | _ALTERNATING),
+    "granite": ("granite", _GRANITE),
+    "granite-moe": ("granitemoe", _GRANITE | _EXPERTS),
+    "granite4": ("granitemoehybrid", _GRANITE4 | {"layer_types": ["attention"] * 2}),
+    "smollm3": ("smollm3", _GROUPED | {"no_rope_layer_interval": 2}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        _GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "mixtral": ("mixtral", _WINDOWED | _EXPERTS),
+    "gpt-neox": ("gpt_neox", {"intermediate_size": 48, "attention_dropout": 0.3}),
+    "cohere": ("cohere", _GROUPED | {"logit_scale": 0.5, "use_qk_norm": True}),
+    "cohere2": ("cohere2", _WINDOWED | _ALTERNATING | {"logit_scale": 0.5}),
+    "starcoder2": ("starcoder2", _WINDOWED),
+    "ministral3": ("ministral3", _GROUPED | {"head_dim": 8, "rope_parameters": _SCALED_YARN}),
+    "qwen3-vl": ("qwen3_vl_text", _GROUPED | {"head_dim": 12, "rope_parameters": _MROPE}),
 }
 PLAIN = {
-    "mistral": ("mistral", _GROUPED | {"sliding_window": 12}),
-    "qwen2-window": (
-        "qwen2",
-        _GROUPED | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
-    ),
-    "gemma2": (
-        "gemma2",
-        _GROUPED
-        | {
-            "head_dim": 8,
-            "query_pre_attn_scalar": 8,
-            "sliding_window": 12,
-            "attn_logit_softcapping": 1.0,
-            "final_logit_softcapping": 2.0,
-        },
-    ),
-    "granite": ("granite", _GROUPED | {"logits_scaling": 3.0}),
+    "stablelm": ("stablelm", _GROUPED),
     "mamba": ("mamba", {"state_size": 4}),
+    "lfm2": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3.5": (
+        "qwen3_5_text",
+        _GROUPED
+        | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+        | {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
+        | {f"linear_num_{part}_heads": 2 for part in ("key", "value")},
+    ),
+}
+# Text models that come inside a multimodal class: family -> (its type, its vision tower's settings)
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+_QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+MULTIMODAL = {
+    "llama": ("idefics3", _TOWER | {"num_hidden_layers": 1}),
+    "gemma3": ("gemma3", _TOWER | {"num_hidden_layers": 1}),
+    "ministral3": ("mistral3", _TOWER | {"num_hidden_layers": 1}),
+    "qwen3-vl": ("qwen3_vl", _QWEN_TOWER | {"out_hidden_size": 32, "deepstack_visual_indexes": []}),
+    "qwen3.5": ("qwen3_5", _QWEN_TOWER | {"out_hidden_size": 32}),
 }
 FAMILIES = FAST | PLAIN
 
 
-def tiny_model(family="llama", **overrides):
+def tiny_model(family="llama", multimodal=False, **overrides):
     model_type, settings = FAMILIES[family]
     common = {
         "vocab_size": len(VOCABULARY),
@@ -88,8 +136,12 @@ def tiny_model(family="llama", **overrides):
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, **common | settings | overrides)
-    model = AutoModelForCausalLM.from_config(config).eval()
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(common | settings | overrides))
+    if multimodal or family == "qwen3-vl":  # which has no class for text alone
+        outer, tower = MULTIMODAL[family]
+        parts = {"text_config": config.to_dict(), "vision_config": dict(tower)}
+        config = AutoConfig.for_model(outer, **parts, pad_token_id=None)
+    model = auto_class(config).from_config(config).eval()
     for name, parameter in model.named_parameters():
         if name.endswith(".bias"):  # they start at 0, which would hide a forgotten one
             torch.nn.init.normal_(parameter, std=0.2)
@@ -226,5 +278,6 @@ def nudge(model, size=0.05):
 
 
 def load_tiny(model, **options):
-    defaults = {"device": torch.device(DEVICE), "dtype": torch.float32, "temperature": 0.7}
-    return load_policy(model, tiny_tokenizer(), **defaults | options)
+    planned = {key: options.pop(key) for key in Plan.__dataclass_fields__ if key in options}
+    plan = Plan(**{"device": torch.device(DEVICE), "dtype": torch.float32} | planned)
+    return load_policy(model, tiny_tokenizer(), plan, **{"temperature": 0.7} | options)

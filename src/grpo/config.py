@@ -17,6 +17,7 @@ from grpo.spelling import flag as flag
 from grpo.spelling import meant_by
 
 Precision = Literal["auto", "float32", "bfloat16"]
+BasePrecision = Literal["auto", "float32", "bfloat16", "nf4"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
 RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its settings
@@ -41,6 +42,7 @@ class Config(BaseModel):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         description="Hub name or folder of a causal LM or of a LoRA adapter.",
     )
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     data: str | None = Field(
         None, description="A JSONL, JSON, CSV or Parquet file, or hf:NAME. Without it: sums."
     )
@@ -88,13 +90,16 @@ class Config(BaseModel):
     lora_rank: int | None = Field(
         None, ge=1, le=4_096, description="Train a LoRA adapter of this rank."
     )
+    base_precision: BasePrecision = Field(
+        "auto", description="How the frozen weights under an adapter are stored."
+    )
     gradient_checkpointing: bool = Field(False, description="Recompute layers to save memory.")
     memory_budget: float | None = Field(
         None, ge=1e-6, le=1e6, description="GB for one pass. Without it: chosen for the device."
     )
     shard: bool = Field(False, description="Under torchrun, split the weights over the processes.")
-    precision: Precision = Field("auto", description="Of the matrix work. Weights stay float32.")
-    device: Device = Field("auto", description="auto takes CUDA, else MPS, else the CPU.")
+    precision: Precision = Field("auto", description="Of the matrix work.")
+    device: Device = Field("auto", description="auto takes CUDA, or else the CPU.")
     eval_every: int = Field(25, ge=0, description="Steps between evaluations. 0: only at the ends.")
     save_every: int = Field(25, ge=0, description="Steps between checkpoints. 0: only at a stop.")
     log_to: list[str] = Field([], description="tensorboard or wandb. Repeatable.")

@@ -8,13 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
 from commands import USUAL, metrics
 from grpo.errors import UserError
 from grpo.model import lora
-from grpo.model.loading import load_model, load_tokenizer, save_policy
+from grpo.model.saving import save_policy
+from grpo.model.sources import Source
 from grpo.sampling.fast import FastSampler
 from grpo.sampling.plain import PlainSampler
 from grpo.scoring.scorer import sampler_gap
@@ -73,7 +74,8 @@ KINDS = {
         {"target_modules": [], "target_parameters": ["q_proj.weight"], "lora_dropout": 0.0},
         False,
     ),
-    "gemma2": ("gemma2", {}, False),
+    "gemma2": ("gemma2", {}, True),
+    "stablelm": ("stablelm", {}, False),
 }
 
 
@@ -84,7 +86,7 @@ def base(tmp_path):
 
 @pytest.fixture
 def adapter_folder(base, tmp_path):
-    tiny_adapter(load_model(str(base), "cpu")).save_pretrained(tmp_path / "adapter")
+    tiny_adapter(AutoModelForCausalLM.from_pretrained(base)).save_pretrained(tmp_path / "adapter")
     return tmp_path / "adapter"
 
 
@@ -98,7 +100,9 @@ def gradient(scorer, policy):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_adapter_agrees_with_peft_and_the_plain_path_and_reloads(kind, tmp_path):
     family, options, fast = KINDS[kind]
-    adapter = tiny_adapter(load_model(str(save_tiny(tmp_path / "base", family)), "cpu"), **options)
+    adapter = tiny_adapter(
+        AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base", family)), **options
+    )
     trained = {id(p) for p in adapter.parameters() if p.requires_grad}
     policy = load_tiny(adapter.train().requires_grad_(False))
     kept = {id(p) for p in adapter.parameters()}  # a tied layer loses its own
@@ -170,7 +174,7 @@ def test_the_reference_is_the_starting_adapter_and_shares_the_base(base, adapter
 @pytest.mark.parametrize("kind", TIED)
 def test_a_tied_adapters_reference_is_its_start_and_never_moves(kind):
     adapter, episodes = tiny_adapter(tiny_model(), **TIED[kind]), ragged_episodes()[12:]
-    logits = adapter(IDS).logits
+    logits = adapter.eval()(IDS).logits
     policy = load_tiny(adapter)
     assert_close(policy.model(IDS).logits, logits)
     reference, start = policy.frozen_copy(), padded_logp(policy, episodes)
@@ -193,7 +197,8 @@ def test_a_tied_weight_is_one_parameter_with_the_gradient_of_both_its_uses():
 @pytest.mark.parametrize("source", ["folder", "object", "bfloat16 object"])
 def test_a_tied_adapter_trains_resumes_and_loads_in_peft_as_it_was_trained(source, workplace):
     def model():
-        base = load_model("tiny", "cpu")
+        torch.manual_seed(0)
+        base = AutoModelForCausalLM.from_pretrained("tiny")
         adapter = tiny_adapter(base.bfloat16() if "16" in source else base, **TIED["embedding"])
         if "16" in source:  # peft's casts have parted the two, and `nudge` has moved each
             adapter.load_state_dict(tiny_adapter(tiny_model(), **TIED["embedding"]).state_dict())
@@ -227,16 +232,6 @@ def test_a_tied_adapter_whose_halves_have_parted_is_refused():
     head.weight.data = head.weight.data + 1
     with pytest.raises(UserError, match="for lm_head differ from the embedding's"):
         load_tiny(adapter)
-
-
-@pytest.mark.parametrize(("dtype", "merges"), [(torch.float32, True), (torch.bfloat16, False)])
-def test_decoding_merges_the_adapter_unless_that_would_round_it_away(dtype, merges):
-    policy, calls = load_tiny(tiny_adapter(tiny_model()), dtype=dtype), []
-    policy.model.model.layers[0].mlp.up_proj.lora_A.default.register_forward_hook(
-        lambda *_: calls.append(1)
-    )
-    sample(FastSampler(policy), *ASKED)
-    assert (not calls) == merges
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "dora"])
@@ -296,9 +291,9 @@ def test_a_model_object_that_was_given_an_adapter_continues_it():
 
 
 def test_an_adapter_uses_its_own_tokenizer_or_else_its_bases(adapter_folder):
-    assert load_tokenizer(str(adapter_folder)).chat_template == tiny_tokenizer().chat_template
+    assert Source(str(adapter_folder)).tokenizer().chat_template == tiny_tokenizer().chat_template
     tiny_tokenizer("own").save_pretrained(adapter_folder)
-    assert load_tokenizer(str(adapter_folder)).chat_template == "own"
+    assert Source(str(adapter_folder)).tokenizer().chat_template == "own"
 
 
 def test_another_rank_than_the_adapters_is_refused(adapter_folder):
@@ -319,7 +314,7 @@ def test_another_rank_than_the_adapters_is_refused(adapter_folder):
     ],
 )
 def test_other_kinds_of_adapter_are_refused(config, message, base, tmp_path):
-    adapter = peft.get_peft_model(load_model(str(base), "cpu"), config)
+    adapter = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
     adapter.save_pretrained(tmp_path / "adapter")
     for model in (adapter, tmp_path / "adapter"):
         with pytest.raises(UserError, match=message):
@@ -356,7 +351,7 @@ def test_an_adapter_that_lacks_weights_is_refused(adapter_folder):
 def test_an_adapter_without_its_base_says_what_to_set(name, adapter_folder):
     file = adapter_folder / "adapter_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": name}))
-    for load in (load_tokenizer, load_tiny):
+    for load in (lambda name: Source(name).tokenizer(), load_tiny):
         with pytest.raises(UserError, match="Set base_model_name_or_path"):
             load(str(adapter_folder))
 
@@ -372,4 +367,4 @@ def test_a_whole_model_needs_no_peft(base, tmp_path, monkeypatch):
     runpy.run_path(lora.__file__)
     policy = load_tiny(base)
     assert choose_path(policy, longest=20)[1] is None
-    save_policy(policy, load_tokenizer(str(base)), tmp_path / "out")
+    save_policy(policy, Source(str(base)).tokenizer(), tmp_path / "out")

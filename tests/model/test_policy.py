@@ -4,7 +4,7 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM
 
 from grpo.errors import UserError
-from grpo.model.loading import save_policy
+from grpo.model.saving import save_policy
 from grpo.scoring.scorer import sampler_gap
 from grpo.trainer.paths import choose_path
 from tiny import (

@@ -6,7 +6,7 @@ from grpo.sampling.fast import FastSampler
 from grpo.sampling.linears import Linears
 from grpo.scoring.scorer import sampler_gap
 from grpo.trainer.paths import choose_path
-from tiny import BOS, load_tiny, nudge, padded_logp, sample, tiny_adapter, tiny_model, tiny_policy
+from tiny import BOS, load_tiny, nudge, padded_logp, sample, tiny_model, tiny_policy
 
 PROMPTS = [(BOS, 4, 5), (BOS, 4, *range(3, 20))]
 YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}  # it scales cos and sin
@@ -28,7 +28,8 @@ def gap(policy):
         ("llama", {"num_key_value_heads": 4, "head_dim": 6, "rope_parameters": YARN}),
         ("qwen2", {"num_key_value_heads": 1}),
         ("qwen3", {}),
-        ("mistral-wide-window", {}),
+        ("mistral", {}),
+        ("qwen2-window", {}),
     ],
 )
 def test_it_computes_what_the_models_own_blocks_do(family, settings):
@@ -39,9 +40,14 @@ def test_it_computes_what_the_models_own_blocks_do(family, settings):
     assert gap(policy) < 2e-4
 
 
-def test_an_adapter_is_merged_in_float32_and_runs_apart_in_bfloat16():
-    assert fits(load_tiny(tiny_adapter(tiny_model())))
-    assert not fits(load_tiny(tiny_adapter(tiny_model()), dtype=torch.bfloat16))
+def test_an_adapter_runs_apart_in_bfloat16_where_merging_would_round_it_away():
+    policy = load_tiny(tiny_model(), lora_rank=2, dtype=torch.bfloat16)
+    layer, inputs = policy.model.model.layers[0].mlp.up_proj, torch.ones(1, 32)
+    layer.base_layer.weight.data = torch.tensor([1.0, -1.0]).repeat(48, 16)  # the sum is 0
+    layer.lora_A.default.weight.data.fill_(2**-8)
+    layer.lora_B.default.weight.data.fill_(2**-8)
+    assert fits(policy)
+    assert Linears(policy).fused(layer)(inputs).unique().tolist() == [16 * 2 * 32 * 2**-16]
 
 
 @pytest.mark.parametrize("part", ["", "mlp", "mlp.up_proj", "mlp.act_fn", "input_layernorm"])

@@ -84,7 +84,7 @@ def test_it_draws_the_plain_paths_answers(family):
     assert_samples_as_the_plain_path(tiny_policy(family, temperature=0.8))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "mistral-wide-window"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2"])
 def test_one_recorded_step_serves_every_token(family, monkeypatch):
     monkeypatch.setattr(fast_sampling, "as_cuda_graph", imitation_graph)
     assert_samples_as_the_plain_path(tiny_policy(family), length=6)

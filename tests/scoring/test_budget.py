@@ -101,10 +101,10 @@ def test_a_sequence_beyond_the_budget_takes_memory_linear_in_its_length(
     path, family, checkpointing
 ):
     policy = replace(budgeted(family, 10**6), gradient_checkpointing=checkpointing)
-    short, long = (peaks(path, policy, [length], 1, 2) for length in (600, 1800))
+    short, long = (peaks(path, policy, [length], 1, 2) for length in (512, 1536))
     assert long[0] < 3.2 * short[0]
     assert long[1] < 3.2 * short[1]
-    size = BatchSize(1, 1, 1800, 2)
+    size = BatchSize(1, 1, 1536, 2)
     assert long[0] < path(policy).sampler.peak_bytes(size)
     assert long[1] < path(policy).scorer.pass_bytes(policy, size)
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
-from grpo.scoring.attention import TreeAttention
+from grpo.scoring import attention
 from grpo.scoring.recompute import GatherRows, recomputing
 from grpo.scoring.tree import build_tree
 from tiny import nudge, padded_logp, ragged_episodes, tiny_policy, tree_logp
@@ -58,7 +58,15 @@ def test_a_cheap_tensor_is_freed_and_any_other_kept_with_the_same_gradient(name)
 
 
 @pytest.mark.parametrize(("prompt", "answer", "count"), [(2000, 30, 8), (70, 600, 8), (70, 60, 80)])
-def test_attention_computes_few_pairs_beyond_the_visible_ones(prompt, answer, count):
+@pytest.mark.parametrize("window", [None, 600])
+def test_attention_computes_few_pairs_beyond_the_visible_ones(
+    prompt, answer, count, window, monkeypatch
+):
     tree = build_tree([(0,) * prompt + (row,) * answer for row in range(1, count + 1)])
-    computed = sum(mask.numel() for mask in TreeAttention(tiny_policy(device="cpu"), tree)._masks)
-    assert computed < 1.8 * (tree.depths + 1).sum()
+    computed, parts = [], torch.zeros(3, len(tree.tokens), 1, 1)
+    monkeypatch.setattr(attention, "_attend", lambda _, q, *rest: computed.append(rest[2]) or q)
+    attend = attention.TreeAttention(tiny_policy(device="cpu"), tree)
+    attend(attention.Rule(0, 1.0, window), parts[0][..., None], *parts[1:])
+    visible = (tree.depths + 1).clip(max=window).sum()
+    assert sum((mask == 0).sum() for mask in computed) == visible
+    assert sum(mask.numel() for mask in computed) < 1.8 * visible

@@ -9,7 +9,9 @@ from tiny import FAMILIES, FAST, VOCABULARY, padded_logp, ragged_episodes, tiny_
 def logp_and_gradient(scorer, policy):
     logp = scorer(policy, ragged_episodes())
     weights = torch.randn(logp.shape, generator=torch.Generator().manual_seed(0)).to(logp)
-    gradients = torch.autograd.grad((weights * logp).sum(), list(policy.model.parameters()))
+    gradients = torch.autograd.grad(
+        (weights * logp).sum(), list(policy.model.parameters()), materialize_grads=True
+    )
     return logp, torch.cat([gradient.flatten() for gradient in gradients])
 
 

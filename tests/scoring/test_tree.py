@@ -44,8 +44,11 @@ def test_micro_batches_hold_each_episode_once_and_whole_within_the_budget(turn_l
         rows = [ids for i in part for ids in turn_lists[i]]
         return len(rows) * max(map(len, rows))
 
-    for scorer, size, slack in [(FastScorer, nodes, 1.5), (PlainScorer, area, 1)]:
-        parts = scorer(budget).split(episodes)
+    for scorer, size, slack in [
+        (FastScorer(budget), nodes, 1.5),
+        (PlainScorer(budget, float), area, 1),
+    ]:
+        parts = scorer.split(episodes)
         assert sorted(i for part in parts for i in part) == list(range(len(episodes)))
         assert all(size(part) <= max(budget, slack * size(part[:1])) for part in parts)
         if all(len(turns) == 1 for turns in turn_lists):

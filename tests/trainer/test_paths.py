@@ -1,11 +1,28 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from grpo.errors import UserError
 from grpo.model import families
+from grpo.sampling import linears
+from grpo.sampling.plain import PlainSampler
+from grpo.scoring import fast as fast_scoring
 from grpo.system import hardware
 from grpo.trainer.paths import choose_path
-from tiny import FAMILIES, FAST, padded_logp, ragged_episodes, tiny_policy, tree_logp
+from tiny import (
+    BOS,
+    FAMILIES,
+    FAST,
+    PLAIN,
+    load_tiny,
+    padded_logp,
+    ragged_episodes,
+    sample,
+    tiny_model,
+    tiny_policy,
+    tree_logp,
+)
 
 
 def test_every_fast_family_has_a_tiny_model():
@@ -34,30 +51,72 @@ def test_the_trial_catches_a_known_family_that_computes_something_else():
     assert "differ" in reason
 
 
-@pytest.mark.parametrize(
-    ("caps", "words"),
-    [
-        ({"attn_logit_softcapping": None}, "soft-caps"),
-        ({"final_logit_softcapping": None}, "softcap"),
-    ],
-)
-def test_a_soft_cap_is_never_dropped_even_in_a_listed_family(caps, words, monkeypatch):
-    monkeypatch.setitem(families.FAMILIES, "gemma2", families.Family())
-    path, reason = choose_path(tiny_policy("gemma2", **caps), longest=10)
-    assert path.name == "plain"
-    assert words in reason
-
-
 def test_one_line_of_data_puts_a_family_on_the_fast_path(monkeypatch):
-    monkeypatch.setitem(families.FAMILIES, "gemma2", families.Family())
-    uncapped = {"attn_logit_softcapping": None, "final_logit_softcapping": None}
-    policy, episodes = tiny_policy("gemma2", sliding_window=512, **uncapped), ragged_episodes()
+    monkeypatch.setitem(families.FAMILIES, "olmo", families.Family())
+    monkeypatch.setitem(FAMILIES, "olmo", ("olmo", {}))
+    policy, episodes = tiny_policy("olmo"), ragged_episodes()
     assert choose_path(policy, longest=200)[0].name == "fast"
     assert (tree_logp(policy, episodes) - padded_logp(policy, episodes)).abs().max() < 5e-5
 
 
+def test_the_trial_goes_past_a_window_that_the_run_will_reach(monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "mistral", families.Family(llama_block=True))
+    policy = tiny_policy("mistral", sliding_window=40)  # which the decoder now overlooks
+    assert choose_path(policy, longest=40)[0].name == "fast"
+    assert "differ" in choose_path(policy, longest=60)[1]
+
+
+def test_the_trial_catches_a_wrong_gradient_on_the_fast_path(monkeypatch):
+    monkeypatch.setattr(fast_scoring, "project_back", lambda grad, weight: 1.2 * grad @ weight)
+    assert "gradient" in choose_path(tiny_policy(), longest=20)[1]
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda x: x.detach() + 0 * x])
+def test_a_layer_that_passes_no_gradient_is_refused_though_both_paths_agree(cut):
+    policy = load_tiny(tiny_model(), lora_rank=2)
+    layer = policy.model.model.layers[1].mlp.down_proj.base_layer
+    layer.register_forward_hook(lambda _, __, output: cut(output))
+    with pytest.raises(UserError, match="no gradient"):
+        choose_path(policy, longest=20)
+
+
+def test_the_trial_also_runs_at_the_runs_own_precision(monkeypatch):
+    own = linears._weight_first
+    monkeypatch.setattr(linears, "_weight_first", lambda *parts: -own(*parts))
+    policy = load_tiny(tiny_model().bfloat16(), lora_rank=2, dtype=torch.bfloat16)
+    assert "differ" in choose_path(policy, longest=20)[1]
+    assert choose_path(replace(policy, dtype=torch.float32), longest=20)[1] is None
+
+
+def test_the_trial_sets_its_own_float32_precision_and_gives_the_users_back():
+    policy, seen = tiny_policy(), set()
+    policy.model.model.norm.register_forward_hook(
+        lambda *_: seen.add(torch.get_float32_matmul_precision())
+    )
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert choose_path(policy, longest=20)[1] is None
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert seen == {"highest"}
+
+
+@pytest.mark.parametrize("family", PLAIN)
+def test_the_plain_path_prefills_each_prompt_once(family):
+    policy, read = tiny_policy(family), []
+    asked = [(BOS, 4, 5), (BOS, *range(3, 12))], 4, 6
+    expected = [episode.sampled_ids for episode in sample(PlainSampler(policy), *asked)]
+    sampler = choose_path(policy, longest=20)[0].sampler
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: read.append(tuple(inputs[0].shape))
+    )
+    assert [episode.sampled_ids for episode in sample(sampler, *asked)] == expected
+    assert sum(rows for rows, width in read if width > 1) == 2
+
+
 def test_a_model_that_ignores_its_padding_mask_samples_one_prompt_at_a_time():
-    policy = tiny_policy("granite")
+    policy = tiny_policy("stablelm")
     policy.model.model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
     )
@@ -65,7 +124,7 @@ def test_a_model_that_ignores_its_padding_mask_samples_one_prompt_at_a_time():
 
 
 def test_a_model_with_a_faulty_cache_samples_without_one():
-    policy = tiny_policy("granite")
+    policy = tiny_policy("stablelm")
 
     def distort(_, __, kwargs, output):
         output.logits *= 2 if kwargs["use_cache"] else 1
@@ -90,3 +149,9 @@ def test_a_missing_device_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match="no cuda device"):
         hardware.choose_device("cuda")
+
+
+def test_auto_takes_the_cpu_on_a_mac(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    assert [hardware.choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]

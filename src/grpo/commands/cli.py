@@ -35,7 +35,7 @@ EVALUATION_KEYS = [
         "temperature",
         "seed",
     ),
-    *("precision", "device", "memory_budget"),
+    *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
 ]
 
 

@@ -44,7 +44,7 @@ def torch_session() -> Iterator[None]:
             if isinstance(error, RuntimeError) and not is_out_of_memory(error):
                 raise
             raise UserError(
-                "Out of memory. Use a smaller --model, --lora-rank 16, --gradient-checkpointing, "
-                "a lower --memory-budget, --max-new-tokens or --group-size, or --beta 0, which "
-                "needs no reference."
+                "Out of memory. Use a smaller --model, --lora-rank 16 with --base-precision nf4, "
+                "--gradient-checkpointing, a lower --memory-budget, --max-new-tokens or "
+                "--group-size, or --beta 0, which needs no reference."
             ) from None

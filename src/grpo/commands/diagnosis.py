@@ -10,7 +10,7 @@ from grpo.core.objective import Objective
 from grpo.model.memory import device_bytes
 from grpo.records import Group, Metrics, Rollouts, varies
 from grpo.trainer import health
-from grpo.trainer.estimate import estimate_bytes, fixed_bytes
+from grpo.trainer.estimate import estimate_run_bytes
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner, rewards_and_lengths
@@ -32,8 +32,7 @@ def diagnose(setup: Setup) -> DoctorResult:
     learner = setup.make_learner()
     with setup.display.working("Sampling and scoring a few groups"):
         trial = _try(setup, learner)
-    longest = max(len(prompt.ids) for prompt in setup.prompts) + setup.config.max_new_tokens
-    peak = estimate_bytes(setup.policy, setup.path, learner.reference is not None, longest)
+    peak = estimate_run_bytes(setup)
     memory = device_bytes(setup.policy.device)
 
     found = dict(
@@ -50,18 +49,14 @@ def diagnose(setup: Setup) -> DoctorResult:
     if memory and peak > memory:
         problems.append(
             f"Training may need {peak / 1e9:.1f} GB, and there are {memory / 1e9:.1f}. Use "
-            "--lora-rank 16, --beta 0, --gradient-checkpointing or a smaller --model."
+            "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
-    least = fixed_bytes(setup.policy, learner.reference is not None)
-    if setup.config.shard:  # each process still samples with all the weights
-        least = sum(weight.nbytes for weight in setup.policy.model.parameters())
-    fits = not memory or least < memory
     sound = not trial.metrics["skipped_updates"]
-    can_learn = bool(trial.with_signal and setup.config.lr and fits and sound)
+    can_learn = bool(trial.with_signal and setup.config.lr and sound)
 
     lines = _findings(setup, trial)
     lines.append(
-        f"Estimated memory: up to {peak / 1e9:.1f} GB"
+        f"Estimated memory: about {peak / 1e9:.1f} GB"
         + (f" of {memory / 1e9:.1f}" if memory else "")
     )
     lines += ["", *(f"Problem: {problem}" for problem in problems)]

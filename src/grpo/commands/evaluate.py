@@ -32,7 +32,7 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
         from grpo.trainer.setup import load, on_a_copy
 
         with back_in(job.folder):
-            setup = load(on_a_copy(job, trained=True), task, display, World())
+            setup = load(on_a_copy(job), task, display, World())
         for warning in setup.warnings:
             display.warn(warning)
         return _measure(setup, pass_reward)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from grpo.records import Group, message_text
 from grpo.system.terminal import printable
@@ -25,6 +26,8 @@ class TrainResult(_Printable):
     after: float
     interval: tuple[float, float]
     verdict: str
+    model: Any = field(default=None, repr=False, compare=False)  # a PeftModel, with an adapter
+    tokenizer: Any = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -33,10 +34,9 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
         if progress:
             world.each(lambda: require_intact(folder, progress))
         with torch_session():
-            verdict = _train(job, task, world, folder, progress, changes)
-    return _result(
-        *verdict, named if os.path.realpath(named) == os.path.realpath(folder) else folder
-    )
+            verdict, trained = _train(job, task, world, folder, progress, changes)
+    shown = named if os.path.realpath(named) == os.path.realpath(folder) else folder
+    return replace(_result(*verdict, shown), **trained)
 
 
 def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
@@ -47,8 +47,8 @@ def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]
 
 def _train(
     job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
-) -> tuple[Comparison, list[Group], list[Group]]:
-    """(the verdict, the held-out answers before, and after)"""
+) -> tuple[tuple[Comparison, list[Group], list[Group]], dict[str, Any]]:
+    """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
     from grpo.trainer import loop, start
     from grpo.trainer.setup import load
 
@@ -78,7 +78,8 @@ def _train(
             with display.working("Training", config.steps, run.progress.step):
                 loop.train(setup, learner, run)
             change, after = run.finish()
-    return change, run.before, after
+    model, tokenizer = setup.policy.adapter or setup.policy.model, setup.collector.codec.tokenizer
+    return (change, run.before, after), {"model": model, "tokenizer": tokenizer}
 
 
 def _result(

@@ -16,7 +16,11 @@ def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) ->
     is_finite = np.isfinite(array)
     if not is_finite.all():
         index = [int(i) for i in np.argwhere(~is_finite)[0]]
-        found = "masked" if np.ma.getmaskarray(value)[tuple(index)] else array[tuple(index)]
+        found = (
+            "masked"
+            if np.ma.getmaskarray(np.ma.asarray(value))[tuple(index)]
+            else array[tuple(index)]
+        )
         raise ValueError(f"{name}{index or ''} is {found}; it must be finite")
     return array
 

@@ -5,6 +5,7 @@ FAMILIES, and a tiny model of it to `FAST` in tests/tiny.py, which holds it to t
 """
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,23 +15,47 @@ from transformers.pytorch_utils import Conv1D
 
 @dataclass(frozen=True)
 class Family:
-    """A family whose attention goes through transformers' AttentionInterface."""
+    """A family whose attention goes through transformers' AttentionInterface.
 
+    Its layers pass their sliding window and soft cap there, so those need no entry.
+    """
+
+    logit_scale: Callable[[Any], float] = lambda config: 1.0  # the factor after the output layer
     # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. sampling/decoder.py
-    # then runs them in fewer operators, and model/memory.py counts on a pass keeping less of them.
-    # Without it, the model's own layers run.
+    # then runs them in fewer operators. Without it, the model's own layers run.
     llama_block: bool = False
     query_key_norm: bool = False  # that block also has an RMS norm on each query and key head
+    window_in_config: bool = False  # that block's window is the config's, and not its own
 
 
-# By `config.model_type`. Each is tested, since the trial at load sees only short inputs.
+_GRANITE = Family(logit_scale=lambda config: 1 / config.logits_scaling)
+_COHERE = Family(logit_scale=lambda config: config.logit_scale)
+# By the `model_type` of the text model. Each is tested, since the trial at load is short.
 FAMILIES = {
+    "cohere": _COHERE,
+    "cohere2": _COHERE,
+    "gemma2": Family(),
+    "gemma3_text": Family(),
     "gpt2": Family(),
+    "gpt_neox": Family(),
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE,
+    "granitemoehybrid": _GRANITE,  # Granite 4, if it has no Mamba layers
     "llama": Family(llama_block=True),
-    "mistral": Family(llama_block=True),
+    "ministral3": Family(),
+    "mistral": Family(llama_block=True, window_in_config=True),
+    "mixtral": Family(),
+    "olmo2": Family(),
+    "olmo3": Family(),
+    "phi3": Family(),
     "qwen2": Family(llama_block=True),
     "qwen3": Family(llama_block=True, query_key_norm=True),
+    "qwen3_moe": Family(),
+    "qwen3_vl_text": Family(),
+    "smollm3": Family(),
+    "starcoder2": Family(),
 }
+ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}  # in `config.layer_types`
 LINEAR_LAYERS = (nn.Linear, Conv1D)  # GPT-2 has the second, which stores its weight transposed
 
 
@@ -38,17 +63,45 @@ def family_of(config: Any) -> Family:
     return FAMILIES.get(config.model_type, Family())
 
 
-def fast_path_obstacle(config: Any, longest: int) -> str | None:
-    """Why the fast path cannot serve sequences of up to `longest` tokens, or None if it can."""
+def fast_path_obstacle(config: Any) -> str | None:
+    """Why the fast path cannot serve this model, or None if it can."""
+    config = config.get_text_config()
+    if others := _other_layers(config):
+        return f"it has layers of the kind {min(others)}, which cannot run on a prefix tree"
     if config.model_type not in FAMILIES:
-        return f"the fast path serves {', '.join(FAMILIES)}, and this is {config.model_type}"
-    window = getattr(config, "sliding_window", None)
-    if window and window < longest:
-        return f"its sliding window of {window} tokens is shorter than the sequences"
-    # The fast scorer applies the output layer itself, and in bfloat16 it shifts the logits.
-    if getattr(config, "final_logit_softcapping", None):
-        return "it soft-caps its logits"
+        return f"the fast path does not know the family {config.model_type}"
     return None
+
+
+def _other_layers(config: Any) -> set[str]:
+    return set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
+
+
+def is_multimodal(config: Any) -> bool:
+    return config.get_text_config() is not config
+
+
+def text_model(model: Any) -> Any:
+    """The part from the embedding to the last norm."""
+    return model.get_decoder() if is_multimodal(model.config) else model.base_model
+
+
+def unused_by_text(model: Any) -> list[nn.Parameter]:
+    """The weights that a text prompt never reaches, such as those of a vision tower."""
+    if not is_multimodal(model.config):
+        return []
+    used = {*text_model(model).parameters(), *model.get_output_embeddings().parameters()}
+    return [weight for weight in model.parameters() if weight not in used]
+
+
+def logit_cap(config: Any) -> float | None:
+    """Logits then become cap * tanh(logit / cap)."""
+    return getattr(config, "final_logit_softcapping", None)
+
+
+def sliding_window(config: Any) -> int | None:
+    """How many tokens some layers see, with the token itself."""
+    return getattr(config, "sliding_window", None)
 
 
 def is_unmodified(module: nn.Module, config: Any) -> bool:
@@ -118,12 +171,15 @@ def sizes_of(config: Any) -> Sizes:
     hidden, heads = size("hidden_size", 4096), size("num_attention_heads", 1)
     head_size = size("head_dim", hidden // heads)
     inner = size("intermediate_size", 4 * hidden)
+    only_attention = getattr(config, "layer_types", None) and not _other_layers(config)
+    dense = getattr(config, "num_local_experts", None) == 0  # as some of Granite 4 are
+    experts = 1 if dense else size("num_experts_per_tok", 1)
     return Sizes(
         layers=size("num_hidden_layers", 32),
         hidden=hidden,
-        inner=max(inner, size("num_experts_per_tok", 1) * size("moe_intermediate_size", inner)),
+        inner=max(inner, experts * size("moe_intermediate_size", inner)),
         heads=size("num_attention_heads", 0),
         queries=head_size * heads,
         keys=head_size * size("num_key_value_heads", heads),
-        state=2 * hidden * size("state_size", size("mamba_d_state", 0)),
+        state=0 if only_attention else 2 * hidden * size("state_size", size("mamba_d_state", 0)),
     )

@@ -1,7 +1,7 @@
 """Running a model's layers in another way for a while, such as with gradient checkpointing."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -13,11 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 ContextFactory = Callable[[], AbstractContextManager[Any]]
+Forwards = dict[nn.Module, Callable[..., Any]]
 T = TypeVar("T")
 
 
 @contextmanager
-def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replaced_forwards(forwards: Forwards) -> Iterator[None]:
     """Within this, each of these modules runs the given function in place of its `forward`."""
     own = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
     try:

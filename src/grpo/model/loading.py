@@ -1,41 +1,40 @@
-"""Load a model, an adapter or a model object as a Policy, and save one."""
+"""Load a model, an adapter or a model object as a Policy."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
-    AutoTokenizer,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils.hub import cached_file
 
+from grpo.config import BasePrecision
 from grpo.errors import UserError, describe
-from grpo.model import lora
+from grpo.model import families, lora, storage
 from grpo.model.layers import blocks
-from grpo.model.policy import Policy, blank_generation_config
+from grpo.model.plan import Plan, quantisation, require_fit
+from grpo.model.policy import Policy, Published
+from grpo.model.sources import Source
 from grpo.model.stops import endings
+from grpo.system.allocator import trim_heap
 
 if TYPE_CHECKING:
     from peft import PeftModel
-
-ADAPTER_FILE = "adapter_config.json"
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 def load_policy(
     model: "str | Path | PreTrainedModel | PeftModel",
     tokenizer: PreTrainedTokenizerBase,
+    plan: Plan,
     *,
-    device: torch.device,
-    dtype: torch.dtype,
     temperature: float,
-    lora_rank: int | None = None,
     seed: int = 0,
     gradient_checkpointing: bool = False,
     stop: Sequence[str] = (),
@@ -44,127 +43,150 @@ def load_policy(
     """From the Hub name or folder of a model or an adapter, or from an object, in place."""
     with torch.random.fork_rng(devices=[]):  # peft draws on the CPU, whatever the device
         torch.default_generator.manual_seed(seed % 2**64)
-        source = _load(str(model), lora_rank) if isinstance(model, str | Path) else model
-        adapter = lora.adapter_of(source)
+        source = None
+        if isinstance(model, str | Path):
+            model = load_named(source := Source(str(model), plan.trust_remote_code), plan)
+        adapter = lora.adapter_of(model)
         if adapter is not None:
-            lora.check_config(adapter.active_peft_config, lora_rank)
-        inner = _checked(source if adapter is None else adapter.get_base_model())
+            lora.check_config(adapter.active_peft_config, plan.lora_rank)
+        inner = _checked(model if adapter is None else adapter.get_base_model())
         if gradient_checkpointing and not blocks(inner):
             raise UserError(
                 f"{type(inner).__name__} has no layers that can be checkpointed. "
                 "Leave out --gradient-checkpointing."
             )
         end_ids, stops = endings(inner, tokenizer, stop)
-        _to_float32(inner)
-        if adapter is None and lora_rank is not None:
-            adapter = lora.add_adapter(inner, lora_rank)
-    if adapter is not None:
-        lora.make_trainable(adapter)
-        adapter.eval()
-    inner.to(device).eval().zero_grad()  # an old gradient would join the first update
-    policy = Policy(
-        inner, end_ids, temperature, dtype, adapter, stops, gradient_checkpointing, memory_budget
-    )
-    if not policy.trainable():
-        raise UserError(
-            "All of this model's weights are frozen. Call its requires_grad_(True), "
-            "or set a LoRA rank."
-        )
-    return policy
+        starting_dtype = (source.base().config().dtype or torch.float32) if source else inner.dtype
+        if source is None:
+            _store_object(inner, plan, adapter)
+        storage.keep_differentiable(inner)
+        if adapter is None and plan.lora_rank is not None:
+            adapter = lora.add_adapter(inner, plan.lora_rank, plan.as_format_2)
+    _choose_trained(inner, adapter, plan)
+    if inner.device.type != plan.device.type or not storage.is_quantised(inner):
+        inner.to(plan.device)
+    (adapter or inner).eval().zero_grad()  # an old gradient would join the first update
+    limits = gradient_checkpointing, memory_budget
+    published = Published(starting_dtype, _processor_files(inner))
+    return Policy(inner, end_ids, temperature, plan.dtype, adapter, stops, *limits, published)
 
 
-def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """A model for transformers or an adapter for peft, with the tokenizer."""
-    if policy.adapter is None:
-        save_model(policy.model, tokenizer, folder)
-    else:
-        lora.save_adapter(policy.adapter, folder)
-        tokenizer.save_pretrained(folder)
-
-
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    """An adapter without a tokenizer of its own uses its base model's."""
-    revision = None
-    if (config := _adapter_config(name)) and not any(_has(name, f) for f in TOKENIZER_FILES):
-        name, revision = config.base_model_name_or_path, config.revision
-    with _loading(name):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=False
-        )
-    return tokenizer
-
-
-def load_model(name: str, device: torch.device, revision: str | None = None) -> PreTrainedModel:
-    if _has(name, ADAPTER_FILE):  # transformers would attach it, frozen
-        raise UserError(f"{name} is a LoRA adapter. Merge it into its base model, and pass that.")
-    with _loading(name):
-        result: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            revision=revision,
-            dtype=torch.float32,
-            output_loading_info=True,
-            trust_remote_code=False,
-        )
-    model, report = result
-    if report["missing_keys"]:
-        raise UserError(
-            f"{name} lacks weights such as {min(report['missing_keys'])}, which would start as "
-            "noise. Pass a complete causal language model as --model."
-        )
-    loaded: PreTrainedModel = _checked(model).to(device).eval()
-    return loaded
-
-
-def _load(name: str, lora_rank: int | None) -> "PreTrainedModel | PeftModel":
-    cpu = torch.device("cpu")
-    if (config := _adapter_config(name)) is None:
-        return load_model(name, cpu)
-    lora.check_config(config, lora_rank)  # before the base model, which may take minutes
-    base = load_model(config.base_model_name_or_path, cpu, config.revision)
+def load_named(source: Source, plan: Plan) -> "PreTrainedModel | PeftModel":
+    """A model, or an adapter on its base model."""
+    if (config := source.adapter_config()) is None:
+        return load_model(source, plan)
+    lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
+    base, plan = source.base(), replace(plan, lora_rank=config.r)
+    if plan.base_precision == "auto" and lora.saves_whole_layers(config):
+        # Outside our passes, float32 layers would not run inside a bfloat16 model.
+        plan = plan if quantisation(base.config()) else replace(plan, base_precision="float32")
+    model = load_model(base, plan)
+    if families.is_multimodal(model.config) and lora.is_for_text_class(source.name, model):
+        model = load_model(base, replace(plan, as_format_2=True))
     try:
-        return lora.load_adapter(base, name)
-    except Exception as error:  # as in `_loading`
+        return lora.load_adapter(model, source.name)
+    except Exception as error:  # as in `Source.loading`
         cause = " ".join(describe(error).split())
         raise UserError(
-            f"Cannot put the adapter {name} on {config.base_model_name_or_path}. Check that its "
+            f"Cannot put the adapter {source.name} on {base.name}. Check that its "
             f"weights are complete and made for that model. {cause:.400}"
         ) from None
 
 
-def _adapter_config(name: str) -> Any:
-    """peft's settings, if `name` is an adapter."""
-    if name.startswith((".", "/")) and not Path(name).is_dir():
-        raise UserError(f"The model folder {name} does not exist. Check --model.")
-    if not _has(name, ADAPTER_FILE):
-        return None
-    if any(Path(name, file).exists() for file in WEIGHT_FILES):
+def load_model(source: Source, plan: Plan) -> PreTrainedModel:
+    """In its published class, and straight into the form in which its weights will stay."""
+    config = source.config()
+    form = plan.storage(config, config.dtype or torch.float32, adapted=bool(plan.lora_rank))
+    if form == "nf4" or "load_in_4bit" in quantisation(config):
+        storage.bitsandbytes()
+    auto: Any = AutoModelForCausalLM if plan.as_format_2 else auto_class(config)
+    with source.loading(), torch.device("meta"):
+        hollow = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
+    require_fit(source.name, hollow, plan)
+
+    with source.loading():
+        options = source.options | _storage_options(form, plan)
+        model, report = auto.from_pretrained(source.name, output_loading_info=True, **options)
+    if report["missing_keys"]:
         raise UserError(
-            f"{name} holds both a whole model and an adapter, and either could be meant. "
-            "Move one of them to a folder of its own."
+            f"{source.name} lacks weights such as {min(report['missing_keys'])}, which would start "
+            "as noise. Pass a complete causal language model as --model."
         )
-    with _loading(name):
-        config = lora.read_config(name)
-    base = config.base_model_name_or_path
-    if not base or (base.startswith((".", "/")) and not Path(base).is_dir()):
-        raise UserError(
-            f"Cannot find {base or 'the base model'}, which the adapter {name} needs. Set "
-            f"base_model_name_or_path in its {ADAPTER_FILE} to that model's Hub name or folder."
-        )
-    return config
+    if form == "nf4":
+        _release_checkpoint(model)
+    return _checked(model)
 
 
-def _has(name: str, file: str) -> bool:
-    """Whether a folder or a Hub repository has this file. A Hub file is downloaded."""
-    with _loading(name):
-        found = cached_file(
-            name,
-            file,
-            _raise_exceptions_for_missing_entries=False,
-            # A model that is already in the cache loads without access to the Hub.
-            _raise_exceptions_for_connection_errors=False,
-            _raise_exceptions_for_gated_repo=False,
+def auto_class(config: Any) -> Any:
+    """AutoModelForCausalLM refuses a multimodal model, or loads only its text model."""
+    if families.is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _storage_options(form: BasePrecision, plan: Plan) -> dict[str, Any]:
+    if form in ("float32", "bfloat16"):
+        return {"dtype": getattr(torch, form)}
+    if form == "auto":  # it is quantised already
+        return {"dtype": "auto", "device_map": {"": plan.device}}
+    nf4 = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=plan.dtype,
+    )
+    return {"dtype": torch.bfloat16, "device_map": {"": plan.device}, "quantization_config": nf4}
+
+
+def _release_checkpoint(model: PreTrainedModel) -> None:
+    """The weights that were not quantised are views of the mapped files, and keep all in memory."""
+    for weight in filter(storage.is_narrow, model.parameters()):
+        weight.data = weight.data.clone()
+    trim_heap()
+
+
+def _store_object(model: PreTrainedModel, plan: Plan, adapter: "PeftModel | None") -> None:
+    """Under an adapter, an object keeps its form unless another is asked for."""
+    form = plan.storage(model.config, None, adapter is not None or bool(plan.lora_rank))
+    if form == "nf4":
+        raise UserError(
+            "--base-precision nf4 quantises a model while it loads, and this one is loaded. Pass "
+            "its name or folder, or load it with transformers' BitsAndBytesConfig."
         )
-    return found is not None
+    if form == "auto" and adapter and not storage.is_quantised(model):
+        form = "float32" if lora.saves_whole_layers(adapter.active_peft_config) else form
+    storage.restore_frequencies(model)
+    if form == "float32":
+        model.float()
+    elif form == "bfloat16" and storage.storage_of(model) != form:
+        storage.convert(model, torch.bfloat16, but=lora.own_weights(adapter) if adapter else ())
+
+
+def _choose_trained(model: PreTrainedModel, adapter: "PeftModel | None", plan: Plan) -> None:
+    if adapter is not None:
+        lora.make_trainable(adapter)
+    for weight in [] if plan.as_format_2 else families.unused_by_text(model):
+        weight.requires_grad_(False)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in trained if adapter else []:
+        # In bfloat16, a weight near 0.02 would not move for an update below 6e-5.
+        weight.data = weight.data.float()
+    if not plan.trains:
+        model.requires_grad_(False)
+    elif not trained:
+        raise UserError(
+            "All of this model's weights are frozen. Call its requires_grad_(True), "
+            "or set a LoRA rank."
+        )
+
+
+def _processor_files(model: PreTrainedModel) -> dict[str, bytes]:
+    """Read now: by the time the model is saved, its source may have gone."""
+    name = model.name_or_path
+    if not (families.is_multimodal(model.config) and name):
+        return {}
+    is_gone = name.startswith((".", "/")) and not Path(name).is_dir()  # an object outlives it
+    return {} if is_gone else Source(name).processor_files()
 
 
 def _checked(model: Any) -> PreTrainedModel:
@@ -177,44 +199,13 @@ def _checked(model: Any) -> PreTrainedModel:
             f"{type(model).__name__} is not a causal language model. Pass a Hub name, a folder, "
             "a model from AutoModelForCausalLM, or a PeftModel around one."
         )
-    name = model.name_or_path or "This model"
-    if getattr(model.config, "quantization_config", None):
-        raise UserError(f"{name} is quantised and cannot be trained. Pass the original model.")
+    name, quantiser = model.name_or_path or "This model", getattr(model, "hf_quantizer", None)
+    if storage.is_quantised(model) and quantiser and not quantiser.is_trainable:
+        raise UserError(
+            f"{name} is quantised in a way that passes no gradient. Pass the original model, "
+            "with --base-precision nf4."
+        )
     devices = {parameter.device for parameter in model.parameters()}
     if len(devices) > 1 or torch.device("meta") in devices:
         raise UserError(f"{name} is not all on one device. Load it without a device_map.")
     return model
-
-
-def _to_float32(model: PreTrainedModel) -> None:
-    """In bfloat16, a weight near 0.02 would not move for an update below 6e-5."""
-    for module in model.modules():
-        # `model.bfloat16()` also rounds the rotary frequencies. They are not saved, so the
-        # trained model would load with other ones than it was trained with.
-        rounded = [n for n, b in module.named_buffers(recurse=False) if b.dtype.itemsize == 2]
-        if any(name.endswith("inv_freq") for name in rounded) and hasattr(module, "config"):
-            fresh = type(module)(module.config)
-            for name in rounded:
-                setattr(module, name, getattr(fresh, name))
-    model.float()
-
-
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    """In float32: rounding to bfloat16 would erase small updates."""
-    # transformers loads generation settings that it then refuses to save, such as a temperature
-    # without do_sample. They must not cost the trained weights, so they are written apart.
-    with blank_generation_config(model):
-        model.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
-        raise UserError(
-            f"Cannot load {name}. --model takes the Hub name or the folder of a causal language "
-            f"model with its tokenizer. {describe(error).splitlines()[0]:.400}"
-        ) from None

@@ -4,6 +4,7 @@ peft puts its layers inside the model. We run that model, and keep the wrapper f
 """
 
 import copy
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grpo.errors import UserError, describe
-from grpo.model.families import is_transposed, linear_weight
+from grpo.model.families import (
+    LINEAR_LAYERS,
+    is_multimodal,
+    is_transposed,
+    linear_weight,
+    text_model,
+)
 from grpo.model.layers import copy_with
+from grpo.model.storage import is_4bit, is_foreign, is_narrow, quantised_data
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -25,8 +33,11 @@ _WRAPPER = "_grpo_adapter"
 _MERGE_IT = "Merge it into its base model with peft's merge_and_unload(), and pass the result."
 
 
-def add_adapter(model: PreTrainedModel, rank: int) -> "PeftModel":
-    """A fresh adapter on every linear layer but the output layer. It starts as no change."""
+def add_adapter(model: PreTrainedModel, rank: int, everywhere: bool = False) -> "PeftModel":
+    """A fresh adapter on the text model's linear layers. It starts as no change.
+
+    `everywhere` leaves the choice to peft, which adds vision towers and a mixture's experts.
+    """
     from peft import LoraConfig, get_peft_model
 
     if not 1 <= rank <= MAX_RANK:
@@ -35,13 +46,13 @@ def add_adapter(model: PreTrainedModel, rank: int) -> "PeftModel":
         task_type="CAUSAL_LM",
         r=rank,
         lora_alpha=ALPHA,
-        target_modules="all-linear",
+        target_modules="all-linear" if everywhere else _targets(model),
         fan_in_fan_out=any(map(is_transposed, model.modules())),
     )
     try:
         # A failure leaves layers replaced and weights frozen, so a copy without data goes first.
-        hollow = {id(p): nn.Parameter(p.to("meta"), False) for p in model.parameters()}
-        get_peft_model(copy_with(model, hollow), copy.deepcopy(config))
+        hollow = {id(p): nn.Parameter(p.data.to("meta"), False) for p in model.parameters()}
+        get_peft_model(copy_with(model, hollow | quantised_data(model)), copy.deepcopy(config))
     except ValueError as error:
         raise UserError(
             f"peft cannot adapt all linear layers of this model. Leave out --lora-rank, or pass "
@@ -51,6 +62,19 @@ def add_adapter(model: PreTrainedModel, rank: int) -> "PeftModel":
     # The caller holds only `model`, and may pass it again. Through `vars`, it is no submodule.
     vars(model)[_WRAPPER] = adapter
     return adapter  # type: ignore[no-any-return]
+
+
+def _targets(model: PreTrainedModel) -> str | list[str]:
+    """An adapter on a mixture's experts would make a copy of them all in each pass."""
+    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    if not (has_experts or is_multimodal(model.config)):
+        return "all-linear"
+    inside = set(text_model(model).modules())
+    linears = [n for n, m in model.named_modules() if m in inside and isinstance(m, LINEAR_LAYERS)]
+    if has_experts:  # given a pattern, peft would look for experts again
+        return linears
+    # A pattern, since peft would cut a list down to the shortest endings that fit.
+    return "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(n)) for n in linears}))
 
 
 def read_config(name: str) -> Any:
@@ -63,9 +87,33 @@ def load_adapter(base: PreTrainedModel, name: str) -> "PeftModel":
     from peft import PeftModel
 
     # By default, weights that are missing or fit no layer would only be warned about.
-    return PeftModel.from_pretrained(
-        base, name, is_trainable=True, torch_device="cpu", strict_adapter_check="error"
-    )
+    options: Any = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "error"}
+    adapter = PeftModel.from_pretrained(base, name, **options)
+    if rounded := [weight for weight in own_weights(adapter) if is_narrow(weight)]:
+        for weight in rounded:  # peft made these in the base model's dtype
+            weight.data = weight.data.float()
+        adapter.load_adapter(name, adapter.active_adapter, **options)
+    return adapter
+
+
+def own_weights(adapter: Any) -> list[nn.Parameter]:
+    """Those that are the adapter's, and not its base model's."""
+    return [
+        w for name, w in adapter.named_parameters() if adapter.active_adapter in name.split(".")
+    ]
+
+
+def saves_whole_layers(config: Any) -> bool:
+    return bool(config.modules_to_save or config.trainable_token_indices)
+
+
+def is_for_text_class(name: str, multimodal: PreTrainedModel) -> bool:
+    """Whether this adapter was made on the text-only class of a multimodal model."""
+    from peft import load_peft_weights
+
+    parts = tuple(f"base_model.model.{path}." for path, _ in multimodal.named_modules() if path)
+    layers = {key.partition(".lora_")[0] + "." for key in load_peft_weights(name, "cpu")}
+    return layers.isdisjoint(parts)
 
 
 def adapter_of(model: nn.Module) -> "PeftModel | None":
@@ -200,15 +248,25 @@ def unfamiliar_layer(model: nn.Module) -> str | None:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     for name, module in model.named_modules():
-        if isinstance(module, BaseTunerLayer) and type(module) not in (Linear, Embedding):
+        unknown = isinstance(module, BaseTunerLayer) and type(module) not in (Linear, Embedding)
+        if unknown and not is_foreign(module.get_base_layer()):
             return str(name)
     return None
 
 
 def adapted_linears(model: nn.Module) -> set[nn.Module]:
-    from peft.tuners.lora import Linear
+    from peft.tuners.lora import Linear, LoraLayer
 
-    return {module for module in model.modules() if type(module) is Linear}
+    layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    return {layer for layer in layers if type(layer) is Linear or is_4bit(layer.get_base_layer())}
+
+
+def factors(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """([rank, in], [out, rank] with the scale in it), if their product is all that it adds."""
+    names = set(layer.active_adapters) & set(layer.lora_A)
+    if len(names) != 1 or layer.use_dora[name := names.pop()] or layer.lora_bias[name]:
+        return None
+    return layer.lora_A[name].weight, layer.scaling[name] * layer.lora_B[name].weight
 
 
 @torch.no_grad()

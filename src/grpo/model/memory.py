@@ -10,6 +10,7 @@ import torch
 
 from grpo.model.families import family_of, sizes_of
 
+RUNTIME_BYTES = 2**29  # torch and transformers themselves
 HOST_BUDGET_BYTES = 2 * 2**30
 CUDA_BUDGET_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
 HEAP_GAPS = 1.25  # short-lived tensors leave gaps between the few that are kept
@@ -110,4 +111,5 @@ def pair_bytes(config: Any, all_layers: bool = False) -> int:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA has an exception of its own for this."""
-    return any(words in str(error) for words in ("out of memory", "can't allocate memory"))
+    signs = "out of memory", "can't allocate memory", "not enough memory"  # the last on Windows
+    return any(words in str(error) for words in signs)

@@ -1,30 +1,41 @@
 """The policy: a language model, and all else that decides its distribution over tokens."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import (
-    GenerationConfig,
-    PreTrainedModel,
-)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import GenerationConfig, PreTrainedModel
 
 from grpo.model.layers import copy_with
 from grpo.model.memory import activation_bytes, automatic_budget
 from grpo.model.stops import StopStrings
+from grpo.model.storage import Widening, quantised_data
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+# Not cuDNN's, which builds a plan for each new shape. Every step has new shapes.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Published:
+    """What a saved or exported model should keep of the one that it started from."""
+
+    dtype: torch.dtype = torch.float32
+    processor_files: Mapping[str, bytes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Policy:
     """Samplers and scorers take all that shapes the distribution from here, so they agree."""
 
-    model: PreTrainedModel  # float32, and in eval mode even to train, which turns dropout off
+    model: PreTrainedModel  # in eval mode even to train, which turns dropout off
     end_ids: tuple[int, ...]
     temperature: float = 1.0
     dtype: torch.dtype = torch.float32  # of the matrix work
@@ -32,6 +43,7 @@ class Policy:
     stops: StopStrings | None = None
     gradient_checkpointing: bool = False
     memory_budget: int | None = None  # in bytes, in place of the automatic one
+    published: Published = field(default_factory=Published)
 
     @property
     def is_adapter(self) -> bool:
@@ -57,17 +69,17 @@ class Policy:
         dora = getattr(settings, "use_dora", False)  # it keeps each linear layer's output twice
         return 2 * usual if dora else usual
 
-    def output_weight(self) -> torch.Tensor:
-        """[V, H], at the policy's precision."""
-        weight: torch.Tensor = self.model.get_output_embeddings().weight
-        if self.dtype == torch.float32:
-            return weight
-        # Softmax ignores an offset that all logits share, but it would use up their few digits:
-        # GPT-2's lie near -100, where bfloat16 counts in halves.
-        return (weight - weight.detach().mean(dim=0)).to(self.dtype)
+    @cached_property
+    def widening(self) -> Widening:
+        return Widening(self.model, self.dtype)
 
-    def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        """Within this, the model computes at the policy's precision, however it is stored."""
+        autocast = torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
+        kernels = sdpa_kernel(ATTENTION_KERNELS) if self.device.type == "cuda" else nullcontext()
+        with autocast, kernels, self.widening.applied():
+            yield
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
         return torch.as_tensor(values, dtype=dtype, device=self.device)
@@ -79,7 +91,7 @@ class Policy:
     def frozen_copy(self) -> "Policy":
         """The policy as it is now. Weights that are frozen already are shared, not copied."""
         shared = {id(p): p for p in self.model.parameters() if not p.requires_grad}
-        model, adapter = copy_with((self.model, self.adapter), shared)
+        model, adapter = copy_with((self.model, self.adapter), shared | quantised_data(self.model))
         return replace(self, model=model.requires_grad_(False), adapter=adapter)
 
 

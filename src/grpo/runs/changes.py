@@ -10,7 +10,7 @@ from grpo.records import Row
 from grpo.rewards.loading import MODEL, form_of
 from grpo.runs.schema import Origin, Progress
 
-FREE = ("out", "steps", "save_every", "eval_every", "log_to", "reward_retries")
+FREE = ("out", "steps", "save_every", "eval_every", "log_to", "reward_retries", "trust_remote_code")
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 MOVABLE = ("model", "data", "eval_data")  # their content is compared, and not their place
 
@@ -25,7 +25,7 @@ def check_resume(
     """Refuse what would make it another run. The result is warnings of smaller differences."""
     origin = progress.origin
     # Through `Config`, a setting that the checkpoint is too old to know takes its default.
-    old = _comparable(Config.model_construct(**origin.settings))
+    old = _comparable(Config.model_construct(**origin.all_settings()))
     new = _comparable(config)
     changes = {
         key: f"{flag(key) if key != 'objective' else key} was {_shown(old[key])}, "

@@ -73,12 +73,12 @@ def write_config(folder: Path, config: Config) -> None:
     write_whole(folder / CONFIG, placed.to_toml())
 
 
-def upgrade_header(folder: Path) -> None:
-    """All the migration that format 2 needs: format 3 only adds fields and files to it."""
+def update_header(folder: Path, path: str, starting_dtype: str) -> None:
+    """This is also all the migration that format 2 needs: format 3 only adds fields and files."""
     header = read_record(folder / HEADER, Header)
-    if header.format_version < FORMAT_VERSION:
-        upgraded = header.model_dump() | {"format_version": FORMAT_VERSION}
-        write_whole(folder / HEADER, json.dumps(upgraded))
+    news = {"format_version": FORMAT_VERSION, "path": path}
+    dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed
+    write_whole(folder / HEADER, json.dumps(header.model_dump() | news | dtype))
 
 
 def _new_folder(out: str | None) -> tuple[Path, list[Path]]:

@@ -47,6 +47,8 @@ Verdict = Literal["better", "worse", "no clear change"]
 class Header(BaseModel):
     format_version: Annotated[int, Field(ge=1)]
     grpo: Any = None  # the release that began the run
+    path: Literal["fast", "plain"] | None = None  # of the latest start, once the model has loaded
+    starting_dtype: str | None = None  # of the model as it came, which `grpo export` restores
 
 
 class StepMetrics(BaseModel):
@@ -140,6 +142,10 @@ class Origin(BaseModel):
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
     began_in_format: int = 2  # a resumed run keeps that format's rules for prompts and answers
+
+    def all_settings(self) -> dict[str, Any]:
+        """With those that the run is too old to know, where today's default is not what it did."""
+        return {"base_precision": "float32"} | self.settings
 
 
 class StartingAnswer(BaseModel):

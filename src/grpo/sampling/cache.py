@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from grpo.model.layers import ContextFactory
 from grpo.model.policy import Policy
-from grpo.scoring.attention import TreeAttention
+from grpo.scoring.attention import Rule, TreeAttention
 from grpo.scoring.tree import Indices, PrefixTree
 from grpo.system.allocator import trim_heap_before
 
@@ -32,48 +32,67 @@ class GroupCache(ABC):
         paths = [policy.tensor(path) for path in contexts.paths]
         nodes = pad_sequence(paths, batch_first=True, padding_value=-1)  # [P, context length]
         self._context_nodes = nodes.clamp(min=0)
-        self._context_mask = torch.where(nodes < 0, -torch.inf, 0.0)[:, None]
+        # As the first sampled token sees them. Padding stays below 0, and so unseen.
+        ages = (nodes >= 0).sum(dim=1, keepdim=True) - policy.tensor(range(nodes.shape[1]))
+        self._context_ages = torch.where(nodes < 0, -length, ages)[:, None]
         self._contexts: dict[int, tuple[Tensor, Tensor]] = {}  # [P * K, context length, D]
         self._policy, self._groups, self._length = policy, groups, length
         self._in_float32: ContextFactory = nullcontext
         if policy.dtype != torch.float32:
             self._in_float32 = partial(torch.autocast, policy.device.type, enabled=False)
 
-    def prefill(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
+    def prefill(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention over the tree of contexts, whose keys and values it keeps."""
         if not self._contexts:  # only now are the sizes of the heads known
             layers, (_, heads, head_size) = self._policy.text_config.num_hidden_layers, key.shape
             shape = layers, 2, len(self._groups), heads, self._length, head_size
             self._sampled = self._allocate(shape)
-            self._context_mask = self._context_mask.repeat_interleave(heads, dim=0)
+            self._context_ages = self._context_ages.repeat_interleave(heads, dim=0)
             self._arrange(self._groups)
         keys, values = (
             part.float()[self._context_nodes].transpose(1, 2).contiguous().flatten(0, 1)
             for part in (key, value)
         )
-        self._contexts[layer] = keys.mT, values
-        return self._tree_attention(layer, query, key, value, scale)
+        self._contexts[rule.layer] = keys.mT, values
+        return self._tree_attention(rule, query, key, value)
 
-    def decode(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def decode(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """One new token for each row: a single softmax over its context and its own tokens."""
-        context_keys, context_values = self._contexts[layer]
+        context_keys, context_values = self._contexts[rule.layer]
+        own_keys, own_values = self._store(rule.layer, key, value)
+        context_mask, own_mask = self._masks(rule.window, own_values.shape[1])
         with self._in_float32():
-            scaled = (query.float() * scale).flatten(0, 1)  # [R * K, fold, D]
-            on_own, own_values = self._own(layer, scaled, key, value)
-            on_context = torch.baddbmm(self._context_mask, self._by_group(scaled), context_keys)
+            scaled = (query.float() * rule.scale).flatten(0, 1)  # [R * K, fold, D]
+            on_context = _scores(self._by_group(scaled), context_keys, context_mask, rule.cap)
+            on_own = _scores(scaled, own_keys, own_mask, rule.cap)
             weights = torch.cat([self._by_row(on_context), on_own], dim=-1).softmax(dim=-1)
             on_context, on_own = weights.tensor_split([on_context.shape[-1]], dim=-1)
             output = self._by_row(self._by_group(on_context).bmm(context_values))
             return output.baddbmm_(on_own, own_values).view(query.shape)
 
+    def move_to(self, position: Tensor | int) -> None:
+        """The next token goes to this position among the sampled ones."""
+        self._position = position
+        self._mask_pairs: dict[int | None, tuple[Tensor, Tensor]] = {}  # by window
+
+    def _masks(self, window: int | None, own_places: int) -> tuple[Tensor, Tensor]:
+        """Over the contexts, and over a row's own tokens. A key's age is how far back it is."""
+        if window not in self._mask_pairs:
+            own_ages = self._position - torch.arange(own_places, device=self._policy.device)
+            context_ages = self._context_ages + self._position
+            context_mask, own_mask = (
+                torch.where((ages >= 0) & (ages < (window or torch.inf)), 0.0, -torch.inf)
+                for ages in (context_ages, own_ages)
+            )
+            self._mask_pairs[window] = context_mask, own_mask
+        return self._mask_pairs[window]
+
     @abstractmethod
     def _allocate(self, shape: tuple[int, ...]) -> Tensor: ...
 
     @abstractmethod
-    def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the new token. The result is each row's scores on itself, and its values."""
+    def _store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Add the new token. The result is the rows' own keys, transposed, and their values."""
 
     def _arrange(self, groups: Indices) -> None:
         """Index the rows as a table of [context, key head, place in the group].
@@ -92,7 +111,7 @@ class GroupCache(ABC):
     def _by_group(self, per_row: Tensor) -> Tensor:
         """[R * K, fold, X] -> [P * K, up to G * fold, X]"""
         cells = per_row.index_select(0, self._row_of_cell)
-        return cells.view(self._context_mask.shape[0], -1, cells.shape[2])
+        return cells.view(self._context_ages.shape[0], -1, cells.shape[2])
 
     def _by_row(self, per_group: Tensor) -> Tensor:
         """The inverse of `_by_group`."""
@@ -119,6 +138,7 @@ class BranchCache(GroupCache):
         past = self._sampled[..., : self._used, :]
         for child in moved if self._used else ():  # no parent's slot is written to
             past[:, :, slots[child]] = past[:, :, parents[child]]
+        self.move_to(self._used)
         self._used += 1
         keys, values = self._sampled[:, :, :count, :, : self._used].unbind(dim=1)
         views = keys[..., -1, :], values[..., -1, :], keys.flatten(1, 2).mT, values.flatten(1, 2)
@@ -130,28 +150,30 @@ class BranchCache(GroupCache):
         trim_heap_before(4 * prod(shape))
         return torch.empty(shape, dtype=torch.float32, device=self._policy.device)
 
-    def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def _store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         new_keys, new_values, keys, values = self._views[layer]
         new_keys.copy_(key)
         new_values.copy_(value)
-        return query.bmm(keys), values
+        return keys, values
 
 
 class StaticCache(GroupCache):
     """Holds every row throughout. No shape or address changes, as a CUDA graph demands."""
 
-    def move_to(self, position: Tensor) -> None:
-        """The next token goes to this position among the sampled ones, [1]."""
-        self._position = position
-        later = torch.arange(self._length, device=position.device) > position
-        self._own_mask = torch.where(later, -torch.inf, 0.0)
+    _position: Tensor  # [1]
 
     def _allocate(self, shape: tuple[int, ...]) -> Tensor:
         # Places that are not filled yet are read with a weight of 0, so they must hold no NaN.
         return torch.zeros(shape, dtype=torch.float32, device=self._policy.device)
 
-    def _own(self, layer: int, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def _store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self._sampled[layer].unbind()
         keys.index_copy_(2, self._position, key.float()[:, :, None])
         values.index_copy_(2, self._position, value.float()[:, :, None])
-        return torch.baddbmm(self._own_mask, query, keys.flatten(0, 1).mT), values.flatten(0, 1)
+        return keys.flatten(0, 1).mT, values.flatten(0, 1)
+
+
+def _scores(queries: Tensor, keys: Tensor, mask: Tensor, cap: float | None) -> Tensor:
+    if not cap:
+        return torch.baddbmm(mask, queries, keys)
+    return queries.bmm(keys).div_(cap).tanh_().mul_(cap).add_(mask)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from grpo.model.families import family_of, is_unmodified
+from grpo.model.families import family_of, is_unmodified, sliding_window
 from grpo.sampling.linears import Linears
-from grpo.scoring.attention import Attend
+from grpo.scoring.attention import Attend, Rule
 
 
 def fits(model: Any, linears: Linears) -> bool:
@@ -62,7 +62,8 @@ class Decoder:
 class _Block:
     def __init__(self, layer: Any, linears: Linears) -> None:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        self._index, self._scale = attention.layer_idx, attention.scaling
+        window = sliding_window(config if family_of(config).window_in_config else attention)
+        self._rule = Rule(attention.layer_idx, attention.scaling, window)
         self._heads = config.num_attention_heads, config.num_key_value_heads
         self._head_size, self._activation = attention.head_dim, mlp.act_fn.forward
         self._qkv = linears.fused(attention.q_proj, attention.k_proj, attention.v_proj)
@@ -83,7 +84,7 @@ class _Block:
             both = self._head_norm(both.float())
         both = (both * cos).addcmul_(both.roll(size // 2, dims=-1), signed_sin)  # RoPE
         query, key = both.split_with_sizes([queries, keys], dim=1)
-        output = attend(self._index, query.view(rows, keys, -1, size), key, value, self._scale)
+        output = attend(self._rule, query.view(rows, keys, -1, size), key, value)
         return self._out(output.reshape(rows, -1))
 
     def mlp(self, hidden: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ class _Norm:
 
     def __init__(self, *norms: nn.Module) -> None:
         layers: Any = norms
-        weight = torch.stack([norm.weight for norm in layers])
+        weight = torch.stack([norm.weight for norm in layers]).float()
         eps, size = weight.new_tensor([[n.variance_epsilon] for n in layers]), weight.shape[1]
         # x / sqrt(mean(x^2) + eps) = x * sqrt(size) / hypot(|x|, sqrt(size * eps))
         self._weight, self._floor = weight * size**0.5, (size * eps).sqrt()

@@ -1,14 +1,12 @@
 """The fast sampler: one prefill over the prefix tree of the contexts, then a token at a time."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from grpo.model.families import sizes_of
-from grpo.model.layers import replaced_forwards
+from grpo.model.families import sizes_of, text_model
+from grpo.model.head import Head
+from grpo.model.layers import Forwards, replaced_forwards
 from grpo.model.memory import BatchSize, cache_bytes, logit_bytes, working_bytes
 from grpo.model.policy import Policy
 from grpo.records import TokenIds, Turn
@@ -21,16 +19,14 @@ from grpo.sampling.sampler import TOKEN_BYTES, Wave, WaveSampler
 from grpo.scoring.attention import hidden_states, shared_prefix_attention
 from grpo.scoring.tree import Indices, PrefixTree, build_tree
 
-STATIC_DEVICES = ("cuda",)
+STATIC_DEVICES = ("cuda", "mps")  # MPS compiles and keeps a graph for each new shape
 TOKENS_BETWEEN_WAITS = 16
 LOGIT_COPIES = 5  # the logits, and the steps from them to a token
 SCORE_COPIES = 4  # of a row's attention scores, in `GroupCache.decode`
 
-Forwards = dict[nn.Module, Callable[..., Any]]
-
 
 class FastSampler(WaveSampler):
-    _forwards: Forwards | None = None  # with copies of the weights, made once for all the waves
+    _forwards: Forwards | None = None  # made once for all the waves
 
     @torch.inference_mode()
     def decode(self, wave: Wave) -> list[Turn]:
@@ -39,7 +35,7 @@ class FastSampler(WaveSampler):
         places: dict[TokenIds, int] = {}
         groups = np.array([places.setdefault(r.context_ids, len(places)) for r in wave.requests])
         decode = _decode_static if policy.device.type in STATIC_DEVICES else _decode_branches
-        with replaced_forwards(self._forwards), shared_prefix_attention(policy):
+        with shared_prefix_attention(policy), replaced_forwards(self._forwards):
             decode(policy, build_tree(list(places)), groups, wave.max_new_tokens, draws)
         return draws.turns()
 
@@ -57,9 +53,9 @@ class FastSampler(WaveSampler):
 
 def _decoding_forwards(policy: Policy) -> Forwards:
     """Stand-ins for the model's layers, with their weights laid out for a few rows at a time."""
-    model, head = policy.model.base_model, policy.model.get_output_embeddings()
+    model, head = text_model(policy.model), policy.model.get_output_embeddings()
     linears = Linears(policy)
-    forwards: Forwards = {head: linears.prepare(policy.output_weight(), None)}
+    forwards: Forwards = {head: linears.head(Head.of(policy))}
     if decoder.fits(model, linears):
         return forwards | {model: decoder.Decoder(model, linears)}
     return forwards | {layer: linears.fused(layer) for layer in linears.within(model)}

@@ -3,11 +3,14 @@
 It is the oracle of the fast sampler, and serves the models that the fast one cannot.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import (
+    Cache,
     LogitsProcessor,
     LogitsProcessorList,
     StoppingCriteria,
@@ -20,8 +23,8 @@ from grpo.model.policy import Policy, blank_generation_config
 from grpo.records import Turn
 from grpo.sampling.draws import Draws
 from grpo.sampling.sampler import MAX_WAVE_ROWS, TOKEN_BYTES, Wave, WaveSampler
-from grpo.scoring.blockwise import attention_bytes, blockwise_attention
-from grpo.scoring.plain import pad_rows
+from grpo.scoring.blockwise import attention_bytes
+from grpo.scoring.plain import pad_rows, plain_pass
 
 LOGIT_COPIES = 8  # the model's logits, `generate`'s copies, and the steps from them to a token
 
@@ -30,10 +33,14 @@ class PlainSampler(WaveSampler):
     """`generate` knows every model's cache. The tokens are drawn by us, as on the fast path."""
 
     def __init__(
-        self, policy: Policy, max_groups: int = MAX_WAVE_ROWS, use_cache: bool = True
+        self,
+        policy: Policy,
+        max_groups: int = MAX_WAVE_ROWS,
+        use_cache: bool = True,
+        shares_prefill: bool = False,
     ) -> None:
         super().__init__(policy, max_groups)
-        self.use_cache = use_cache
+        self.use_cache, self.shares_prefill = use_cache, shares_prefill
 
     @torch.no_grad()
     def decode(self, wave: Wave) -> list[Turn]:
@@ -41,8 +48,9 @@ class PlainSampler(WaveSampler):
         ids, mask = pad_rows(policy, [request.context_ids for request in wave.requests], "left")
         model: Any = policy.model
         width = self._pass_width(ids.shape[1], wave.max_new_tokens)
+        prefill = _prefill_once(policy, wave) if self.shares_prefill else nullcontext()
         # A model's own defaults, such as a repetition penalty, would bend the distribution.
-        with blank_generation_config(model), policy.autocast(), blockwise_attention(policy, width):
+        with blank_generation_config(model), plain_pass(policy, width), prefill:
             model.generate(
                 input_ids=ids,
                 attention_mask=mask,
@@ -70,6 +78,36 @@ class PlainSampler(WaveSampler):
     def _pass_width(self, context_tokens: int, new_tokens: int) -> int:
         """The most tokens of a row that go through the model at once."""
         return context_tokens if self.use_cache else context_tokens + new_tokens
+
+
+@contextmanager
+def _prefill_once(policy: Policy, wave: Wave) -> Iterator[None]:
+    """Within this, the model's first call reads each distinct context once.
+
+    Its cache is then spread over the rows, as beam search does. That also suits recurrent layers.
+    """
+    contexts = [request.context_ids for request in wave.requests]
+    distinct = list(dict.fromkeys(contexts))
+    leaders = policy.tensor([contexts.index(context) for context in distinct])
+    groups = policy.tensor([distinct.index(context) for context in contexts])
+
+    def narrow(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        tables = {name: part for name, part in inputs.items() if getattr(part, "ndim", 0) > 1}
+        return args, inputs | {n: part.index_select(-2, leaders) for n, part in tables.items()}
+
+    def spread(_: Any, __: Any, output: Any) -> None:
+        before.remove()
+        after.remove()
+        output.logits = output.logits[groups]
+        (cache,) = {part for part in output.values() if isinstance(part, Cache)}
+        cache.reorder_cache(groups)  # type: ignore[arg-type]
+
+    model = policy.model
+    with (
+        model.register_forward_pre_hook(narrow, with_kwargs=True) as before,
+        model.register_forward_hook(spread) as after,
+    ):
+        yield
 
 
 class _ForceDraws(LogitsProcessor):

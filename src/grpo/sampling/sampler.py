@@ -140,6 +140,8 @@ class WaveSampler(ABC):
             padded = BatchSize(len(sizes), max(sizes), longest, new_tokens)
             if sum(sizes) > MAX_WAVE_ROWS or self.wave_bytes(padded) > self.policy.budget_bytes:
                 sizes.pop()
+                if sizes and len(context) > 2 * max(map(len, islice(groups, len(sizes)))):
+                    return sum(sizes)  # it says nothing of how many fit in the later waves
                 break
         if sizes:
             return sum(sizes[: _even_share(len(groups), len(sizes))])

@@ -7,7 +7,7 @@ Query heads that share a key head lie along an axis of their own, the fold.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,13 +15,24 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from grpo.model.families import family_of, text_model
 from grpo.model.layers import replaced_attention
 from grpo.model.policy import Policy
 from grpo.scoring.recompute import GatherRows, without_keeping
 from grpo.scoring.tree import PrefixTree
 
-# (layer, query [N, key heads, fold, D], key and value [N, key heads, D], scale) -> as query
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+class Rule(NamedTuple):
+    """How one layer weighs a key for a query."""
+
+    layer: int
+    scale: float
+    window: int | None = None  # a token sees this many, with itself
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+
+
+# (rule, query [N, key heads, fold, D], key and value [N, key heads, D]) -> as query
+Attend = Callable[[Rule, Tensor, Tensor, Tensor], Tensor]
 
 BLOCK_NODES = 64
 CUDA_BLOCK_NODES = 1024  # there a call costs more than the masked pairs of a larger block
@@ -35,17 +46,18 @@ _IMPLEMENTATION = "grpo_shared_prefix"
 def shared_prefix_attention(policy: Policy) -> Iterator[None]:
     """Within this, `hidden_states` works, at the policy's precision."""
     AttentionInterface.register(_IMPLEMENTATION, _dispatch)
-    with replaced_attention(policy.model.config, _IMPLEMENTATION), policy.autocast():
+    with replaced_attention(policy.text_config, _IMPLEMENTATION), policy.computing():
         yield
 
 
 def hidden_states(policy: Policy, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """[N] tokens and positions -> [N, H], the input of the output layer."""
-    output = policy.model.base_model(
+    """[N] tokens and positions -> [N, H], the input of the output layer, with the logits' scale."""
+    output = text_model(policy.model)(
         input_ids=tokens[None], position_ids=positions[None], use_cache=False, grpo_attend=attend
     )
     hidden: Tensor = output.last_hidden_state[0]
-    return hidden
+    scale = family_of(policy.text_config).logit_scale(policy.text_config)
+    return hidden if scale == 1 else hidden * scale
 
 
 def _dispatch(
@@ -59,14 +71,12 @@ def _dispatch(
     grpo_attend: Attend,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """What the model's attention layers call. `fast_path_obstacle` has ruled out a window."""
-    for name in ("softcap", "s_aux"):  # a cap on the scores, and attention sinks
-        if options.get(name) is not None:
-            raise NotImplementedError(f"attention over a prefix tree cannot apply {name}")
+    """What the model's attention layers call."""
+    if options.get("s_aux") is not None:
+        raise NotImplementedError("attention over a prefix tree has no attention sinks")
+    rule = Rule(module.layer_idx, scaling, options.get("sliding_window"), options.get("softcap"))
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    output = grpo_attend(
-        module.layer_idx, query.unflatten(1, (key.shape[1], -1)), key, value, scaling
-    )
+    output = grpo_attend(rule, query.unflatten(1, (key.shape[1], -1)), key, value)
     return output.flatten(1, 2)[None], None  # [1, N, heads, D]
 
 
@@ -81,56 +91,69 @@ class TreeAttention:
     """
 
     def __init__(self, policy: Policy, tree: PrefixTree) -> None:
-        self._policy, self._tree = policy, tree
+        self._policy, self._tree, self._depth = policy, tree, int(tree.depths.max()) + 1
         least = CUDA_BLOCK_NODES if policy.device.type == "cuda" else BLOCK_NODES
         # Each block reads a copy of its ancestors' keys, so deep trees get larger blocks.
-        self._block = block = max(least, int(tree.depths.max()) // 6)
+        self._block = block = max(least, self._depth // 6)
         mask_bytes = policy.dtype.itemsize * block * int((tree.depths[::block] + block).sum())
         self._lean = len(tree.tokens) > block and mask_bytes > MASK_SHARE * policy.budget_bytes
         if self._lean:
             self._block = max(least, LEAN_BLOCK_NODES)
-        else:
-            views = [self._keys_and_mask(start) for start in range(0, len(tree.tokens), block)]
-            self._keys, self._masks = map(list, zip(*views, strict=True))
+        self._views: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by window, then by block
 
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
-        dtype = self._policy.dtype
+    def __call__(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        dtype, window = self._policy.dtype, min(rule.window or self._depth, self._depth)
         query, key, value = (part.to(dtype).contiguous() for part in (query, key, value))
         queries = query.split(self._block)
         if self._lean:
             outputs = [
-                without_keeping(partial(self._attend_alone, place, scale), block, key, value)
+                without_keeping(partial(self._attend_alone, rule, place, window), block, key, value)
                 for place, block in enumerate(queries)
             ]
             return torch.cat(outputs)
-        keys, values = (GatherRows.apply(part, self._keys) for part in (key, value))  # type: ignore[no-untyped-call]
-        blocks = zip(queries, keys, values, self._masks, strict=True)
-        return torch.cat([_attend(*block, scale) for block in blocks])
+        if window not in self._views:
+            self._views[window] = [self._view(place, window) for place in range(len(queries))]
+        seen, masks = map(list, zip(*self._views[window], strict=True))
+        keys, values = (GatherRows.apply(part, seen) for part in (key, value))  # type: ignore[no-untyped-call]
+        attend = partial(_attend, rule)
+        if rule.cap:  # no fused kernel applies it, and the scores are too many to keep
+            attend = partial(without_keeping, attend)
+        return torch.cat(list(map(attend, queries, keys, values, masks)))
 
     def _attend_alone(
-        self, place: int, scale: float, query: Tensor, key: Tensor, value: Tensor
+        self, rule: Rule, place: int, window: int, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
-        keys, mask = self._keys_and_mask(place * self._block)
-        return _attend(query, key.index_select(0, keys), value.index_select(0, keys), mask, scale)
+        seen, mask = self._view(place, window)
+        return _attend(rule, query, key.index_select(0, seen), value.index_select(0, seen), mask)
 
-    def _keys_and_mask(self, start: int) -> tuple[Tensor, Tensor]:
-        """The nodes that the block from node `start` on reads, and its mask over them."""
-        policy, tree = self._policy, self._tree
+    def _view(self, place: int, window: int) -> tuple[Tensor, Tensor]:
+        """The nodes that a block reads, and its mask over them."""
+        policy, tree, start = self._policy, self._tree, place * self._block
         stop = min(start + self._block, len(tree.tokens))
-        seen = np.flatnonzero(tree.ends[:stop] > start)
-        padding = 0, -len(seen) % KEY_ALIGNMENT
-        keys = policy.tensor(np.pad(seen, padding))
-        ends = policy.tensor(np.pad(tree.ends[seen], padding))  # 0 hides the padding
-        queries = torch.arange(start, stop, device=policy.device)[:, None]
-        visible = (keys <= queries) & (queries < ends)
-        return keys, torch.where(visible, 0.0, -torch.inf).to(policy.dtype)
+        oldest = tree.depths[start:stop] - window  # of each query: the last depth that it misses
+        seen = np.flatnonzero((tree.ends[:stop] > start) & (tree.depths[:stop] > oldest.min()))
+        keys = np.pad(seen, (0, -len(seen) % KEY_ALIGNMENT))
+        ends = np.pad(tree.ends[seen], (0, len(keys) - len(seen)))  # 0 hides the padding
+        queries, nodes = (
+            torch.arange(start, stop, device=policy.device)[:, None],
+            policy.tensor(keys),
+        )
+        visible = (nodes <= queries) & (queries < policy.tensor(ends))
+        if window < self._depth:
+            visible &= policy.tensor(tree.depths[keys]) > policy.tensor(oldest)[:, None]
+        return nodes, torch.where(visible, 0.0, -torch.inf).to(policy.dtype)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+def _attend(rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
     """torch's fused kernel, with key heads as its batch and the fold as its heads."""
-    shape = -1, query.shape[2], -1, -1
-    key, value = (part.transpose(0, 1)[:, None].expand(shape) for part in (key, value))
-    output = scaled_dot_product_attention(query.movedim(0, 2), key, value, mask, scale=scale)
-    return output.movedim(2, 0)
+    query, fold = query.movedim(0, 2), query.shape[2]
+    key, value = (part.transpose(0, 1)[:, None] for part in (key, value))
+    if rule.cap:
+        scores = torch.tanh((query @ key.mT).float() * (rule.scale / rule.cap)) * rule.cap
+        return ((scores + mask).softmax(dim=-1).to(value.dtype) @ value).movedim(2, 0)
+    # CUDA's kernel for masks needs a key head for each query head, and misreads the mask if they
+    # are views with a stride of 0 (pytorch 191937).
+    if not (shared := query.device.type == "cpu"):
+        key, value = (part.repeat(1, fold, 1, 1) for part in (key, value))
+    options: Any = {"scale": rule.scale, "enable_gqa": shared}
+    return scaled_dot_product_attention(query, key, value, mask, **options).movedim(2, 0)

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grpo.model.head import Head
 from grpo.model.layers import checkpointed
 from grpo.model.memory import LEAST_GROWTH, BatchSize, logit_bytes
 from grpo.model.policy import Policy
+from grpo.model.storage import project_back
 from grpo.records import Episode
 from grpo.scoring.attention import MASK_SHARE, TreeAttention, hidden_states, shared_prefix_attention
 from grpo.scoring.recompute import recomputing
@@ -61,9 +63,11 @@ class FastScorer:
             path[-len(t.sampled_ids) :] for path, t in zip(tree.paths, turns, strict=True)
         ]
         nodes, rows = map(policy.tensor, np.unique(np.concatenate(predictors), return_inverse=True))
+        head = Head.of(policy)
         logp, entropy = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
             hidden[nodes].to(policy.dtype),
-            policy.output_weight(),
+            head.weight,
+            head,
             rows,
             policy.tensor([token for turn in turns for token in turn.sampled_ids]),
             policy.temperature,
@@ -100,7 +104,7 @@ def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:
 
 
 class _ChunkedLogp(torch.autograd.Function):
-    """log_softmax(hidden @ weight.T / temperature)[rows, targets], in bounded memory.
+    """log_softmax(head.logits(hidden) / temperature)[rows, targets], in bounded memory.
 
     The second result is the entropy at each row of `hidden`, or zeros if it is not wanted.
     The first KEPT_CHUNKS chunks are kept for the backward pass, which computes the rest again.
@@ -111,23 +115,24 @@ class _ChunkedLogp(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        head: Head,
         rows: Tensor,
         targets: Tensor,
         temperature: float,
         with_entropy: bool,
         size: int,
     ) -> tuple[Tensor, Tensor]:
-        ctx.temperature, ctx.size = temperature, size
+        ctx.head, ctx.temperature, ctx.size = head, temperature, size
         ctx.set_materialize_grads(False)  # an entropy that is only logged costs backward nothing
         logp = hidden.new_empty(len(rows), dtype=torch.float32)
         entropy = logp.new_zeros(len(hidden))
         kept: list[Tensor] = []
         for chunk, picked in _chunks(len(hidden), size, rows):
-            table = _log_softmax(hidden[chunk], weight, temperature)
+            table = _log_softmax(head.logits(hidden[chunk]), temperature)
             logp[picked] = table[rows[picked] - chunk.start, targets[picked]]
             if with_entropy:
                 entropy[chunk] = -table.exp().mul_(table).sum(dim=-1)
-            if any(ctx.needs_input_grad) and len(kept) < KEPT_CHUNKS:
+            if any(ctx.needs_input_grad) and len(kept) < KEPT_CHUNKS and not head.cap:
                 kept.append(table)
         ctx.save_for_backward(hidden, weight, rows, targets, entropy, *kept)
         return logp, entropy
@@ -140,10 +145,14 @@ class _ChunkedLogp(torch.autograd.Function):
         grad = entropy.new_zeros(len(rows)) if grad is None else grad / ctx.temperature
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
         hidden_grad = torch.empty_like(hidden)
-        frozen = not ctx.needs_input_grad[1]
+        kept_rows, frozen = len(kept) * ctx.size, not ctx.needs_input_grad[1]
         weight_grad = None if frozen else torch.zeros_like(weight, dtype=torch.float32)
         for chunk, picked in _chunks(len(hidden), ctx.size, rows):
-            table = kept.pop(0) if kept else _log_softmax(hidden[chunk], weight, ctx.temperature)
+            table, slope = kept.pop(0) if kept else ctx.head.logits(hidden[chunk]), None
+            if ctx.head.cap:  # d (cap * tanh(x / cap)) / dx
+                slope = 1 - (table / ctx.head.cap).square_()
+            if chunk.start >= kept_rows:
+                table = _log_softmax(table, ctx.temperature)
             # d logp[target] / d logits = one_hot(target) - softmax(logits)
             factor = -row_grad[chunk, None]
             if entropy_grad is not None:
@@ -152,15 +161,16 @@ class _ChunkedLogp(torch.autograd.Function):
                 factor = (table + entropy[chunk, None]).mul_(scale).add_(factor)
             logit_grad = table.exp_().mul_(factor)  # so a second backward pass raises an error
             places = rows[picked] - chunk.start, targets[picked]
-            logit_grad = logit_grad.index_put_(places, grad[picked], True).to(weight.dtype)
-            hidden_grad[chunk] = logit_grad @ weight
+            logit_grad = logit_grad.index_put_(places, grad[picked], True)
+            logit_grad = (logit_grad if slope is None else logit_grad.mul_(slope)).to(hidden.dtype)
+            hidden_grad[chunk] = project_back(logit_grad, weight)
             if weight_grad is None:
                 continue
             if weight.dtype == torch.float32:
                 weight_grad.addmm_(logit_grad.T, hidden[chunk])
             else:  # the product is bfloat16, but the sum over chunks must not be
                 weight_grad += logit_grad.T @ hidden[chunk]
-        return hidden_grad, weight_grad, None, None, None, None, None
+        return hidden_grad, weight_grad, None, None, None, None, None, None
 
 
 def _chunks(count: int, size: int, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -169,8 +179,8 @@ def _chunks(count: int, size: int, rows: Tensor) -> Iterator[tuple[slice, Tensor
         yield slice(start, start + size), (rows // size == start // size).nonzero()[:, 0]
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = (hidden @ weight.T).float()
+def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+    """In place."""
     if temperature != 1:
         logits /= temperature
     return torch.log_softmax(logits, dim=-1, out=logits)

@@ -4,6 +4,7 @@ It is the oracle of the fast scorer, and serves the models that the fast one can
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
@@ -75,6 +76,13 @@ class PlainScorer:
         return TokenScores(by_episode(torch.cat(logps), episodes), entropy)
 
 
+@contextmanager
+def plain_pass(policy: Policy, width: int) -> Iterator[None]:
+    """Within this, the model's own `forward` can run on rows of `width` tokens."""
+    with policy.computing(), blockwise_attention(policy, width):
+        yield
+
+
 def pad_rows(policy: Policy, sequences: Sequence[TokenIds], side: str) -> tuple[Tensor, Tensor]:
     """(input_ids, attention_mask), with the padding on the left or the right."""
     rows = [policy.tensor(sequence) for sequence in sequences]
@@ -90,9 +98,8 @@ def _log_softmax_tables(policy: Policy, turns: Sequence[Turn]) -> Iterator[Tenso
     options: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
     if can_skip_logits(policy.model):
         options["logits_to_keep"] = ids.shape[1] + 1 - min(len(turn.context_ids) for turn in turns)
-    blockwise = partial(blockwise_attention, policy, ids.shape[1])
-    saving_memory = checkpointed(policy.model, policy.gradient_checkpointing, blockwise)
-    with policy.autocast(), blockwise(), saving_memory:
+    setting = partial(plain_pass, policy, ids.shape[1])
+    with setting(), checkpointed(policy.model, policy.gradient_checkpointing, setting):
         logits = policy.model(input_ids=ids, **options).logits
     dropped = ids.shape[1] - logits.shape[1]
     for row, turn in zip(logits, turns, strict=True):

@@ -23,16 +23,16 @@ def tune_allocator() -> None:
 def trim_heap_before(size: int) -> None:
     """Call it before allocating `size` bytes. A large block cannot reuse the heap's free gaps."""
     if size > 8 * KEPT_BYTES:
-        _trim_heap()
+        trim_heap()
 
 
 def trim_heap_if_due(step: int) -> None:
     """Return free memory every few steps. Fragmentation would make the heap grow without end."""
     if step % STEPS_BETWEEN_TRIMS == 0:
-        _trim_heap()
+        trim_heap()
 
 
-def _trim_heap() -> None:
+def trim_heap() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
 

@@ -9,7 +9,7 @@ from grpo.errors import UserError
 def choose_device(name: Device) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if name == "auto":
-        return torch.device(next(kind for kind, found in present.items() if found))
+        return torch.device("cuda" if present["cuda"] else "cpu")  # MPS has never been tried
     if not present[name]:
         raise UserError(
             f"torch {torch.__version__} finds no {name} device. "

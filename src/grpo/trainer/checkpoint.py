@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo.errors import UserError, WriteError, describe
-from grpo.model.loading import save_policy
 from grpo.model.policy import Policy
+from grpo.model.saving import save_policy
 from grpo.runs.checkpoints import checkpoint_at, checksummed_folder, new_checkpoint
 from grpo.runs.files import whole_folder, writing
 from grpo.runs.schema import MODEL, REFERENCE, TENSORS, Progress
@@ -77,7 +77,8 @@ def weights_hash(policy: Policy, trained: bool) -> str:
     checksum = 0
     for name, parameter in policy.model.named_parameters():
         if parameter.requires_grad == trained and ".lora_A." not in name:
-            checksum = zlib.crc32(parameter.detach().cpu().contiguous().numpy().data, checksum)
+            data = parameter.data.cpu().contiguous().view(-1).view(torch.uint8)
+            checksum = zlib.crc32(data.numpy().data, checksum)
     return f"{checksum:08x}"
 
 

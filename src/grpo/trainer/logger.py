@@ -8,7 +8,7 @@ from grpo.evaluation.comparison import NothingToJudge, compare
 from grpo.records import Group, Metrics
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
-from grpo.runs.folder import upgrade_header, write_config
+from grpo.runs.folder import write_config
 from grpo.runs.log import LogWriter
 from grpo.runs.reading import read_history
 from grpo.runs.schema import REPORT, Comparison, Progress
@@ -34,7 +34,6 @@ class RunLogger:
         self._log = LogWriter(folder, progress)
         self._log.write_held_out(before)
         write_config(folder, config)
-        upgrade_header(folder)
         self._history = read_history(folder)
         for name in self._log.repaired:
             self.warn(

@@ -1,26 +1,31 @@
 """Choose a sampler and a scorer for the model: the fast ones if they fit it, or the plain ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
-from grpo.errors import UserError, describe
+from grpo.errors import UserError
 from grpo.model import families, lora
-from grpo.model.memory import is_out_of_memory
 from grpo.model.policy import Policy
-from grpo.records import Episode, Request
 from grpo.sampling.fast import FastSampler
 from grpo.sampling.plain import PlainSampler
-from grpo.sampling.sampler import Sampler, sample_all
+from grpo.sampling.sampler import Sampler
 from grpo.scoring.fast import FastScorer
 from grpo.scoring.plain import PlainScorer
-from grpo.scoring.scorer import Scorer, sampler_gap
+from grpo.scoring.scorer import Scorer
+from grpo.trainer.trial import trial_fault
 
-TRIAL_TOLERANCE = 5e-3  # in log-probability; float32 rounding is about 1e-4
+# From the quickest to the safest. Some models are disturbed by left padding, or by their cache.
+PLAIN_SAMPLERS: list[dict[str, Any]] = [
+    {"shares_prefill": True},
+    {"shares_prefill": True, "max_groups": 1},
+    {},
+    {"max_groups": 1},
+    {"max_groups": 1, "use_cache": False},
+]
 
 
 @dataclass(frozen=True)
@@ -41,44 +46,30 @@ def plain_path(policy: Policy, **sampler_options: Any) -> ComputePath:
 
 def choose_path(policy: Policy, longest: int) -> tuple[ComputePath, str | None]:
     """The path for sequences of up to `longest` tokens and, if it is the plain one, the reason."""
-    obstacle = _fast_path_obstacle(policy, longest) or _trial_fault(policy, fast_path)
+    obstacle = _fast_path_obstacle(policy) or _fault(policy, fast_path, longest)
     if obstacle is None:
         return fast_path(policy), None
-    unpadded = partial(plain_path, max_groups=1)  # some models are disturbed by left padding
-    uncached = partial(unpadded, use_cache=False)
-    for make_path in (plain_path, unpadded, uncached):
-        if (fault := _trial_fault(policy, make_path)) is None:
-            return make_path(policy), obstacle
-    raise UserError(f"This model cannot be trained, since {fault}. Use another --model.")
+    for options in PLAIN_SAMPLERS:
+        if (fault := _fault(policy, partial(plain_path, **options), longest)) is None:
+            return plain_path(policy, **options), obstacle
+    fix = "--base-precision float32 or another --model" if policy.widening else "another --model"
+    raise UserError(f"This model cannot be trained, since {fault}. Use {fix}.")
 
 
-def _fast_path_obstacle(policy: Policy, longest: int) -> str | None:
-    if obstacle := families.fast_path_obstacle(policy.model.config, longest):
+def _fast_path_obstacle(policy: Policy) -> str | None:
+    if obstacle := families.fast_path_obstacle(policy.model.config):
         return obstacle
-    if type(policy.model.get_output_embeddings()) is not torch.nn.Linear:
-        return "its output layer is adapted, or otherwise not a plain linear layer"
-    if policy.is_adapter and (layer := lora.unfamiliar_layer(policy.model)):
+    head = policy.model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or head.bias is not None:
+        return "its output layer is adapted, or otherwise more than a matrix"
+    if policy.is_adapter and (layer := lora.unfamiliar_layer(families.text_model(policy.model))):
         return f"its adapter changes {layer} in a way that the fast path does not know"
     return None
 
 
-@torch.no_grad()
-def _trial_fault(policy: Policy, make_path: Callable[[Policy], ComputePath]) -> str | None:
-    """Sample and score a few tokens, and say how that differs from the model's own forward pass."""
-    policy = replace(policy, dtype=torch.float32, temperature=1.0, end_ids=(), stops=None)
-    path, vocabulary = make_path(policy), policy.text_config.vocab_size
-    contexts = [tuple(7 * i % vocabulary for i in range(1, n)) for n in (3, 7)]
-    requests = [
-        Request(ids, 3, np.random.SeedSequence(seed)) for ids in contexts for seed in (0, 1)
-    ]
-    try:
-        episodes = [Episode((turn,)) for turn in sample_all(path.sampler, requests)]
-        logps = [score(policy, episodes).logp for score in {PlainScorer.score, path.scorer.score}]
-        gap = torch.cat([sampler_gap(logp, episodes) for logp in logps]).max()
-    except Exception as error:  # a release of transformers may have changed what we rely on
-        if isinstance(error, UserError) or is_out_of_memory(error):
-            raise
-        return f"a trial run raised {describe(error)}"
-    if gap <= TRIAL_TOLERANCE:
-        return None
-    return f"sampling and scoring differ by {gap:.2g} in log-probability on a trial run"
+def _fault(policy: Policy, make_path: Callable[[Policy], ComputePath], longest: int) -> str | None:
+    def parts(policy: Policy) -> tuple[Sampler, Scorer]:
+        path = make_path(policy)
+        return path.sampler, path.scorer
+
+    return trial_fault(policy, parts, longest)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from grpo.model.layers import copy_with
 from grpo.model.policy import Policy
+from grpo.model.storage import quantised_data
 from grpo.system.processes import World
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ def with_views(owner: T, model: nn.Module, trained: bool | None = None) -> T:
     for weight in model.parameters():
         wanted = weight.requires_grad if trained is None else trained
         views[id(weight)] = nn.Parameter(weight.detach(), wanted and weight.is_floating_point())
-    return copy_with(owner, views)
+    return copy_with(owner, views | quantised_data(model))
 
 
 class Replicas:

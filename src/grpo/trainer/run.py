@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from grpo.errors import UserError
 from grpo.records import Group, Rollouts
+from grpo.runs.folder import update_header
 from grpo.runs.schema import Comparison, Progress
 from grpo.system.allocator import trim_heap_if_due
 from grpo.trainer.checkpoint import Checkpointer
@@ -122,6 +123,8 @@ class Run:
 
     def _open_logger(self) -> None:
         config, display = self._setup.config, self._setup.display
+        dtype = str(self._setup.policy.published.dtype).removeprefix("torch.")
+        update_header(self.folder, self._setup.path.name, dtype)
         self._logger = RunLogger(config, self.folder, self.progress, self.before, display)
 
     def _with_logger(self, work: Callable[[RunLogger], T]) -> T:

@@ -14,9 +14,12 @@ from grpo.data import row_order
 from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
 from grpo.model.families import context_limit
-from grpo.model.loading import load_policy, load_tokenizer
+from grpo.model.loading import load_policy
+from grpo.model.plan import Plan
 from grpo.model.policy import Policy
+from grpo.model.sources import Source
 from grpo.model.stops import add_end_tokens
+from grpo.model.storage import storage_of
 from grpo.records import Prompt, TrainerState
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
@@ -37,7 +40,7 @@ from grpo.trainer.update import Learner
 class Setup:
     """The loaded parts of a job. `train`, `doctor` and `eval` all start from one."""
 
-    config: Config  # with nothing left on `auto`, and no relative path
+    config: Config  # with `auto` resolved, and no relative path
     prompts: list[Prompt]
     held_out: list[Prompt]
     policy: Policy
@@ -71,11 +74,11 @@ class Setup:
         return TrainerState(finished_steps, self.config.steps, cursor / max(len(self.prompts), 1))
 
 
-def on_a_copy(job: Job, trained: bool | None = None) -> Job:
+def on_a_copy(job: Job) -> Job:
     """For `doctor` and `eval`, which must leave a model object as it was: the job, with a copy."""
     if not isinstance(model := job.objects.get("model"), nn.Module):
         return job
-    return replace(job, objects={**job.objects, "model": with_views(model, model, trained)})
+    return replace(job, objects={**job.objects, "model": with_views(model, model)})
 
 
 def load(
@@ -88,25 +91,21 @@ def load(
         _refuse_run_folder(Path(model))
     stored_time = progress.origin.template_time if progress else None
     time = datetime.fromisoformat(stored_time) if stored_time else now
-    legacy = progress is not None and progress.origin.began_in_format < 3
-    device = choose_device(config.device)
-    dtype = choose_dtype(config.precision, device)
-    precision = str(dtype).removeprefix("torch.")
+    plan = _plan(config, world, progress, trains=bool(task.rows))
+    device, precision = plan.device, str(plan.dtype).removeprefix("torch.")
     name = model if isinstance(model, str) else type(model).__name__
 
     with display.working(f"Loading {name}"):
         template = config.chat, config.system_prompt, config.chat_template_kwargs, time
-        codec = Codec(_tokenizer(job), *template, legacy)
+        codec = Codec(_tokenizer(job), *template, legacy := plan.as_format_2)
         prompts = codec.encode_all(task.rows)
         held_out = codec.encode_all(task.held_out if legacy else distinct_rows(task.held_out))
         policy = load_policy(
             # By its full path, as a resumed run loads it: an adapter's model card records that.
             job.portable_config().model if isinstance(model, str) else model,
             codec.tokenizer,
-            device=device,
-            dtype=dtype,
+            plan,
             temperature=config.temperature,
-            lora_rank=config.lora_rank,
             seed=config.seed,
             gradient_checkpointing=config.gradient_checkpointing,
             stop=config.stop,
@@ -118,7 +117,9 @@ def load(
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
         path, obstacle = choose_path(policy, longest)
 
-    display.note(f"{name} on {device} in {precision}, {path.name} path.")
+    stored = storage_of(policy.model)
+    frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
+    display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and codec.wraps_text and texts:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
@@ -135,6 +136,7 @@ def load(
     resolved = {
         "device": device.type,
         "precision": precision,
+        "base_precision": stored,
         "lr": usual_lr if config.lr is None else config.lr,
     }
     rewards = task.rewards, config.reward_weight
@@ -142,6 +144,23 @@ def load(
     config = job.portable_config().model_copy(update=resolved)
     surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
     return Setup(config, prompts, held_out, policy, path, collector, *surroundings)
+
+
+def _plan(config: Config, world: World, progress: Progress | None, trains: bool) -> Plan:
+    device, base_precision = choose_device(config.device), config.base_precision
+    if progress and base_precision == "auto":  # which may mean another on this machine
+        base_precision = progress.origin.all_settings()["base_precision"]
+    return Plan(
+        device,
+        choose_dtype(config.precision, device),
+        base_precision,
+        config.lora_rank,
+        trains=trains,
+        with_reference=config.make_objective().beta > 0,
+        shards=world.size if config.shard else 1,
+        trust_remote_code=config.trust_remote_code,
+        as_format_2=progress is not None and progress.origin.began_in_format < 3,
+    )
 
 
 def _refuse_run_folder(given: Path) -> None:
@@ -169,7 +188,7 @@ def _tokenizer(job: Job) -> PreTrainedTokenizerBase:
         return source
     if not source or not isinstance(source, str | os.PathLike):
         raise UserError("Pass this model's tokenizer as tokenizer=, such as from AutoTokenizer.")
-    return load_tokenizer(os.fsdecode(source))
+    return Source(os.fsdecode(source), job.config.trust_remote_code).tokenizer()
 
 
 def _require_known_tokens(prompts: list[Prompt], policy: Policy) -> None:

@@ -1,0 +1,52 @@
+"""The output layer, which the fast path applies itself."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from grpo.model.families import logit_cap
+from grpo.model.policy import Policy
+from grpo.model.storage import is_narrow, project
+
+CENTRE_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Head:
+    """Softmax ignores an offset that all logits share, but it would use up bfloat16's few digits.
+
+    GPT-2's logits lie near -100, where bfloat16 counts in halves. So the offset is taken out: from
+    the weights if they must be copied anyway, and else within the product, before it is rounded.
+    """
+
+    weight: Tensor  # [V, H]
+    centre: Tensor | None  # [H]: a typical row, whose logit is taken from all
+    cap: float | None  # a soft cap, which does depend on the offset
+    as_stored: bool = False  # the weight is the model's own narrow one, and must not be copied
+
+    @classmethod
+    def of(cls, policy: Policy) -> Self:
+        weight, cap = policy.model.get_output_embeddings().weight, logit_cap(policy.text_config)
+        centre = None
+        if policy.dtype != torch.float32 and not cap:
+            centre = weight.detach()[:: max(1, len(weight) // CENTRE_ROWS)].float().mean(dim=0)
+        if not is_narrow(weight):
+            return cls((weight if centre is None else weight - centre).to(policy.dtype), None, cap)
+        if centre is not None and weight.dtype == policy.dtype:
+            return cls(weight, centre.to(policy.dtype), cap, as_stored=True)
+        return cls(weight, None, cap, as_stored=True)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, H], at the policy's precision -> [N, V] in float32"""
+        if self.centre is None:
+            return self.capped(project(hidden, self.weight))
+        return self.capped(torch.addmm(self.offset(hidden)[:, None], hidden, self.weight.T))
+
+    def offset(self, hidden: Tensor) -> Tensor:
+        """[N]: what to add to all the logits of a row."""
+        return hidden.new_zeros(len(hidden)) if self.centre is None else -(hidden @ self.centre)
+
+    def capped(self, logits: Tensor) -> Tensor:
+        return logits.float().div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits.float()
