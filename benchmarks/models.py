@@ -1,12 +1,23 @@
 """Randomly initialised models with a tokenizer of their own, which need no download."""
 
 import re
+import sys
 from typing import Any
 
 from workloads import WORKLOADS
 
 _QWEN = {"model_type": "qwen2", "tie_word_embeddings": True, "max_position_embeddings": 32768}
 RANDOM_MODELS = {
+    "random-7b": _QWEN
+    | {
+        "tie_word_embeddings": False,
+        "vocab_size": 152064,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    },
     "random-1.5b": _QWEN
     | {
         "vocab_size": 151936,
@@ -44,8 +55,8 @@ def random_model(name: str, dtype: Any, device: str) -> tuple[Any, Any]:
     config = AutoConfig.for_model(**RANDOM_MODELS[name], eos_token_id=0, pad_token_id=2)
     torch.manual_seed(0)
     with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for parameter in model.parameters():  # `model.to` would round the rotary frequencies too
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for parameter in model.parameters():  # `model.to` would change the rotary frequencies too
         parameter.data = parameter.data.to(dtype)
     return model, word_tokenizer(config.vocab_size)
 
@@ -63,3 +74,10 @@ def word_tokenizer(size: int) -> Any:
     names = ("eos_token", "bos_token", "pad_token", "unk_token")
     special = dict(zip(names, SPECIAL, strict=True))
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **special)
+
+
+if __name__ == "__main__":  # NAME FOLDER: save a model as it would be published
+    import torch
+
+    for part in random_model(sys.argv[1], torch.bfloat16, "cpu"):
+        part.save_pretrained(sys.argv[2])

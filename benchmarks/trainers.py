@@ -159,6 +159,7 @@ class Stopwatch:
 def run_trl(case: Case, workload: Workload) -> list[Step]:
     import torch
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -196,6 +197,9 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             save_strategy="no",
             report_to="none",
         )
+        adapter = LoraConfig(
+            task_type="CAUSAL_LM", r=workload.lora_rank, lora_alpha=32, target_modules="all-linear"
+        )
         trainer = GRPOTrainer(
             model=model,
             processing_class=tokenizer,
@@ -203,6 +207,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             args=config,
             train_dataset=Dataset.from_list(_rows_in_our_order(workload, case.seed)),
             callbacks=[callback],
+            peft_config=adapter if workload.lora_rank else None,
         )
         for phase, name in [("sampling", "_generate"), ("reference", "_prepare_inputs")]:
             setattr(trainer, name, partial(watch.marking, phase, getattr(trainer, name)))

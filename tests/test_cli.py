@@ -15,12 +15,12 @@ from commands import SMALL, invoke, train
 from grpo.commands.cli import cli
 from grpo.config import Config, flag
 from grpo.trainer import loop, setup
-from tiny import FAMILIES, FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
+from tiny import FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3-moe", "mamba", "lfm2"])
 def test_a_tiny_model_learns_and_reloads_with_the_same_logits(family, monkeypatch):
     runs, load = [], setup.load
     monkeypatch.setattr(setup, "load", lambda *args: runs.append(load(*args)) or runs[0])

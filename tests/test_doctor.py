@@ -6,7 +6,6 @@ import pytest
 
 import grpo
 from commands import USUAL, invoke
-from grpo.commands import diagnosis
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -24,7 +23,7 @@ def test_a_sound_run_gets_its_figures_and_nothing_is_written():
     assert "Reward constant: mean 0.35, spread within groups 0\n" in result.stdout
     assert "Problem: The reward constant never varies" in result.stdout
     assert float(re.search(r"scorer: (\S+) apart", result.stdout)[1]) < 1e-5
-    assert re.search(r"Estimated time: \d.*\nEstimated memory: up to \d", result.stdout)
+    assert re.search(r"Estimated time: \d.*\nEstimated memory: about \d", result.stdout)
     assert set(os.listdir()) - {"__pycache__"} == files
 
 
@@ -48,12 +47,12 @@ def test_a_run_that_cannot_learn_exits_with_the_cause(settings, words):
     assert result.stdout.endswith("This run cannot learn as it is.\n")
 
 
-@pytest.mark.parametrize(("memory", "status"), [(10**8, 0), (10**4, 1)])
-def test_too_little_memory_is_a_problem_and_fatal_below_the_weights(monkeypatch, memory, status):
-    monkeypatch.setattr(diagnosis, "device_bytes", lambda device: memory)
+@pytest.mark.parametrize(("part", "status"), [("commands.diagnosis", 0), ("model.plan", 1)])
+def test_too_little_memory_is_a_problem_and_fatal_below_the_weights(monkeypatch, part, status):
+    monkeypatch.setattr(f"grpo.{part}.device_bytes", lambda device: 10**8)
     result = doctor()
     assert result.exit_code == status
-    assert "--lora-rank" in result.stdout
+    assert "smaller --model" in result.output
 
 
 def test_it_changes_no_weight():

@@ -64,7 +64,9 @@ def float32_twin(policy, folder):
     for name, weight in twin.model.named_parameters():
         own = policy.model.get_parameter(name)
         if hasattr(own, "quant_state"):
-            own = storage.bitsandbytes().functional.dequantize_4bit(own, own.quant_state)
+            state = copy.copy(own.quant_state)
+            state.dtype = F32
+            own = storage.bitsandbytes().functional.dequantize_4bit(own, state)
             own = own.T if policy.text_config.model_type == "gpt2" else own
         weight.data = own.detach().float()
     return twin

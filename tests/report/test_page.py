@@ -388,7 +388,7 @@ def test_both_formats_open_side_by_side(run, stored):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("run.json", b'{"format_version": 3}', "has format 3.*Upgrade grpo"),
+        ("run.json", b'{"format_version": 99}', "has format 99.*Upgrade grpo"),
         ("run.json", b"[]", "run.json is damaged: the text is not a JSON object"),
         ("config.toml", b"a = \xff", "config.toml is damaged"),
         ("eval.json", b'{"before": 1', "eval.json is damaged"),

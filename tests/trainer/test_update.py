@@ -7,6 +7,7 @@ import torch
 
 from grpo import Objective, group_advantages, grpo_objective
 from grpo.core.presets import PRESETS
+from grpo.model.families import unused_by_text
 from grpo.records import Episode
 from grpo.scoring.fast import FastScorer
 from grpo.scoring.plain import PlainScorer
@@ -29,6 +30,8 @@ def learner_for(
     family="llama", beta=0.04, budget=10_000, lr=1e-3, dtype=torch.float32, objective=None
 ):
     policy = tiny_policy(family, temperature=0.8, dtype=dtype)
+    for weight in unused_by_text(policy.model):
+        weight.requires_grad_(False)
     path, _ = choose_path(policy, longest=200)
     objective = objective or Objective(beta=beta)
     placement = Replicas(policy, objective.beta > 0, World())
@@ -144,7 +147,7 @@ def test_no_pass_runs_whose_result_is_known():
 def test_skipping_a_tied_batch_leaves_the_optimiser_as_computing_it_would():
     skipping, computing = learner_for(beta=0), learner_for(beta=1e-30)
     for learner in (skipping, computing):
-        learner.scorer = PlainScorer(10_000)
+        learner.scorer = PlainScorer(10_000, float)
         for groups in (GROUPS[2:], GROUPS[1:2], GROUPS[2:]):
             learn(learner, groups, 1)
     torch.testing.assert_close(weights(skipping), weights(computing))
@@ -235,7 +238,7 @@ def test_an_episode_of_three_turns_counts_once_and_each_turn_sees_its_own_contex
 ):
     """Held to the paper's loss, with each turn alone through the model's own forward."""
     learner, rewards = learner_for(family, beta=0.5), [1, 0, 0.25]
-    learner.scorer = scorer(budget)
+    learner.scorer = replace(scorer.within_budget(learner.policy), token_budget=budget)
     nudge(learner, 1)
 
     def logp_of(policy, episode):

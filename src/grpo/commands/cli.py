@@ -12,6 +12,7 @@ import click
 from grpo.check import command
 from grpo.commands.doctor import doctor as run_doctor
 from grpo.commands.evaluate import evaluate as run_evaluation
+from grpo.commands.export import export as run_export
 from grpo.commands.train import train as run_training
 from grpo.config import BUILT_IN_TASK, TABLES, Config, flag
 from grpo.core.objective import Objective
@@ -22,6 +23,7 @@ from grpo.spelling import meant_by
 from grpo.system.display import Display
 from grpo.system.terminal import printable
 
+DTYPES = ("float32", "bfloat16", "float16")
 TRAINING_KEYS = [key for key in Config.model_fields if key not in TABLES]
 EVALUATION_KEYS = [
     *("model", "data", "eval_data", "prompt_column", "answer_column", "chat", "system_prompt"),
@@ -175,6 +177,17 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
     with _messages() as display:
         write_report(runs, out)
         display.result(str(out))
+
+
+@cli.command()
+@click.argument("run", type=Path)
+@click.option("--to", type=Path, required=True, metavar="FOLDER", help="A new or empty folder.")
+@click.option("--dtype", type=click.Choice(DTYPES), help="Without it: the starting model's.")
+@click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
+def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool) -> None:
+    """Write a run's model as a plain transformers folder, with its adapter merged in."""
+    with _messages() as display:
+        display.result(run_export(run.expanduser(), to.expanduser(), dtype, trust_remote_code))
 
 
 @cli.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)

@@ -73,22 +73,32 @@ def load_policy(
 
 def load_named(source: Source, plan: Plan) -> "PreTrainedModel | PeftModel":
     """A model, or an adapter on its base model."""
-    if (config := source.adapter_config()) is None:
+    if source.adapter_config() is None:
         return load_model(source, plan)
+    return put_adapter(load_base(source, plan), source)
+
+
+def load_base(adapter: Source, plan: Plan) -> PreTrainedModel:
+    """The model that an adapter goes on."""
+    config = adapter.adapter_config()
     lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
-    base, plan = source.base(), replace(plan, lora_rank=config.r)
+    base, plan = adapter.base(), replace(plan, lora_rank=config.r)
     if plan.base_precision == "auto" and lora.saves_whole_layers(config):
         # Outside our passes, float32 layers would not run inside a bfloat16 model.
         plan = plan if quantisation(base.config()) else replace(plan, base_precision="float32")
     model = load_model(base, plan)
-    if families.is_multimodal(model.config) and lora.is_for_text_class(source.name, model):
-        model = load_model(base, replace(plan, as_format_2=True))
+    if families.is_multimodal(model.config) and lora.is_for_text_class(adapter.name, model):
+        return load_model(base, replace(plan, as_format_2=True))
+    return model
+
+
+def put_adapter(base: PreTrainedModel, adapter: Source) -> "PeftModel":
     try:
-        return lora.load_adapter(model, source.name)
+        return lora.load_adapter(base, adapter.name)
     except Exception as error:  # as in `Source.loading`
         cause = " ".join(describe(error).split())
         raise UserError(
-            f"Cannot put the adapter {source.name} on {base.name}. Check that its "
+            f"Cannot put the adapter {adapter.name} on {base.name_or_path}. Check that its "
             f"weights are complete and made for that model. {cause:.400}"
         ) from None
 

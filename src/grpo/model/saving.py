@@ -8,6 +8,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from grpo.model import lora
 from grpo.model.policy import Policy, blank_generation_config
 
+GENERATION_FILE = "generation_config.json"
+
 
 def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Trained weights stay float32: rounding to bfloat16 would erase small updates."""
@@ -15,6 +17,7 @@ def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path
         save_model(policy.model, folder)
     else:
         lora.save_adapter(policy.adapter, folder)
+        policy.model.generation_config.to_json_file(folder / GENERATION_FILE)  # for its end tokens
     save_companions(tokenizer, policy.published.processor_files, folder)
 
 
@@ -23,7 +26,7 @@ def save_model(model: PreTrainedModel, folder: Path) -> None:
     # without do_sample. They must not cost the trained weights, so they are written apart.
     with blank_generation_config(model):
         model.save_pretrained(folder)
-    model.generation_config.to_json_file(folder / "generation_config.json")
+    model.generation_config.to_json_file(folder / GENERATION_FILE)
 
 
 def save_companions(

@@ -4,6 +4,7 @@ Under an adapter, the base model is held once, as an ordinary bfloat16 or quanti
 the length of a pass do its layers get stand-ins, which widen a piece of a weight at a time.
 """
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -152,7 +153,9 @@ def stand_in(layer: Any, dtype: torch.dtype) -> Linear | None:
 
 def _4bit_linear(matmul: Any, layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     bias = None if layer.bias is None else layer.bias.to(dtype)
-    outputs: Tensor = matmul(inputs.to(dtype), layer.weight, layer.weight.quant_state, bias=bias)
+    state = copy.copy(layer.weight.quant_state)
+    state.dtype = dtype  # or the backward pass would unpack the weight to the checkpoint's dtype
+    outputs: Tensor = matmul(inputs.to(dtype), layer.weight, state, bias=bias)
     return outputs
 
 

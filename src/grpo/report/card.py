@@ -1,0 +1,51 @@
+"""The model card of an exported run. It names no folder, since a card gets published."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from grpo.runs.reading import read_history, read_record
+from grpo.runs.schema import RESULT, Comparison
+
+SHOWN = (
+    *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),
+    *("max_new_tokens", "temperature", "seed", "chat", "system_prompt", "stop"),
+)
+
+
+def model_card(run: Path, settings: Mapping[str, Any]) -> str:
+    base = str(settings.get("model", ""))
+    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base)
+    header = ["library_name: transformers", "tags: [grpo]"]
+    header += [f"base_model: {json.dumps(base)}"] if on_hub else []
+    rewards = [
+        re.sub(r"^.*[/\\](?=.*\.py:)|^model:.*[/\\]", "", r) for r in settings.get("reward", [])
+    ]
+    shown = {"reward": rewards} | {key: settings[key] for key in SHOWN if key in settings}
+    shown |= {key: value for key, value in settings.items() if "." in key}  # the tables
+    lines = [
+        *("---", *header, "---", ""),
+        f"# {base if on_hub else 'A language model'}, trained with GRPO",
+        "",
+        f"It was trained for {len(read_history(run))} steps. {_result(run)}",
+        "",
+        # An indented block, in which no text of the user's can become markup.
+        *(f"    {key} = {json.dumps(value, default=str)}" for key, value in shown.items()),
+        "",
+        "The starting model's licence applies.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _result(run: Path) -> str:
+    if not (run / RESULT).is_file():
+        return "The run was stopped before its verdict."
+    found = read_record(run / RESULT, Comparison)
+    low, high = found.interval
+    return (
+        f"Its mean reward on {found.rows} held-out rows went from {found.before:.3f} to "
+        f"{found.after:.3f} (95% interval of the change: {low:+.3f} to {high:+.3f}): "
+        f"{found.verdict}. That was measured before the weights were rounded for export."
+    )
