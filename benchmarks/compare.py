@@ -21,6 +21,7 @@ def parse() -> argparse.Namespace:
     add("--trainer", action="append", choices=TRAINERS, help="default: trl or loop, plain, grpo")
     add("--seed", action="append", type=int, help="default: 0, 1 and 2 on learn, else 0")
     add_hardware_options(parser, MODEL)
+    add("--lora-rank", type=int, help="train an adapter, with TRL and with grpo")
     add("--results", type=Path, help="a JSON Lines file to add to; cases in it do not run again")
     add("--chart", type=Path, help="an SVG file to write")
     return parser.parse_args()
@@ -30,8 +31,9 @@ def main() -> None:
     options = parse()
     baseline = "trl" if find_spec("trl") else "loop"
     setting = options.model, options.device, resolve_precision(options)
+    changes = {"lora_rank": options.lora_rank} if options.lora_rank else {}
     cases = [
-        Case(trainer, name, *setting, seed)
+        Case(trainer, name, *setting, seed, changes)
         for name in options.workload or WORKLOADS
         for seed in options.seed or range(WORKLOADS[name].seeds)
         for trainer in options.trainer or (baseline, "plain", "grpo")

@@ -224,6 +224,8 @@ def run_loop(case: Case, workload: Workload) -> list[Step]:
 
     import loop
 
+    if workload.lora_rank:
+        sys.exit("The plain loop trains no adapter. Install the `benchmark` extra, for TRL.")
     dtype, watch = getattr(torch, case.precision), Stopwatch(case)
     if case.model in RANDOM_MODELS:
         model, tokenizer = random_model(case.model, dtype, case.device)

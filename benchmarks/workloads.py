@@ -75,7 +75,7 @@ class Workload:
     seeds: int = 1
     group_size: int = 8
     prompt_repeats: int = 1  # problems joined into one prompt
-    lora_rank: int | None = None  # not for the hand-written loop
+    lora_rank: int | None = None
 
     def settings(self) -> dict[str, Any]:
         """As keywords of `grpo.train`."""
