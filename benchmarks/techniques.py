@@ -69,6 +69,7 @@ TECHNIQUES: dict[str, dict[str, Switch]] = {
     },
     "gradient": {
         "attention blocks": off(attention, "BLOCK_NODES", 2**20),
+        "small blocks": off(attention, "SMALL_BLOCK_SCORES", 0),
         "one gather": off(attention.GatherRows, "apply", separate_gathers),
         "recomputation": off(scoring, "recomputing", nullcontext),
         "chunked logits": off(scoring, "chunk_rows", lambda _: 2**20),

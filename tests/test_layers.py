@@ -24,7 +24,17 @@ ORDER = [
         "rewards",
         "model",
     ),
-    *("scoring", "sampling", "rollout", "runs", "report", "evaluation", "trainer", "commands"),
+    *(
+        "scoring",
+        "sampling",
+        "rollout",
+        "agents",
+        "runs",
+        "report",
+        "evaluation",
+        "trainer",
+        "commands",
+    ),
     *("__init__", "__main__"),
 ]
 

@@ -59,7 +59,6 @@ class Config(BaseModel):
     system_prompt: str | None = Field(None, description="Text to put before every prompt.")
     reward: list[str] = Field(
         ["number"],
-        min_length=1,
         description="FILE.py:NAME, or a built-in such as number, exact or json. Repeatable.",
     )
     reward_weight: list[float] = Field([], description="One for each --reward. Without it: 1.")
@@ -69,11 +68,20 @@ class Config(BaseModel):
         le=100,
         description="Retry a reward that raises, then leave it unscored. Without it: stop the run.",
     )
+    tools: list[str] = Field([], description="FILE.py:NAME of a function to call. Repeatable.")
+    environment: str | None = Field(
+        None, description="FILE.py:NAME of a class with reset, whose methods are tools."
+    )
+    agent: str | None = Field(
+        None, description="FILE.py:NAME of a function that plays an episode through OpenAI's API."
+    )
+    max_turns: int = Field(8, ge=1, le=1_000, description="Calls of the model in an episode.")
+    tool_timeout: float = Field(60.0, gt=0, le=1e6, description="Seconds for one tool call.")
     out: str | None = Field(None, description="The run directory. Without it: runs/DATE-TIME.")
     steps: int = Field(100, ge=1, description="Batches to sample and learn from.")
     prompts_per_step: int = Field(4, ge=1, le=65_536, description="Prompts in each batch.")
     group_size: int = Field(8, ge=1, le=4_096, description="Answers sampled for each prompt.")
-    max_new_tokens: int = Field(256, ge=1, le=262_144, description="Answers are cut off here.")
+    max_new_tokens: int = Field(256, ge=1, le=262_144, description="A turn is cut off here.")
     stop: list[str] = Field([], description="A string that ends an answer. Repeatable.")
     temperature: float = Field(1.0, ge=1e-3, le=1e3, description="Sampling temperature.")
     seed: int = Field(0, ge=0, lt=2**32, description="Decides the prompts' order and the samples.")
@@ -107,7 +115,7 @@ class Config(BaseModel):
     chat_template_kwargs: dict[str, Any] = Field({}, description="Options for the chat template.")
     objective: dict[str, Any] = Field({}, description="Changes to the method's axes.")
 
-    @field_validator("reward", "reward_weight", "stop", "log_to", mode="before")
+    @field_validator("reward", "reward_weight", "tools", "stop", "log_to", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | float | int) else value
@@ -135,6 +143,11 @@ class Config(BaseModel):
             raise ValueError("give a name, or leave the setting out")
         return str(Path(name).expanduser()) if name and name.startswith("~/") else name
 
+    @property
+    def has_episodes(self) -> bool:
+        """Of several turns."""
+        return bool(self.tools or self.environment or self.agent)
+
     def make_objective(self) -> Objective:
         changes = self.objective | {"reward_weights": self.reward_weight}
         changes |= {} if self.beta is None else {"beta": self.beta}
@@ -146,8 +159,13 @@ class Config(BaseModel):
             raise UserError("Training needs an advantage other than 'external', such as group_std.")
         used = objective.aggregation, objective.kl_aggregation, objective.entropy_aggregation
         if "constant" in used and objective.length_constant is None:
-            return replace(objective, length_constant=self.max_new_tokens)
+            return replace(objective, length_constant=self.max_sampled_tokens)
         return objective
+
+    @property
+    def max_sampled_tokens(self) -> int:
+        """In one episode."""
+        return self.max_new_tokens * (self.max_turns if self.has_episodes else 1)
 
     def stored(self) -> dict[str, Any]:
         """The settings that describe the run. `resume` describes only one command."""
@@ -166,7 +184,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
             raise UserError("--resume needs --out, the folder of the run to continue.")
         settings = _stored_settings(Path(settings["out"]).expanduser(), settings) | settings
     try:
-        config = Config(**(settings if "data" in settings else BUILT_IN_TASK | settings))
+        config = Config(**_other_defaults(settings) | settings)
     except ValidationError as error:
         problems = []
         for fault in error.errors():
@@ -178,12 +196,31 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
                 reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
                 problems.append(f"{place} is {fault['input']!r}: {reason}.")
         raise UserError("\n".join(problems)) from None
+    _require_consistent_episodes(config)
     if config.reward_weight and len(config.reward_weight) != len(config.reward):
         raise UserError(
             f"There are {len(config.reward)} of --reward and {len(config.reward_weight)} of "
             "--reward-weight. Give one weight for each reward, in the same order."
         )
     return config.model_copy(update={"beta": config.make_objective().beta})
+
+
+def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    if settings.get("agent") or settings.get("environment"):
+        return {"reward": []}  # they may have their own, which is known once they are loaded
+    return {} if "data" in settings or settings.get("tools") else BUILT_IN_TASK
+
+
+def _require_consistent_episodes(config: Config) -> None:
+    if config.agent and (config.tools or config.environment):
+        raise UserError("An --agent runs its own tools. Leave out --tool and --environment.")
+    if config.has_episodes and not config.chat:
+        raise UserError("Tools, environments and agents need the chat template. Drop --no-chat.")
+    if not (config.reward or config.agent or config.environment):
+        raise UserError("The list of rewards is empty. Give a --reward.")
+    for key in () if config.has_episodes else ("max_turns", "tool_timeout"):
+        if getattr(config, key) != Config.model_fields[key].default:
+            raise UserError(f"{flag(key)} needs --tool, --environment or --agent. Leave it out.")
 
 
 def left_over(flags: dict[str, Any], file: Path) -> list[str]:
@@ -227,6 +264,8 @@ def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
 
 def _lift_own_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Move beta and the reward weights out of the objective's table, so each has one place."""
+    if "tool" in settings and "tools" not in settings:  # as its flag is spelled
+        settings = {"tools" if key == "tool" else key: value for key, value in settings.items()}
     if not isinstance(table := settings.get("objective"), dict):
         return settings
     rest = {key: value for key, value in table.items() if key not in OWN_SETTINGS}

@@ -7,6 +7,7 @@ Shapes, here and everywhere: P prompts, G episodes per prompt, B = P * G, T samp
 N tokens in a prefix tree, V vocabulary, H hidden size, D head size.
 """
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ TokenIds = tuple[int, ...]
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]  # one line of metrics.jsonl
 FinishReason = Literal["end_token", "stop_string", "length"]
+# Of an episode. The three in the middle are the limits that can cut it off.
+Ending = Literal["finished", "length", "context", "max_turns", "failed"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Row:
     prompt: str | Messages
     columns: dict[str, Any]  # all the others
     source: str  # for messages: "train.jsonl, line 7"
+    identity: str = ""  # tells apart tasks with one prompt, which an environment or an agent plays
 
 
 class AmbiguousNumber(str):
@@ -52,6 +56,7 @@ class Request:
     max_new_tokens: int
     seed: "SeedSequence"
     greedy: bool = False
+    stops: Any = None  # StopStrings of its own, beside the policy's
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,37 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Chat:
+    """One call of the model, as a tool loop or an agent makes it."""
+
+    messages: Messages
+    tools: list[dict[str, Any]]  # their JSON schemas
+    options: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: dict[str, Any]
+    turn: Turn
+    text: str  # as it was sampled, with any special tokens
+    fault: str = ""  # why a tool call in it could not be parsed
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What else is known of an episode with tools, an environment or an agent."""
+
+    opening: Messages  # what its first turn answered
+    ending: Ending
+    tool_calls: int
+    tool_errors: int  # calls that were malformed or unknown, raised, or ran out of time
+    malformed_calls: int
+    failure: str = ""  # a fault outside the model, which leaves the episode unscored
+
+
+@dataclass(frozen=True)
 class Episode:
     """One attempt at a prompt. A plain answer is an episode of one turn.
 
@@ -87,12 +123,13 @@ class Episode:
     may extend the turn before it or rewrite it, and the turn is scored on exactly that context.
     """
 
-    turns: tuple[Turn, ...]
+    turns: tuple[Turn, ...]  # none, if it failed before the first
     completion: str = ""  # the text that the rewards read
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function; None: unscored
     reward_weights: Sequence[float] = ()  # one for each function, or none for a plain sum
     logged: dict[str, Any] = field(default_factory=dict)  # by the rewards, through log_extra
-    messages: Messages = field(default_factory=list)  # the reply, if the tokenizer can parse it
+    messages: Messages = field(default_factory=list)  # all after the prompt, if they were parsed
+    conversation: Conversation | None = None
 
     @property
     def sampled_ids(self) -> TokenIds:
@@ -109,7 +146,13 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
+        if self.conversation:
+            return self.conversation.ending not in ("finished", "failed")
         return self.turns[-1].truncated
+
+    @property
+    def failure(self) -> str:
+        return self.conversation.failure if self.conversation else ""
 
     @property
     def reward(self) -> float | None:
@@ -168,8 +211,25 @@ def message_text(message: dict[str, Any]) -> str:
     return str(content)
 
 
+def transcript_line(message: dict[str, Any]) -> str:
+    """For showing a message, with each of its tool calls as name(arguments)."""
+    parts = [message_text(message | {"tool_calls": None}).strip()]
+    for call in message.get("tool_calls") or ():
+        function = call.get("function", call)
+        parts.append(
+            f"{function.get('name')}({json.dumps(function.get('arguments'), ensure_ascii=False)})"
+        )
+    return " ".join(filter(None, parts))
+
+
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
+
+
+def first_failure(groups: Iterable[Group]) -> str:
+    """With its row, or "" if no episode failed."""
+    failed = ((g.row, episode) for g in groups for episode in g.episodes if episode.failure)
+    return next((f"At {row.source}: {episode.failure}" for row, episode in failed), "")
 
 
 def varies(rewards: Iterable[float | None]) -> bool:

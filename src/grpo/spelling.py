@@ -11,6 +11,8 @@ KNOWN_AS = {
     "eval_data": ("eval_dataset", "val_files", "validation_file"),
     "prompt_column": ("prompt_key", "dataset_prompt_column"),
     "reward": ("reward_funcs", "reward_fn", "reward_function", "reward_model_name_or_path"),
+    "environment": ("environment_factory", "env"),
+    "max_turns": ("max_tool_calling_iterations", "max_assistant_turns"),
     "out": ("output", "output_dir", "default_local_dir"),
     "steps": ("max_steps", "num_steps", "total_training_steps"),
     "prompts_per_step": ("batch_size", "train_batch_size", "per_device_train_batch_size"),
@@ -32,7 +34,7 @@ KNOWN_AS = {
 
 
 def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    return "--tool" if key == "tools" else "--" + key.replace("_", "-")
 
 
 def meant_by(name: str, keys: Collection[str]) -> str | None:
@@ -48,6 +50,7 @@ def as_keywords(message: str, keys: Collection[str]) -> str:
 
     def keyword(found: re.Match[str]) -> str:
         key, number = found[1].replace("-", "_"), found[2] or ""
+        key = "tools" if key == "tool" else key
         if key.startswith("no_") and key[3:] in keys:
             return f"{key[3:]}=False{number}"
         return f"{key}={number.strip()}" if key in keys else found[0]

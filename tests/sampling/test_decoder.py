@@ -29,6 +29,8 @@ def gap(policy):
         ("qwen2", {"num_key_value_heads": 1}),
         ("qwen3", {}),
         ("mistral", {}),
+        ("granite", {"embedding_multiplier": 3.0}),
+        ("granite4", {"embedding_multiplier": 3.0}),
         ("qwen2-window", {}),
     ],
 )

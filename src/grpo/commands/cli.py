@@ -27,16 +27,8 @@ DTYPES = ("float32", "bfloat16", "float16")
 TRAINING_KEYS = [key for key in Config.model_fields if key not in TABLES]
 EVALUATION_KEYS = [
     *("model", "data", "eval_data", "prompt_column", "answer_column", "chat", "system_prompt"),
-    *(
-        "reward",
-        "reward_weight",
-        "reward_retries",
-        "group_size",
-        "max_new_tokens",
-        "stop",
-        "temperature",
-        "seed",
-    ),
+    *("reward", "reward_weight", "reward_retries", "group_size", "max_new_tokens", "stop"),
+    *("tools", "environment", "agent", "max_turns", "tool_timeout", "temperature", "seed"),
     *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
 ]
 
@@ -58,7 +50,7 @@ def _option(key: str) -> click.Option:
     if get_origin(kind) is Literal:
         return click.Option([flag(key)], type=click.Choice(get_args(kind)), help=text)
     parse = get_args(kind)[0] if get_origin(kind) in (list, UnionType) else kind
-    return click.Option([flag(key)], type=parse, multiple=get_origin(kind) is list, help=text)
+    return click.Option([flag(key), key], type=parse, multiple=get_origin(kind) is list, help=text)
 
 
 def _shown(default: object) -> object:

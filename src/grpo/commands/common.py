@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from logging import getLogger
 from typing import Any
 
 from grpo.errors import UserError
@@ -35,6 +36,8 @@ def torch_session() -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(logging.set_verbosity, logging.get_verbosity())
         logging.set_verbosity_error()
+        # On import it complains of a kernel for repacked weights, which we never use.
+        getLogger("bitsandbytes.backends.cpu.ops").setLevel("ERROR")
         if logging.is_progress_bar_enabled():
             restore.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()

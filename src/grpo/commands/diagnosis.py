@@ -1,14 +1,17 @@
 """What `grpo doctor` finds: it samples and scores a few groups, and changes no weight."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
+from statistics import fmean
 
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.core.objective import Objective
 from grpo.model.memory import device_bytes
-from grpo.records import Group, Metrics, Rollouts, varies
+from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
+from grpo.rollout.collect import Order
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_run_bytes
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
@@ -36,7 +39,11 @@ def diagnose(setup: Setup) -> DoctorResult:
     memory = device_bytes(setup.policy.device)
 
     found = dict(
-        [*health.lasting_problems([trial.metrics], 1), *health.step_problems(trial.metrics)]
+        [
+            *health.episode_problems(trial.rollouts.groups, setup.config),
+            *health.lasting_problems([trial.metrics], 1),
+            *health.step_problems(trial.metrics),
+        ]
     )
     problems = [*setup.warnings, *found.values()]
     if not trial.with_signal and not {"no signal", "masked"} & found.keys():
@@ -69,10 +76,11 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
     groups = [group for group in trial.rollouts.groups if not group.tied]
     masks_cut_offs = setup.config.make_objective().mask_truncated
     groups = [g for g in groups if not (masks_cut_offs and all(e.truncated for e in g.episodes))]
-    weights = zip(
-        groups[0].episodes[0].rewards, setup.config.reward_weight or repeat(1), strict=False
-    )
+    first = groups[0].episodes[0]
+    weights = zip(first.rewards, first.reward_weights or repeat(1), strict=False)
     wanted = [name for name, weight in weights if weight]
+    if setup.config.agent and trial.metrics["reward/agent"] is None:  # it leaves that to others
+        wanted.remove("agent")
     learned = [n for n in wanted if any(varies(e.rewards[n] for e in g.episodes) for g in groups)]
     if learned == wanted:
         return "This run can learn."
@@ -86,10 +94,12 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
 def _try(setup: Setup, learner: Learner) -> _Trial:
     config, objective, start = setup.config, learner.objective, time.perf_counter()
     rollouts, with_signal, wave = Rollouts([]), 0, min(WAVE, config.prompts_per_step)
-    has_signal = partial(_has_signal, objective, config.max_new_tokens)
+    has_signal = partial(_has_signal, objective, config.max_sampled_tokens)
     while (first := len(rollouts.groups)) < (ENOUGH if with_signal else MOST):
         prompts = setup.take_prompts(first, wave)
-        rollouts += setup.collector.collect(prompts, config.group_size, setup.state(0, 0), first)
+        rollouts += setup.collector.collect(
+            prompts, Order(config.group_size, setup.state(0, 0), first)
+        )
         with_signal = sum(map(has_signal, rollouts.groups))
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
             break
@@ -97,7 +107,7 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
 
     start = time.perf_counter()
     timed = sorted(rollouts.groups, key=lambda group: not has_signal(group))[:wave]
-    stats = _gradient_stats(learner, timed, config.max_new_tokens)
+    stats = _gradient_stats(learner, timed, config.max_sampled_tokens)
     update_seconds = (time.perf_counter() - start) / wave * config.updates_per_batch
 
     metrics = {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], objective)
@@ -147,6 +157,8 @@ def _findings(setup: Setup, trial: _Trial) -> list[str]:
             "no scores" if level is None else f"mean {level:.3g}, spread within groups {spread:.3g}"
         )
         lines.append(f"Reward {name}: {seen}")
+    if config.has_episodes:
+        lines += _episode_lines(groups)
     gap = metrics["sampler_gap"]
     minutes = trial.step_seconds * config.steps / 60
     return [
@@ -157,4 +169,18 @@ def _findings(setup: Setup, trial: _Trial) -> list[str]:
         + ("not compared" if gap is None else f"{gap:.1g} apart in log-probability, on average"),
         f"Estimated time: {trial.step_seconds:.1f} s for each step and {minutes:.1f} min for "
         f"{config.steps}, without evaluation",
+    ]
+
+
+def _episode_lines(groups: list[Group]) -> list[str]:
+    episodes = episodes_of(groups)
+    played = [episode.conversation for episode in episodes if episode.conversation]
+    endings = Counter(each.ending for each in played).most_common()
+    calls, malformed = sum(e.tool_calls for e in played), sum(e.malformed_calls for e in played)
+    return [
+        f"Turns: {fmean(len(episode.turns) for episode in episodes):.1f} in an episode. Endings: "
+        + ", ".join(f"{ending} {count / len(played):.0%}" for ending, count in endings),
+        f"Tool calls: {calls}, in {fmean(bool(e.tool_calls) for e in played):.0%} of episodes; "
+        f"{malformed} did not parse, and {sum(e.tool_errors for e in played) - malformed} others "
+        "ended in an error",
     ]

@@ -10,7 +10,7 @@ from grpo.commands.common import require_one_process, torch_session
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.errors import UserError
 from grpo.evaluation.scores import full_marks, mean_pass_at_k, mean_reward
-from grpo.records import Group, episodes_of
+from grpo.records import Group, episodes_of, first_failure
 from grpo.system.display import Display
 from grpo.system.processes import World
 from grpo.system.workdir import back_in
@@ -39,14 +39,20 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
 
 
 def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
+    from grpo.rollout.collect import Order
+
     config, size, state = setup.config, setup.config.group_size, setup.state(0, 0)
+    order = Order(1, state, greedy=True, evaluates=True)
     with setup.display.working(f"Answering {len(setup.held_out)} rows"):
-        greedy = setup.collector.collect(setup.held_out, 1, state, greedy=True).groups
+        greedy = setup.collector.collect(setup.held_out, order).groups
     if (reward := mean_reward(greedy)) is None:
-        raise UserError("The rewards were None for every row. Have one return a number.")
+        cause = first_failure(greedy) or "Have one return a number."
+        raise UserError(f"The rewards were None for every row. {cause}")
     with setup.display.working(f"Sampling {size} answers for each"):
-        sampled = setup.collector.collect(setup.held_out, size, state, once=True).groups
+        sampled = setup.collector.collect(setup.held_out, Order(size, state, evaluates=True)).groups
     sampled_reward = mean_reward(sampled)
+    if failure := first_failure(greedy + sampled):
+        setup.display.warn(f"Some episodes failed, and are left out. {failure}")
     ks = sorted({2**n for n in range(size.bit_length())} | {size})
     passes = {k: mean_pass_at_k(sampled, k, pass_reward) or 0.0 for k in ks}
     passing = "1 from each reward that applies to its row"

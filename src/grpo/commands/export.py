@@ -76,7 +76,7 @@ def _plain_model(
     name = name or read_record(run / HEADER, Header).starting_dtype
     dtype = getattr(torch, name) if name else _published_dtype(source if is_adapter else start)
     # The base is loaded as it was trained on, so that the result is the model that was judged.
-    stored = settings.get("base_precision", "float32") if is_adapter else "float32"
+    stored: Any = settings.get("base_precision", "float32") if is_adapter else "float32"
     plan = Plan(torch.device("cpu"), torch.float32, stored, trains=False)
     plan, rounding = replace(plan, trust_remote_code=source.trust_remote_code), Rounding(dtype)
     warnings: list[str]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grpo.records import Group, message_text
+from grpo.records import Episode, Group, message_text, transcript_line
 from grpo.system.terminal import printable
 
 EXAMPLES = 4
@@ -45,16 +45,25 @@ class EvalResult(_Printable):
 
 
 def prompt_line(group: Group) -> str:
-    prompt = group.row.prompt
+    conversation = group.episodes[0].conversation
+    prompt = (conversation and conversation.opening) or group.row.prompt
     return _excerpt(prompt if isinstance(prompt, str) else message_text(prompt[-1]))
 
 
 def answer_lines(group: Group, label: str = "") -> list[str]:
     return [
         f"  {label}{label and ' '}[reward {'none' if a.reward is None else f'{a.reward:.3g}'}] "
-        f"{_excerpt(a.completion)}{' (cut off)' if a.truncated else ''}"
+        f"{_shown(a)}{' (cut off)' if a.truncated else ''}"
         for a in group.episodes
     ]
+
+
+def _shown(episode: Episode) -> str:
+    if not episode.conversation:
+        return _excerpt(episode.completion)
+    lines = [f"{m['role']}: {_excerpt(transcript_line(m))}" for m in episode.messages]
+    lines += [f"failed: {_excerpt(episode.failure)}"] if episode.failure else []
+    return "".join(f"\n      {line}" for line in lines)
 
 
 def _excerpt(text: str) -> str:

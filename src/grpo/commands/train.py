@@ -42,7 +42,8 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
 def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
     if progress is None:
         return []
-    return check_resume(progress, job.config, task.rows, task.held_out, task.reward_code)
+    code = task.reward_code, task.harness_code
+    return check_resume(progress, job.config, task.rows, task.held_out, *code)
 
 
 def _train(

@@ -12,7 +12,7 @@ from grpo.records import Row
 def prompt_key(row: Row) -> str:
     """Equal for two rows that ask the same, whatever their spacing and case."""
     texts = [row.prompt] if isinstance(row.prompt, str) else map(_message_text, row.prompt)
-    return " ".join(" ".join(texts).casefold().split())
+    return " ".join(" ".join(texts).casefold().split()) + row.identity
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
@@ -27,7 +27,7 @@ def distinct_rows(rows: Iterable[Row]) -> list[Row]:
     """The first of each set of rows that are equal in their prompt and in every column."""
     first: dict[str, Row] = {}
     for row in rows:
-        first.setdefault(fingerprint([row]), row)
+        first.setdefault(fingerprint([row]) + row.identity, row)
     return list(first.values())
 
 

@@ -12,18 +12,27 @@ MAX_BYTES = 2**30
 Record = tuple[str, Any]  # where it stands, as in Row.source, and what should be a dict of columns
 
 
-def make_row(source: str, record: Any, prompt_column: str) -> Row:
+def make_row(source: str, record: Any, prompt_column: str, needs_prompt: bool = True) -> Row:
+    """An environment's reset may supply the whole prompt."""
     if not isinstance(record, Mapping) or not all(isinstance(name, str) for name in record):
         raise UserError(
             f"{source} is not an object with named columns, but {record!r:.80}. "
             f'A row looks like {{"{prompt_column}": "..."}}.'
         )
     columns = dict(record)
+    if not needs_prompt and not matching(columns, prompt_column):
+        return blank_row(source, columns)
     name = (
         prompt_column if prompt_column in columns else find_prompt(columns, prompt_column, source)
     )
+    if not needs_prompt and isinstance(columns[name], str) and not columns[name]:
+        return blank_row(source, {key: value for key, value in columns.items() if key != name})
     prompt = read_prompt(columns.pop(name), f"{source}: {name!r}")
     return Row(prompt, columns, source)
+
+
+def blank_row(source: str, columns: dict[str, Any]) -> Row:
+    return Row([{"role": "user", "content": ""}], columns, source)
 
 
 def matching(names: Iterable[str], wanted: str) -> list[str]:

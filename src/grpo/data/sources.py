@@ -28,7 +28,7 @@ _OPENS_JSON = re.compile(r"(\s*(//|#).*\n)*+\s*(\{|\[\s*[{\[\]\"])")
 _CODE_FENCE = re.compile(r"(\s*)```\w* *(\n.*\n)```\s*", re.DOTALL)
 
 
-def read_rows(source: Any, prompt_column: str) -> list[Row]:
+def read_rows(source: Any, prompt_column: str, needs_prompt: bool = True) -> list[Row]:
     """`source` is a file, a saved data set, hf:NAME, a list of dicts, a Dataset or a DataFrame."""
     records: Iterable[Record]
     if not isinstance(source, str | os.PathLike):
@@ -39,7 +39,7 @@ def read_rows(source: Any, prompt_column: str) -> list[Row]:
         records = folder_records(Path(name))
     else:
         records = _file_records(Path(name), prompt_column)
-    found = [make_row(where, record, prompt_column) for where, record in records]
+    found = [make_row(where, record, prompt_column, needs_prompt) for where, record in records]
     if not found:
         raise UserError(f"{name} has no rows. Add some, each with a {prompt_column!r} column.")
     return found

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from grpo.data import prompt_key
 from grpo.errors import UserError
-from grpo.records import Group, varies
+from grpo.records import Group, first_failure, varies
 from grpo.runs.schema import Change, Comparison, Verdict
 
 MAX_SCORED_ONCE = 0.05  # as a share of the rows that are compared
@@ -36,6 +36,8 @@ def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
             same_ending = old.truncated == new.truncated
             pairs.append(_Pair(prompt_key(old_group.row), old.reward, new.reward, same_ending))
         scored_once += [old.reward, new.reward].count(None) == 1
+    if not pairs and (failure := first_failure([*after, *before])):
+        raise NothingToJudge(f"No held-out row could be judged, since episodes failed. {failure}")
     if not pairs:
         raise NothingToJudge(
             "No held-out row could be judged: the rewards were None for each, before or after "

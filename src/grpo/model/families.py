@@ -25,10 +25,11 @@ class Family:
     # then runs them in fewer operators. Without it, the model's own layers run.
     llama_block: bool = False
     query_key_norm: bool = False  # that block also has an RMS norm on each query and key head
+    multipliers: bool = False  # that model scales its embedding, and what each block adds
     window_in_config: bool = False  # that block's window is the config's, and not its own
 
 
-_GRANITE = Family(logit_scale=lambda config: 1 / config.logits_scaling)
+_GRANITE = Family(lambda config: 1 / config.logits_scaling, llama_block=True, multipliers=True)
 _COHERE = Family(logit_scale=lambda config: config.logit_scale)
 # By the `model_type` of the text model. Each is tested, since the trial at load is short.
 FAMILIES = {
@@ -61,6 +62,20 @@ LINEAR_LAYERS = (nn.Linear, Conv1D)  # GPT-2 has the second, which stores its we
 
 def family_of(config: Any) -> Family:
     return FAMILIES.get(config.model_type, Family())
+
+
+def has_llama_block(config: Any) -> bool:
+    """Granite 4 has them unless it has experts, or no rotary positions."""
+    is_rotary = getattr(config, "position_embedding_type", "rope") == "rope"
+    is_dense = not getattr(config, "num_local_experts", 0)
+    return family_of(config).llama_block and is_dense and is_rotary
+
+
+def gated_mlp(block: Any) -> tuple[list[nn.Module], nn.Module, nn.Module]:
+    """Of a Llama block: (the layers that give gate and up, the activation, the last layer)."""
+    if mlp := getattr(block, "shared_mlp", None):  # Granite 4
+        return [mlp.input_linear], mlp.activation, mlp.output_linear
+    return [block.mlp.gate_proj, block.mlp.up_proj], block.mlp.act_fn, block.mlp.down_proj
 
 
 def fast_path_obstacle(config: Any) -> str | None:
@@ -174,6 +189,7 @@ def sizes_of(config: Any) -> Sizes:
     only_attention = getattr(config, "layer_types", None) and not _other_layers(config)
     dense = getattr(config, "num_local_experts", None) == 0  # as some of Granite 4 are
     experts = 1 if dense else size("num_experts_per_tok", 1)
+    inner = size("shared_intermediate_size", inner) if dense else inner
     return Sizes(
         layers=size("num_hidden_layers", 32),
         hidden=hidden,

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpo.model.families import logit_cap
 from grpo.model.policy import Policy
-from grpo.model.storage import is_narrow, project
+from grpo.model.storage import is_narrow, pieces, project
 
 CENTRE_ROWS = 256
 
@@ -21,19 +21,24 @@ class Head:
     the weights if they must be copied anyway, and else within the product, before it is rounded.
     """
 
-    weight: Tensor  # [V, H]
+    weight: Tensor  # [V, H], without a gradient
     centre: Tensor | None  # [H]: a typical row, whose logit is taken from all
     cap: float | None  # a soft cap, which does depend on the offset
     as_stored: bool = False  # the weight is the model's own narrow one, and must not be copied
 
     @classmethod
     def of(cls, policy: Policy) -> Self:
-        weight, cap = policy.model.get_output_embeddings().weight, logit_cap(policy.text_config)
-        centre = None
+        weight, centre = policy.model.get_output_embeddings().weight.detach(), None
+        cap = logit_cap(policy.text_config)
         if policy.dtype != torch.float32 and not cap:
-            centre = weight.detach()[:: max(1, len(weight) // CENTRE_ROWS)].float().mean(dim=0)
+            centre = weight[:: max(1, len(weight) // CENTRE_ROWS)].float().mean(dim=0)
         if not is_narrow(weight):
-            return cls((weight if centre is None else weight - centre).to(policy.dtype), None, cap)
+            if centre is None:
+                return cls(weight.to(policy.dtype), None, cap)
+            copy = torch.empty_like(weight, dtype=policy.dtype)
+            for piece, place in zip(pieces(weight), pieces(copy), strict=True):
+                place.copy_(piece - centre)
+            return cls(copy, None, cap)
         if centre is not None and weight.dtype == policy.dtype:
             return cls(weight, centre.to(policy.dtype), cap, as_stored=True)
         return cls(weight, None, cap, as_stored=True)

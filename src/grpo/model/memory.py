@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from grpo.model.families import family_of, sizes_of
+from grpo.model.families import has_llama_block, sizes_of
 
 RUNTIME_BYTES = 2**29  # torch and transformers themselves
 HOST_BUDGET_BYTES = 2 * 2**30
 CUDA_BUDGET_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
 HEAP_GAPS = 1.25  # short-lived tensors leave gaps between the few that are kept
+NARROW_SHARE = 0.8  # of what a float32 pass keeps; under autocast, the norms stay float32
 # A pass or a wave may always take this many times what its first sequence does. Otherwise a prompt
 # that fills the budget would be computed again for every answer, to save little memory.
 LEAST_GROWTH = 1.5
@@ -70,15 +71,17 @@ def _cgroup_limits() -> list[int]:
     return limits
 
 
-def activation_bytes(config: Any, checkpointing: bool = False, recompute: bool = False) -> int:
+def activation_bytes(
+    config: Any, checkpointing: bool = False, recompute: bool = False, narrow: bool = False
+) -> int:
     """What a training pass holds for one token. `recompute` is for scoring/recompute.py."""
     s, one_layer = sizes_of(config), working_bytes(config)
     if checkpointing:  # each layer's input, and one whole layer with its gradients
         return min(4 * s.layers * s.hidden + 2 * one_layer, s.layers * one_layer)
-    if not (recompute and family_of(config).llama_block):
+    if not (recompute and has_llama_block(config)):
         return s.layers * one_layer
     kept = 4 * (2 * s.hidden + 3 * s.queries + 3 * s.keys + 2 * s.inner)
-    return int(s.layers * kept * HEAP_GAPS) + one_layer
+    return int(s.layers * kept * HEAP_GAPS * (NARROW_SHARE if narrow else 1)) + one_layer
 
 
 def working_bytes(config: Any) -> int:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from grpo.errors import UserError
 from grpo.model import storage
-from grpo.model.families import is_transposed
+from grpo.model.families import is_transposed, linear_weight
 
 
 @dataclass
@@ -40,7 +40,7 @@ def merge(adapter: Any, rounding: Rounding) -> PreTrainedModel:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
-    model: PreTrainedModel = adapter.get_base_model()
+    model: Any = adapter.get_base_model()
     # An adapter on one of two tied layers must not change the other.
     head = _unwrapped(model.get_output_embeddings())
     if tied := head.weight is _unwrapped(model.get_input_embeddings()).weight:
@@ -66,7 +66,7 @@ def merge(adapter: Any, rounding: Rounding) -> PreTrainedModel:
         if tied := torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
-    return model
+    return model  # type: ignore[no-any-return]
 
 
 @torch.no_grad()
@@ -91,7 +91,8 @@ def dequantised(model: PreTrainedModel) -> PreTrainedModel:
         ) from None
     for name, layer in fresh.named_modules():
         if is_transposed(layer) and not is_transposed(linear := model.get_submodule(name)):
-            layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+            weight = linear_weight(linear).T.contiguous()
+            layer.weight, layer.bias = nn.Parameter(weight), linear.bias
             model.set_submodule(name, layer)
     return model
 

@@ -5,7 +5,6 @@ the length of a pass do its layers get stand-ins, which widen a piece of a weigh
 """
 
 import copy
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -22,14 +21,12 @@ from grpo.model.layers import Forwards, replaced_forwards
 
 Linear = Callable[[Tensor], Tensor]
 
-PIECE_VALUES = 2**21  # of a weight that is widened: small enough for the allocator to reuse
+PIECE_VALUES = 2**21  # small enough for the allocator to reuse
 
 
 def bitsandbytes() -> Any:
     if find_spec("bitsandbytes") is None:
         raise UserError("4-bit and 8-bit weights need bitsandbytes. Run: pip install bitsandbytes")
-    # On import it complains of a kernel for repacked weights, which we never use.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     import bitsandbytes
 
     return bitsandbytes
@@ -184,21 +181,22 @@ def project(inputs: Tensor, weight: Tensor) -> Tensor:
     """[..., in] @ [out, in].T, in the dtype of the inputs."""
     if weight.dtype == inputs.dtype:
         return inputs @ weight.T
-    return torch.cat([inputs @ piece.to(inputs.dtype).T for piece in _pieces(weight)], dim=-1)
+    return torch.cat([inputs @ piece.to(inputs.dtype).T for piece in pieces(weight)], dim=-1)
 
 
 def project_back(grad: Tensor, weight: Tensor) -> Tensor:
     """[..., out] @ [out, in], in the dtype of the gradient."""
     if weight.dtype == grad.dtype:
         return grad @ weight
-    pieces = _pieces(weight)
+    parts = pieces(weight)
     total = grad.new_zeros((*grad.shape[:-1], weight.shape[1]), dtype=torch.float32)
-    for part, piece in zip(grad.split(len(pieces[0]), dim=-1), pieces, strict=True):
+    for part, piece in zip(grad.split(len(parts[0]), dim=-1), parts, strict=True):
         total += part @ piece.to(grad.dtype)
     return total.to(grad.dtype)
 
 
-def _pieces(weight: Tensor) -> tuple[Tensor, ...]:
+def pieces(weight: Tensor) -> tuple[Tensor, ...]:
+    """Blocks of its rows, for work that would otherwise make a temporary of its whole size."""
     return torch.split(weight, max(1, PIECE_VALUES // weight.shape[1]))
 
 

@@ -18,6 +18,9 @@ CURVES = {
     "tied_fraction": ("Tied groups", "Equal rewards give no signal"),
     "truncated_fraction": ("Cut-off answers", "Those that ran out of tokens"),
     "answer_tokens": ("Answer length", "Mean, in tokens"),
+    "turns": ("Turns", "Calls of the model in an episode"),
+    "tool_calls": ("Tool calls", "Mean in an episode"),
+    "tool_errors": ("Tool errors", "Calls that were malformed, unknown, raised or timed out"),
     "entropy": ("Entropy", "Near 0, the answers stop varying"),
     "kl": ("KL", "Distance from the reference model, per token"),
     "clip_fraction": ("Clipped tokens", "Those whose gradient the clip removed"),
@@ -28,7 +31,13 @@ CURVES = {
     "spread/": ("Spread: ", "Standard deviation within a group"),
     "logged/": ("Logged: ", "From log_metric"),
 }
-ONLY_IF_NOT_ZERO = ("unscored_fraction", "skipped_updates", "resampled_groups")
+ONLY_IF_NOT_ZERO = (
+    "unscored_fraction",
+    "skipped_updates",
+    "resampled_groups",
+    "tool_calls",
+    "tool_errors",
+)
 FULL_SCALE = ("tied_fraction", "truncated_fraction", "unscored_fraction")
 PERCENT = (*FULL_SCALE, "clip_fraction")
 

@@ -92,7 +92,8 @@ def read_pairs(path: Path) -> Pairs:
         if pair.outcome != "unscored" and before.truncated == after.truncated:
             pairs.same_ending += 1
         kept = candidates[pair.outcome]
-        kept.setdefault(before.prompt.digest, pair)
+        # An environment's tasks may share one prompt.
+        kept.setdefault(before.prompt.digest + bool(before.ending) * digest(before.group), pair)
         if len(kept) > PAIRS:
             del kept[max(kept)]
     if next(afters, None):
@@ -140,7 +141,7 @@ def _condense(answers: Sequence[ShownSample]) -> ShownGroup:
     copies: dict[object, list[ShownSample]] = {}
     for answer in sorted(answers, key=lambda a: math.inf if a.reward is None else -a.reward):
         key = answer.completion, answer.truncated, answer.advantage, *answer.rewards.values()
-        copies.setdefault(key, []).append(answer)
+        copies.setdefault((key, answer.transcript), []).append(answer)
     distinct = [(same[0], len(same)) for same in copies.values()]
     tied = len({answer.reward for answer in answers} - {None}) < 2
     return ShownGroup(_spaced(distinct, ANSWERS_PER_GROUP), len(answers), tied)

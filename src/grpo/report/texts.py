@@ -1,16 +1,18 @@
 """Samples as the page shows them, with texts of bounded length."""
 
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import PlainValidator
+from pydantic import BaseModel, PlainValidator, model_validator
 
-from grpo.records import message_text
+from grpo.records import message_text, transcript_line
 from grpo.runs.schema import HeldOutSample, TrainingSample
 
 MAX_CHARACTERS = 1_000  # of one text on the page
+MAX_MESSAGES = 24  # of one episode
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,34 @@ ShownPrompt = Annotated[Text, PlainValidator(_prompt)]
 ShownCompletion = Annotated[Text, PlainValidator(shorten)]
 
 
-class ShownSample(TrainingSample):
+class _Shown(BaseModel):
     prompt: ShownPrompt
     completion: ShownCompletion
+    # Of an episode of several turns: (role, text) for each message after the row's prompt.
+    transcript: tuple[tuple[str, ShownCompletion], ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_transcript(cls, line: Any) -> Any:
+        """The messages themselves are dropped, since they have no bound on their length."""
+        if not isinstance(line, dict):
+            return line
+        shown = []
+        with suppress(KeyError, TypeError, AttributeError):  # one turn, or a line that is refused
+            prompt = line["prompt"]
+            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            messages = [m for m in line["opening"] if m not in asked] + line.get("messages", [])
+            shown = [(str(message["role"]), transcript_line(message)) for message in messages]
+        if (extra := len(shown) - MAX_MESSAGES) > 0:
+            half = MAX_MESSAGES // 2
+            shown[half:-half] = [("", f"[{extra} messages left out]")]
+        shown += [("failed", line["failure"])] if line.get("failure") else []
+        return line | {"transcript": shown, "opening": None, "messages": []}
 
 
-class ShownHeldOut(HeldOutSample):
-    prompt: ShownPrompt
-    completion: ShownCompletion
+class ShownSample(_Shown, TrainingSample):
+    pass
+
+
+class ShownHeldOut(_Shown, HeldOutSample):
+    pass

@@ -16,7 +16,11 @@ Retry = Callable[[range], object]
 
 
 def raised(name: str, error: BaseException) -> str:
-    return f"The reward {name} raised {describe(error):.1000}{_place(error)}."
+    return fault_of(f"The reward {name}", error)
+
+
+def fault_of(subject: str, error: BaseException) -> str:
+    return f"{subject} raised {describe(error).rstrip('.'):.1000}{_place(error)}."
 
 
 def explain(
@@ -83,8 +87,8 @@ def _narrow(error: BaseException, retry: Retry, count: int) -> tuple[range, bool
 
 def _place(error: BaseException) -> str:
     """The last line that ran in the function's own file, rather than in a library that it calls."""
-    ours = Path(__file__).parent
+    ours = Path(__file__).parents[1]
     frames = traceback.extract_tb(error.__traceback__)
-    frames[:] = [frame for frame in frames if Path(frame.filename).parent != ours]
+    frames[:] = [frame for frame in frames if not Path(frame.filename).is_relative_to(ours)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""

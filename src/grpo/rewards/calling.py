@@ -25,6 +25,7 @@ from grpo.rewards.waiting import wait
 from grpo.system.workdir import never_stranded
 
 FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
+ENVIRONMENTS = "environments"
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; each pause doubles the last
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
 
@@ -56,6 +57,7 @@ class _Inputs:
     rows: Sequence[Row]
     episodes: Sequence[Episode]
     state: TrainerState
+    environments: Sequence[Any]
 
 
 class Rewards:
@@ -66,6 +68,7 @@ class Rewards:
         answer_column: str = ANSWER,
         retries: int | None = None,
         warn: Callable[[str], None] = lambda message: None,
+        with_environments: bool = False,
     ) -> None:
         """`datasets` hold all the rows that will be scored. A missing column is refused now."""
         tables = [rows for rows in datasets if rows]
@@ -74,6 +77,12 @@ class Rewards:
             raise UserError(
                 f"Rename the data column {min(clash)!r}: rewards get an argument of that name."
             )
+        self._with_environments = with_environments
+        if with_environments:  # offered as a column is, and filled in at each call
+            extra = {ENVIRONMENTS: None}
+            tables = [
+                [replace(row, columns=row.columns | extra) for row in rows] for rows in tables
+            ]
         self._functions, self._retries, self._warn = functions, retries, warn
         self._warned: set[tuple[str, type]] = set()
         self._keywords = {
@@ -96,11 +105,30 @@ class Rewards:
                     named = str(error).replace(f": {ANSWER!r}", f": {answer_column!r}", 1)
                     raise UserError(named) from None
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._keywords)
+
+    def split_by_waiting(self) -> tuple["Rewards", "Rewards"]:
+        """(the async functions, the others)"""
+        parts = copy.copy(self), copy.copy(self)
+        for part, wanted in zip(parts, (True, False), strict=True):
+            part._keywords = {
+                name: keywords
+                for name, keywords in self._keywords.items()
+                if inspect.iscoroutinefunction(self._functions[name]) == wanted
+            }
+        return parts
+
     def score(
-        self, rows: Sequence[Row], episodes: Sequence[Episode], state: TrainerState
+        self,
+        rows: Sequence[Row],
+        episodes: Sequence[Episode],
+        state: TrainerState,
+        environments: Sequence[Any] = (),
     ) -> RewardResults:
         """Call every function on all the episodes. `rows` has one entry for each episode."""
-        inputs, calls = _Inputs(rows, episodes, state), list[_Call]()
+        inputs, calls = _Inputs(rows, episodes, state, environments), list[_Call]()
         for name, keywords in self._keywords.items():
             size = 1 if keywords.one_answer else len(rows)
             calls += [_Call(name, range(i, i + size)) for i in range(0, len(rows), size)]
@@ -152,11 +180,13 @@ class Rewards:
             "truncated": [episode.truncated for episode in episodes],
             **{keyword: [each[keyword] for each in values] for keyword in keywords.columns},
         }
-        hooks = {
+        hooks: dict[str, Any] = {
             "trainer_state": inputs.state,
             "log_metric": lambda name, value: call.metrics.append((name, float(value))),
             "log_extra": lambda column, values: call.extras.setdefault(column, []).extend(values),
         }
+        if self._with_environments:
+            hooks[ENVIRONMENTS] = [inputs.environments[place] for place in call.places]
         return {
             k: hooks[k] if k in hooks else copy.deepcopy(lists[k])
             for k in (*keywords.supplied, *keywords.columns)
@@ -222,8 +252,8 @@ def seeded_generators(seeds: list[int]) -> Iterator[None]:
 
 
 def _completion(row: Row, episode: Episode) -> str | Messages:
-    """Text for a text prompt, and messages for a chat."""
-    if isinstance(row.prompt, str):
+    """Text for a text prompt, and messages for a chat or for several turns."""
+    if isinstance(row.prompt, str) and not episode.conversation:
         return episode.completion
     return episode.messages or [{"role": "assistant", "content": episode.completion}]
 

@@ -33,7 +33,11 @@ class Classifier:
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         # One at a time, so that memory stays small and no score depends on padding.
-        return [self._score(p + c) for p, c in zip(prompts, completions, strict=True)]
+        pairs = zip(prompts, completions, strict=True)
+        return [  # an episode's messages may follow a text prompt
+            self._score(p + c if type(p) is type(c) else [{"role": "user", "content": p}, *c])
+            for p, c in pairs
+        ]
 
     def require_template(self, rows: Sequence[Row]) -> None:
         chat = next((row for row in rows if not isinstance(row.prompt, str)), None)

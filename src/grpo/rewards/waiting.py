@@ -1,17 +1,37 @@
-"""Wait for async reward functions from ordinary code, also inside a notebook's event loop."""
+"""Wait for users' async functions from ordinary code, also inside a notebook's event loop."""
 
 import asyncio
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_background: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("loop", default=None)
 
 
 def wait(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
     """Run them concurrently. Each gives its result, or the exception that it raised."""
+    if awaitables and _background.get():
+        return start(_gather(awaitables)).result()
     return _waiter(os.getpid()).wait(awaitables) if awaitables else []
+
+
+def in_background() -> AbstractContextManager[None]:
+    """Within this, the loop runs on a thread of its own, and `start` hands it work."""
+    return _waiter(os.getpid()).in_background()
+
+
+def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    loop = _background.get()
+    assert loop is not None
+    return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
 
 class _Waiter:
@@ -27,16 +47,32 @@ class _Waiter:
         except RuntimeError:
             caller = None
         with self._turn:
-            # An interrupted call may be stuck in it, and users' code may have closed it.
-            if self._loop is None or self._loop.is_running() or self._loop.is_closed():
-                self._loop = asyncio.new_event_loop()
-                weakref.finalize(self, _close, self._loop)
-            task = self._loop.create_task(_gather(awaitables))
+            task = self._free_loop().create_task(_gather(awaitables))
             if caller is None:
                 _run(task)
             else:
                 _run_in_thread(task, asyncio.current_task(caller))
         return task.result()
+
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        with self._turn:
+            token = _background.set(loop := self._free_loop())
+            thread = threading.Thread(target=loop.run_forever, daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                _background.reset(token)
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join(1)
+
+    def _free_loop(self) -> asyncio.AbstractEventLoop:
+        # An interrupted call may be stuck in it, and users' code may have closed it.
+        if self._loop is None or self._loop.is_running() or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+            weakref.finalize(self, _close, self._loop)
+        return self._loop
 
 
 @functools.cache

@@ -15,7 +15,11 @@ _BREAKS_OFF = re.compile(
 _THOUGHT_TAGS = ("<think>", "</think>")  # instructions name these on purpose
 
 
-def prompt_warnings(codec: Codec, prompts: Sequence[Prompt]) -> list[str]:
+def prompt_warnings(
+    codec: Codec, prompts: Sequence[Prompt], in_episodes: bool = False
+) -> list[str]:
+    if in_episodes:  # which continue no reply, and in which all text stays text
+        return list(_unread_options(codec, prompts))
     return [
         *_finished_replies(prompts),
         *_control_tokens(codec, prompts),

@@ -1,7 +1,8 @@
 """Prompts to token ids, and answers back to text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 from typing import Any
@@ -34,7 +35,10 @@ class Codec:
         options: Mapping[str, Any] | None = None,
         time: datetime | None = None,
         legacy: bool = False,
+        tools_for: Callable[[Row], list[Any]] | None = None,
     ) -> None:
+        """`tools_for` gives the tools of a row's episode, in place of its column `tools`."""
+        self._tools_for = tools_for
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
         self.template = ChatTemplate(tokenizer, time or datetime.now())
         self.wraps_text = chat and bool(tokenizer.chat_template)
@@ -108,6 +112,8 @@ class Codec:
         return self._is_bare(row) and not (self._bos and str(row.prompt).startswith(self._bos))
 
     def _options(self, row: Row) -> Options:
+        if self._tools_for:
+            row = replace(row, columns=row.columns | {"tools": self._tools_for(row)})
         options = self._run_options | ({} if self._legacy else row_options(row))
         if options and self._is_bare(row):
             cause, fix = "the model has no chat template", "use an instruction-tuned model"
@@ -165,7 +171,7 @@ class Codec:
             )
         else:
             messages = [{"role": "user", "content": row.prompt}]
-        return _with_system(self.system_prompt, messages) if self.system_prompt else messages
+        return with_system(self.system_prompt, messages) if self.system_prompt else messages
 
 
 def require_room(prompts: Sequence[Prompt], max_new_tokens: int, context: int | None) -> None:
@@ -196,7 +202,7 @@ def _require_text(messages: Messages, source: str) -> None:
             )
 
 
-def _with_system(text: str, messages: Messages) -> Messages:
+def with_system(text: str, messages: Messages) -> Messages:
     """Many templates take only one system message, so a chat's own is joined to it."""
     first, *rest = messages
     if first["role"] == "system":
@@ -212,7 +218,7 @@ def _is_stock(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 def _batch_ids(tokenizer: Any, texts: list[str], add_special: bool) -> list[TokenIds]:
     """No token spans a special token, so what all the texts share before one is encoded once."""
-    shared = "" if add_special or tokenizer.split_special_tokens else _shared_start(texts)
+    shared = "" if add_special or tokenizer.split_special_tokens else shared_start(texts)
     added = tokenizer.added_tokens_decoder.values()
     special = [token.content for token in added if token.special and not token.single_word]
     cut = max([0, *map(shared.rfind, special)])
@@ -222,6 +228,6 @@ def _batch_ids(tokenizer: Any, texts: list[str], add_special: bool) -> list[Toke
     return [(*opening, *rest.ids) for rest in rests]
 
 
-def _shared_start(texts: list[str]) -> str:
+def shared_start(texts: list[str]) -> str:
     low, high = min(texts), max(texts)  # all the others sort between these
     return next((low[:i] for i, letter in enumerate(low) if letter != high[i]), low)

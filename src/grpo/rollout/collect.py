@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpo.records import Episode, Group, Prompt, Request, Rollouts, TokenIds, TrainerState, Turn
+from grpo.records import Episode, Group, Prompt, Request, Rollouts, TokenIds, TrainerState
 from grpo.rewards.calling import Rewards, seeded_generators
 from grpo.rollout.chat import Codec
 from grpo.sampling.sampler import Sampler, sample_all
@@ -15,7 +15,20 @@ Scored = tuple[list[Episode], dict[str, list[float]]]  # with the metrics that t
 
 
 @dataclass(frozen=True)
+class Order:
+    """What to sample for each prompt."""
+
+    group_size: int
+    state: TrainerState
+    first: int = 0  # the place of the first prompt in its step
+    greedy: bool = False
+    evaluates: bool = False
+
+
+@dataclass(frozen=True)
 class Collector:
+    """For episodes of one turn. agents/collect.py has the one for several."""
+
     sampler: Sampler
     codec: Codec
     rewards: Rewards
@@ -24,72 +37,64 @@ class Collector:
     seed: int
     world: World
 
-    def collect(
-        self,
-        prompts: Sequence[Prompt],
-        group_size: int,
-        state: TrainerState,
-        first: int = 0,
-        greedy: bool = False,
-        once: bool = False,
-    ) -> Rollouts:
-        """Sample a group of one-turn episodes for each prompt, and reward them.
+    def collect(self, prompts: Sequence[Prompt], order: Order) -> Rollouts:
+        """Sample a group of episodes for each prompt, and reward them."""
+        return self._shared(prompts, order, lambda places: self.episodes(prompts, places, order))
 
-        An episode's seed is made of the run's, the step, its prompt's place in the step, which
-        starts at `first`, and its own place in the group. With `greedy` or `once`, prompts with
-        the same tokens share their answers, which are still rewarded for each row.
+    def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Scored:
+        """Those of the prompts at these places, group after group.
+
+        An episode's seed is made of the run's, the step, its prompt's place in the step, and its
+        own place in the group. In an evaluation, prompts with the same tokens share their answers,
+        which are still rewarded for each row.
         """
-
-        def sample(places: range) -> list[Turn]:
-            earliest: dict[TokenIds, int] = {}
-            sources = [
-                earliest.setdefault(prompts[p].ids, p) if greedy or once else p for p in places
-            ]
-            starts = {place: n * group_size for n, place in enumerate(dict.fromkeys(sources))}
-            requests = []
-            for place in starts:
-                group_seed = np.random.SeedSequence((self.seed, state.global_step, first + place))
-                for seed in group_seed.spawn(group_size):
-                    requests.append(Request(prompts[place].ids, self.max_new_tokens, seed, greedy))
-            turns = sample_all(self.sampler, requests)
-            return [turns[starts[place] + n] for place in sources for n in range(group_size)]
-
-        return self._collect(prompts, group_size, sample, state, first)
+        earliest: dict[TokenIds, int] = {}
+        sources = [earliest.setdefault(prompts[p].ids, p) if order.evaluates else p for p in places]
+        size, step, requests = order.group_size, order.state.global_step, []
+        starts = {place: n * size for n, place in enumerate(dict.fromkeys(sources))}
+        for place in starts:
+            for seed in np.random.SeedSequence((self.seed, step, order.first + place)).spawn(size):
+                requests.append(
+                    Request(prompts[place].ids, self.max_new_tokens, seed, order.greedy)
+                )
+        turns = sample_all(self.sampler, requests)
+        episodes = [
+            self.codec.episode(prompts[place], turns[starts[source] + n])
+            for place, source in zip(places, sources, strict=True)
+            for n in range(size)
+        ]
+        return self.rewarded(prompts, places, episodes, order)
 
     def reward_again(
-        self, prompts: Sequence[Prompt], turns: Sequence[Turn], state: TrainerState
+        self, prompts: Sequence[Prompt], episodes: Sequence[Episode], state: TrainerState
     ) -> Rollouts:
-        """Groups of one, from a turn for each prompt that was sampled earlier."""
-        return self._collect(prompts, 1, lambda places: [turns[p] for p in places], state, 0)
+        """Groups of one, from an episode for each prompt that was sampled earlier."""
+        order = Order(1, state)
 
-    def _collect(
-        self,
-        prompts: Sequence[Prompt],
-        size: int,
-        sample: Callable[[range], list[Turn]],
-        state: TrainerState,
-        first: int,
+        def work(places: range) -> Scored:
+            return self.rewarded(prompts, places, [episodes[p] for p in places], order)
+
+        return self._shared(prompts, order, work)
+
+    def rewarded(
+        self, prompts: Sequence[Prompt], places: range, episodes: list[Episode], order: Order
+    ) -> Scored:
+        size, state = order.group_size, order.state
+        rows = [prompts[place].row for place in places for _ in range(size)]
+        with seeded_generators([self.seed, state.global_step, order.first + places.start, size]):
+            results = self.rewards.score(rows, episodes, state)
+        return [
+            replace(e, rewards=rewards, reward_weights=self.reward_weights, logged=logged)
+            for e, rewards, logged in zip(episodes, results.rewards, results.logged, strict=True)
+        ], dict(results.metrics)
+
+    def _shared(
+        self, prompts: Sequence[Prompt], order: Order, work: Callable[[range], Scored]
     ) -> Rollouts:
         """Each process works on its share of the prompts, and all get the whole result."""
-        own = range(len(prompts))[self.world.share(len(prompts))]
-
-        def work() -> Scored:
-            if not own:
-                return [], {}
-            asked = [prompts[place] for place in own for _ in range(size)]
-            episodes = list(map(self.codec.episode, asked, sample(own)))
-            rows = [prompt.row for prompt in asked]
-            with seeded_generators([self.seed, state.global_step, first + own.start, size]):
-                results = self.rewards.score(rows, episodes, state)
-            return [
-                replace(e, rewards=rewards, reward_weights=self.reward_weights, logged=logged)
-                for e, rewards, logged in zip(
-                    episodes, results.rewards, results.logged, strict=True
-                )
-            ], dict(results.metrics)
-
+        own, size = range(len(prompts))[self.world.share(len(prompts))], order.group_size
         rollouts = Rollouts([])
-        for episodes, metrics in self.world.each(work):
+        for episodes, metrics in self.world.each(lambda: work(own) if own else ([], {})):
             rows = [prompt.row for prompt in prompts[len(rollouts.groups) :]]
             members = [episodes[start : start + size] for start in range(0, len(episodes), size)]
             rollouts += Rollouts(list(map(Group, rows, members)), metrics)

@@ -10,7 +10,10 @@ from grpo.records import Row
 from grpo.rewards.loading import MODEL, form_of
 from grpo.runs.schema import Origin, Progress
 
-FREE = ("out", "steps", "save_every", "eval_every", "log_to", "reward_retries", "trust_remote_code")
+FREE = (
+    *("out", "steps", "save_every", "eval_every", "log_to"),
+    *("reward_retries", "tool_timeout", "trust_remote_code"),
+)
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 MOVABLE = ("model", "data", "eval_data")  # their content is compared, and not their place
 
@@ -21,6 +24,7 @@ def check_resume(
     rows: Sequence[Row],
     held_out: Sequence[Row],
     reward_code: Mapping[str, str],
+    harness_code: Mapping[str, str],
 ) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences."""
     origin = progress.origin
@@ -36,6 +40,9 @@ def check_resume(
     if list(reward_code) != list(origin.reward_code):
         was, now = (", ".join(names) for names in (origin.reward_code, reward_code))
         changes["reward"] = f"--reward was {was}, and is now {now}."
+    if list(harness_code) != list(origin.harness_code):
+        was, now = (", ".join(names) or "not set" for names in (origin.harness_code, harness_code))
+        changes["tools"] = f"--tool, --environment or --agent was {was}, and is now {now}."
     edited = [n for n, code in reward_code.items() if origin.reward_code.get(n, code) != code]
     if models := [name for name in edited if origin.reward_code[name].startswith(MODEL)]:
         changes["reward"] = f"The reward model {models[0]} has other weights or another tokenizer."
@@ -52,6 +59,12 @@ def check_resume(
             f"Use --steps {progress.step} or more."
         )
     warnings = [f"{text} Rounding will differ from an unbroken run's." for text in changes.values()]
+    warnings += [
+        f"The code of {name} has changed. Steps up to {progress.step} used the old one, and so did "
+        "the held-out episodes from before training, which the verdict compares with."
+        for name, code in harness_code.items()
+        if code != origin.harness_code[name]
+    ]
     return warnings + [
         f"The code of the reward {name} has changed. Steps up to {progress.step} used the old one."
         for name in edited
@@ -78,10 +91,10 @@ def refusal(config: Config, reasons: list[str]) -> UserError:
 
 
 def _comparable(config: Config) -> dict[str, Any]:
-    """Users' rewards are known by their names, and reward models by content, not by their specs."""
+    """Users' code is known by its names, and reward models by content, not by their specs."""
     built_in = [spec for spec in config.reward if form_of(spec) and not spec.startswith(MODEL)]
     weights = config.reward_weight or [1.0] * len(config.reward)
-    settings = config.model_dump(exclude={"resume"})
+    settings = config.model_dump(exclude={"resume", "tools", "environment", "agent"})
     return settings | {"reward": built_in, "reward_weight": weights}
 
 

@@ -4,6 +4,7 @@ The names here are stored, so they never change, whatever the records in memory 
 that an earlier format lacks has a default.
 """
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -11,7 +12,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from grpo.config import RUN_CONFIG
-from grpo.records import Episode, FinishReason, Group, TokenIds, Turn
+from grpo.records import (
+    Conversation,
+    Ending,
+    Episode,
+    FinishReason,
+    Group,
+    Messages,
+    Row,
+    TokenIds,
+    Turn,
+)
 
 FORMAT_VERSION = 3
 
@@ -75,6 +86,11 @@ class Sample(BaseModel):
     reward: Measure
     truncated: bool
     rewards: dict[str, Measure]  # by function
+    # For an episode of several turns:
+    opening: Messages | None = None
+    messages: Messages = []
+    ending: Ending | None = None
+    failure: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -138,6 +154,7 @@ class Origin(BaseModel):
     held_out: str
     tokens: str  # of all those prompts, and those that end an answer
     reward_code: dict[str, str]
+    harness_code: dict[str, str] = {}  # of the tools, the environments or the agent
     frozen_weights: str
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
@@ -148,6 +165,28 @@ class Origin(BaseModel):
         return {"base_precision": "float32"} | self.settings
 
 
+class PlayedEpisode(BaseModel):
+    """An episode of several turns, with all that rewards and the logs read of it."""
+
+    turn_ids: list[tuple[int, ...]]  # the sampled ones
+    opening: Messages
+    messages: Messages
+    ending: Ending
+    tool_calls: int
+    tool_errors: int
+    malformed_calls: int
+    failure: str
+    rewards: dict[str, float | None]
+    logged: dict[str, Any]
+
+    def episode(self) -> Episode:
+        turns = tuple(Turn((), ids, (), "end_token") for ids in self.turn_ids)
+        counts = self.tool_calls, self.tool_errors, self.malformed_calls
+        conversation = Conversation(self.opening, self.ending, *counts, self.failure)
+        reply = self.messages[-1]["content"] if self.messages else ""
+        return Episode(turns, reply, self.rewards, (), self.logged, self.messages, conversation)
+
+
 class StartingAnswer(BaseModel):
     """The answer to a held-out row before training."""
 
@@ -155,15 +194,25 @@ class StartingAnswer(BaseModel):
     truncated: bool
     stopped: bool
     reward: float | None
+    played: PlayedEpisode | None = None
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
-        (turn,) = episode.turns
+        played = None
+        if episode.conversation:
+            (line,) = sample_lines([Group(Row("", {}, ""), [episode])])
+            line = json.loads(json.dumps({"messages": [], "failure": ""} | line, default=str))
+            logged = {name: line[f"logged/{name}"] for name in episode.logged}
+            turn_ids = [turn.sampled_ids for turn in episode.turns]
+            played = PlayedEpisode(
+                **line, turn_ids=turn_ids, rewards=episode.rewards, logged=logged
+            )
         return cls(
-            answer_ids=turn.sampled_ids,
-            truncated=turn.finish_reason == "length",
-            stopped=turn.finish_reason == "stop_string",
+            answer_ids=episode.sampled_ids,
+            truncated=episode.truncated,
+            stopped=any(turn.finish_reason == "stop_string" for turn in episode.turns),
             reward=episode.reward,
+            played=played,
         )
 
     def turn(self, context_ids: TokenIds) -> Turn:
@@ -210,11 +259,26 @@ def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, An
             "reward": episode.reward,
             **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
             "truncated": episode.truncated,
+            **_conversation_fields(episode),
             **{f"logged/{name}": _plain(value) for name, value in episode.logged.items()},
         }
         for place, group in enumerate(groups)
         for episode in group.episodes
     ]
+
+
+def _conversation_fields(episode: Episode) -> dict[str, Any]:
+    if (conversation := episode.conversation) is None:
+        return {}
+    return {
+        "opening": conversation.opening,
+        "turns": len(episode.turns),
+        "ending": conversation.ending,
+        "tool_calls": conversation.tool_calls,
+        "tool_errors": conversation.tool_errors,
+        "malformed_calls": conversation.malformed_calls,
+        **({"failure": conversation.failure} if conversation.failure else {}),
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from grpo.model.layers import ContextFactory
 from grpo.model.policy import Policy
+from grpo.sampling.prefixes import PrefixStore
 from grpo.scoring.attention import Rule, TreeAttention
 from grpo.scoring.tree import Indices, PrefixTree
 from grpo.system.allocator import trim_heap_before
@@ -26,9 +27,19 @@ class GroupCache(ABC):
 
     _sampled: Tensor  # [layers, 2, B, K, length, D]: the rows' own keys and values, allocated once
 
-    def __init__(self, policy: Policy, contexts: PrefixTree, groups: Indices, length: int) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        contexts: PrefixTree,
+        groups: Indices,
+        length: int,
+        store: PrefixStore | None = None,
+    ) -> None:
         """Row r continues context `groups[r]`, for up to `length` tokens."""
-        self._tree_attention = TreeAttention(policy, contexts)
+        self._prefixes = store
+        # The nodes that the prefill computes.
+        self.fresh = store.begin_wave(contexts) if store else np.arange(len(contexts.tokens))
+        self._tree_attention = TreeAttention(policy, contexts, self.fresh)
         paths = [policy.tensor(path) for path in contexts.paths]
         nodes = pad_sequence(paths, batch_first=True, padding_value=-1)  # [P, context length]
         self._context_nodes = nodes.clamp(min=0)
@@ -43,6 +54,8 @@ class GroupCache(ABC):
 
     def prefill(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """Attention over the tree of contexts, whose keys and values it keeps."""
+        if self._prefixes:
+            key, value = self._prefixes.complete(rule.layer, key, value)
         if not self._contexts:  # only now are the sizes of the heads known
             layers, (_, heads, head_size) = self._policy.text_config.num_hidden_layers, key.shape
             shape = layers, 2, len(self._groups), heads, self._length, head_size
@@ -69,6 +82,11 @@ class GroupCache(ABC):
             on_context, on_own = weights.tensor_split([on_context.shape[-1]], dim=-1)
             output = self._by_row(self._by_group(on_context).bmm(context_values))
             return output.baddbmm_(on_own, own_values).view(query.shape)
+
+    def keep(self, slot: int, group: int, tokens: list[int]) -> None:
+        """The row in this slot has ended after these tokens, which a later turn may read."""
+        if self._prefixes:
+            self._prefixes.keep(group, tokens, self._sampled[:, :, slot])
 
     def move_to(self, position: Tensor | int) -> None:
         """The next token goes to this position among the sampled ones."""

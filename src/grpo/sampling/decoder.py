@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from grpo.model.families import family_of, is_unmodified, sliding_window
+from grpo.model.families import family_of, gated_mlp, has_llama_block, is_unmodified, sliding_window
 from grpo.sampling.linears import Linears
 from grpo.scoring.attention import Attend, Rule
 
@@ -18,7 +18,7 @@ from grpo.scoring.attention import Attend, Rule
 def fits(model: Any, linears: Linears) -> bool:
     """Whether `Decoder` computes what this base model does."""
     config = model.config
-    if not (family_of(config).llama_block and is_unmodified(model, config)):
+    if not (has_llama_block(config) and is_unmodified(model, config)):
         return False
     return all(_block_fits(block, config, linears) for block in model.layers)
 
@@ -26,11 +26,15 @@ def fits(model: Any, linears: Linears) -> bool:
 def _block_fits(block: Any, config: Any, linears: Linears) -> bool:
     if not is_unmodified(block, config) or any(map(_is_hooked, block.modules())):
         return False
+    try:
+        _, activation, _ = gated_mlp(block)
+    except AttributeError:  # someone has put another MLP in
+        return False
     parts = [part for name, part in block.named_modules() if name.count(".") < 2]
     return all(
         linears.covers(part) or is_unmodified(part, config)
         for part in parts
-        if part is not getattr(block.mlp, "act_fn", None)  # `Decoder` calls the block's own
+        if part is not activation  # `Decoder` calls the block's own
     )
 
 
@@ -50,25 +54,30 @@ class Decoder:
         self, *, input_ids: Tensor, position_ids: Tensor, grpo_attend: Attend, **_: Any
     ) -> BaseModelOutput:
         hidden = self._model.embed_tokens(input_ids[0])  # [N, H]
+        if family_of(config := self._model.config).multipliers:
+            hidden = hidden * config.embedding_multiplier
         cos, sin = (part[0, :, None] for part in self._model.rotary_emb(hidden, position_ids))
         first, second = sin.chunk(2, dim=-1)
         signed_sin = torch.cat([-first, second], dim=-1)  # [N, 1, D]
         for block in self._blocks:
-            hidden = hidden + block.attention(hidden, cos, signed_sin, grpo_attend)
-            hidden += block.mlp(hidden)
+            attended = block.attention(hidden, cos, signed_sin, grpo_attend)
+            hidden = hidden.add(attended, alpha=block.share)
+            hidden.add_(block.mlp(hidden), alpha=block.share)
         return BaseModelOutput(self._model.norm(hidden[None]))
 
 
 class _Block:
     def __init__(self, layer: Any, linears: Linears) -> None:
-        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
+        attention, config = layer.self_attn, layer.self_attn.config
+        gate_up, activation, down = gated_mlp(layer)
+        self.share = config.residual_multiplier if family_of(config).multipliers else 1
         window = sliding_window(config if family_of(config).window_in_config else attention)
         self._rule = Rule(attention.layer_idx, attention.scaling, window)
         self._heads = config.num_attention_heads, config.num_key_value_heads
-        self._head_size, self._activation = attention.head_dim, mlp.act_fn.forward
+        self._head_size, self._activation = attention.head_dim, activation.forward
         self._qkv = linears.fused(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._gate_up = linears.fused(mlp.gate_proj, mlp.up_proj)
-        self._out, self._down = linears.fused(attention.o_proj), linears.fused(mlp.down_proj)
+        self._gate_up = linears.fused(*gate_up)
+        self._out, self._down = linears.fused(attention.o_proj), linears.fused(down)
         self._attention_norm = _Norm(layer.input_layernorm)
         self._mlp_norm = _Norm(layer.post_attention_layernorm)
         self._head_norm = None

@@ -44,8 +44,11 @@ class Draws:
         self._uniforms = policy.tensor(np.stack(uniforms), torch.float32)  # [B, T, D], in [0, 1)
         self._logp = self._uniforms.new_zeros(self._uniforms.shape[:2])
         self._tokens = torch.zeros_like(self._logp, dtype=torch.long)
-        self._end_ids, stops = policy.tensor(policy.end_ids), policy.stops
-        self._watchers = {row: StopWatcher(stops) for row in range(len(streams))} if stops else {}
+        self._end_ids = policy.tensor(policy.end_ids)
+        self._watchers = [
+            [StopWatcher(stops) for stops in (policy.stops, request.stops) if stops]
+            for request in wave.requests
+        ]
         self._stopped: dict[int, int] = {}  # row -> its length, if a stop string ended it
         self.ended = policy.tensor([False] * len(streams), torch.bool)  # [B]
 
@@ -59,14 +62,17 @@ class Draws:
         self._tokens[rows, position] = tokens[:, 0]
         self._logp[rows, position] = logp.gather(1, tokens)[:, 0]
         self.ended[rows] |= torch.isin(tokens[:, 0], self._end_ids)
-        if self._watchers:
+        if any(self._watchers):
             self._watch(rows, tokens[:, 0], position)
         return tokens[:, 0]
+
+    def tokens_before(self, row: int, position: int) -> list[int]:
+        return self._tokens[row, :position].tolist()
 
     def _watch(self, rows: Tensor, tokens: Tensor, position: int) -> None:
         going = ~self.ended[rows]  # the plain path goes on drawing for rows that have ended
         for row, token in zip(rows[going].tolist(), tokens[going].tolist(), strict=True):
-            if self._watchers[row].completes(token):
+            if any(watcher.completes(token) for watcher in self._watchers[row]):
                 self._stopped[row] = position + 1
                 self.ended[row] = True
 

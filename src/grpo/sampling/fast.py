@@ -15,6 +15,7 @@ from grpo.sampling.cache import BranchCache, GroupCache, StaticCache
 from grpo.sampling.draws import Draws
 from grpo.sampling.graphs import as_cuda_graph
 from grpo.sampling.linears import Linears
+from grpo.sampling.prefixes import PrefixStore
 from grpo.sampling.sampler import TOKEN_BYTES, Wave, WaveSampler
 from grpo.scoring.attention import hidden_states, shared_prefix_attention
 from grpo.scoring.tree import Indices, PrefixTree, build_tree
@@ -27,6 +28,7 @@ SCORE_COPIES = 4  # of a row's attention scores, in `GroupCache.decode`
 
 class FastSampler(WaveSampler):
     _forwards: Forwards | None = None  # made once for all the waves
+    _prefixes: PrefixStore | None = None
 
     @torch.inference_mode()
     def decode(self, wave: Wave) -> list[Turn]:
@@ -34,9 +36,12 @@ class FastSampler(WaveSampler):
         self._forwards = self._forwards or _decoding_forwards(policy)
         places: dict[TokenIds, int] = {}
         groups = np.array([places.setdefault(r.context_ids, len(places)) for r in wave.requests])
+        if self.is_keeping:
+            self._prefixes = self._prefixes or PrefixStore(policy)
         decode = _decode_static if policy.device.type in STATIC_DEVICES else _decode_branches
         with shared_prefix_attention(policy), replaced_forwards(self._forwards):
-            decode(policy, build_tree(list(places)), groups, wave.max_new_tokens, draws)
+            contexts = build_tree(list(places))
+            decode(policy, contexts, groups, wave.max_new_tokens, draws, self._prefixes)
         return draws.turns()
 
     def wave_bytes(self, size: BatchSize) -> int:
@@ -48,7 +53,7 @@ class FastSampler(WaveSampler):
         return contexts + size.rows * (size.new_tokens * (cached + TOKEN_BYTES) + step)
 
     def release_weights(self) -> None:
-        self._forwards = None
+        self._forwards = self._prefixes = None
 
 
 def _decoding_forwards(policy: Policy) -> Forwards:
@@ -63,13 +68,18 @@ def _decoding_forwards(policy: Policy) -> Forwards:
 
 def _prefill(policy: Policy, contexts: PrefixTree, cache: GroupCache) -> Tensor:
     """Fill the cache. The result is [P, H]: each context's last hidden state."""
-    tokens, positions = policy.tensor(contexts.tokens), policy.tensor(contexts.depths)
+    tokens, positions = (policy.tensor(x[cache.fresh]) for x in (contexts.tokens, contexts.depths))
     hidden = hidden_states(policy, tokens, positions, cache.prefill)
-    return hidden[policy.tensor([path[-1] for path in contexts.paths])]
+    return hidden[policy.tensor(np.searchsorted(cache.fresh, [p[-1] for p in contexts.paths]))]
 
 
 def _decode_branches(
-    policy: Policy, contexts: PrefixTree, groups: Indices, length: int, draws: Draws
+    policy: Policy,
+    contexts: PrefixTree,
+    groups: Indices,
+    length: int,
+    draws: Draws,
+    store: PrefixStore | None,
 ) -> None:
     """For CPUs, where arithmetic is the cost. Row r continues context `groups[r]`.
 
@@ -77,16 +87,18 @@ def _decode_branches(
     """
     head = policy.model.get_output_embeddings()
     context_lengths = np.array([len(path) for path in contexts.paths])
-    cache = BranchCache(policy, contexts, groups, length)
+    cache = BranchCache(policy, contexts, groups, length, store)
     hidden = _prefill(policy, contexts, cache)
     rows = np.arange(len(groups))  # the unfinished ones
     slots = groups  # of each of those rows' branch, in `hidden` and in the cache
     for position in range(length):
         logits = head(hidden).index_select(0, policy.tensor(slots))
         tokens = draws.draw(logits, policy.tensor(rows), position).cpu().numpy()
-        going = ~draws.ended.cpu().numpy()[rows]
+        going = ~draws.ended.cpu().numpy()[rows] & (position + 1 < length)
+        for row, slot in zip(rows[~going], slots[~going], strict=True) if store else ():
+            cache.keep(slot, groups[row], draws.tokens_before(row, position))
         rows, parents, tokens = rows[going], slots[going], tokens[going]
-        if len(rows) == 0 or position + 1 == length:
+        if len(rows) == 0:
             break
         leaders, branches = _branches(parents, tokens)
         branch_slots = cache.branch(parents[leaders], groups[rows[leaders]])
@@ -103,7 +115,12 @@ def _branches(parents: Indices, tokens: Indices) -> tuple[Indices, Indices]:
 
 
 def _decode_static(
-    policy: Policy, contexts: PrefixTree, groups: Indices, length: int, draws: Draws
+    policy: Policy,
+    contexts: PrefixTree,
+    groups: Indices,
+    length: int,
+    draws: Draws,
+    store: PrefixStore | None,
 ) -> None:
     """For CUDA, where launches and waits are the cost. Row r continues context `groups[r]`.
 
@@ -111,7 +128,7 @@ def _decode_static(
     """
     head = policy.model.get_output_embeddings()
     context_lengths = policy.tensor([len(contexts.paths[group]) for group in groups])
-    cache = StaticCache(policy, contexts, groups, length)
+    cache = StaticCache(policy, contexts, groups, length, store)
     rows = policy.tensor(range(len(groups)))
     logits = head(_prefill(policy, contexts, cache))[policy.tensor(groups)]
     tokens, place = torch.zeros_like(rows), policy.tensor([0])  # all that changes between tokens
@@ -130,3 +147,5 @@ def _decode_static(
         place.fill_(position)
         step = step or as_cuda_graph(next_logits, policy.device)
         logits = step()
+    for row, turn in enumerate(draws.turns() if store else ()):
+        cache.keep(row, groups[row], list(turn.sampled_ids[:-1]))

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import ceil
@@ -27,6 +28,9 @@ class Sampler(Protocol):
 
     def advance(self) -> dict[int, Turn]:
         """Do some of the queued work, and give the turns that ended, by id."""
+
+    def keeping(self) -> AbstractContextManager[None]:
+        """Within this, more turns will follow, so it keeps what it has computed if it can."""
 
     def sync(self, version: int) -> None:
         """The policy's weights have changed. Later turns come from them, and carry `version`.
@@ -72,6 +76,7 @@ class WaveSampler(ABC):
         # By (max_new_tokens, greedy), then by context, then by id.
         self._queue: dict[tuple[int, bool], dict[TokenIds, dict[int, Request]]] = {}
         self._ids, self._version = count(), 0
+        self.is_keeping = False
 
     def submit(self, request: Request) -> int:
         groups = self._queue.setdefault((request.max_new_tokens, request.greedy), {})
@@ -88,9 +93,18 @@ class WaveSampler(ABC):
             self._queue.clear()  # the caller has given up on them too
             raise
         finally:
-            if not self._queue:
+            if not (self._queue or self.is_keeping):
                 self.release_weights()
         return dict(zip(requests, turns, strict=True))
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        self.is_keeping = True
+        try:
+            yield
+        finally:
+            self.is_keeping = False
+            self.release_weights()
 
     def sync(self, version: int) -> None:
         self._version = version
@@ -112,7 +126,7 @@ class WaveSampler(ABC):
         return min(self.wave_bytes(uncut), self._limit(size))
 
     def release_weights(self) -> None:  # noqa: B027
-        """Drop any copy of the weights: it is out of date, or training needs the memory."""
+        """Drop any copy of the weights, and any cache: it is out of date, or in the way."""
 
     def _take_wave(self) -> dict[int, Request]:
         """Remove the next wave's requests from the queue, and give them by id."""

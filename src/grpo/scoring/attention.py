@@ -19,7 +19,7 @@ from grpo.model.families import family_of, text_model
 from grpo.model.layers import replaced_attention
 from grpo.model.policy import Policy
 from grpo.scoring.recompute import GatherRows, without_keeping
-from grpo.scoring.tree import PrefixTree
+from grpo.scoring.tree import Indices, PrefixTree
 
 
 class Rule(NamedTuple):
@@ -37,6 +37,7 @@ Attend = Callable[[Rule, Tensor, Tensor, Tensor], Tensor]
 BLOCK_NODES = 64
 CUDA_BLOCK_NODES = 1024  # there a call costs more than the masked pairs of a larger block
 LEAN_BLOCK_NODES = 256
+SMALL_BLOCK_SCORES = 2**19
 MASK_SHARE = 1 / 32  # of the memory budget, for the masks that all layers share
 KEY_ALIGNMENT = 16  # CUDA's fused kernel would copy a mask of another width, in every layer
 _IMPLEMENTATION = "grpo_shared_prefix"
@@ -90,13 +91,17 @@ class TreeAttention:
     mask and the keys of one small block at a time, and makes them again wherever they are needed.
     """
 
-    def __init__(self, policy: Policy, tree: PrefixTree) -> None:
+    def __init__(self, policy: Policy, tree: PrefixTree, queries: Indices | None = None) -> None:
+        """It takes the keys of all nodes, and the queries of all or of those named."""
+        self._queries = queries = np.arange(len(tree.tokens)) if queries is None else queries
         self._policy, self._tree, self._depth = policy, tree, int(tree.depths.max()) + 1
         least = CUDA_BLOCK_NODES if policy.device.type == "cuda" else BLOCK_NODES
         # Each block reads a copy of its ancestors' keys, so deep trees get larger blocks.
         self._block = block = max(least, self._depth // 6)
-        mask_bytes = policy.dtype.itemsize * block * int((tree.depths[::block] + block).sum())
-        self._lean = len(tree.tokens) > block and mask_bytes > MASK_SHARE * policy.budget_bytes
+        spans = np.diff(queries[::block], append=len(tree.tokens))
+        read = int((tree.depths[queries[::block]] + spans).sum())
+        mask_bytes = policy.dtype.itemsize * block * read
+        self._lean = len(queries) > block and mask_bytes > MASK_SHARE * policy.budget_bytes
         if self._lean:
             self._block = max(least, LEAN_BLOCK_NODES)
         self._views: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by window, then by block
@@ -124,36 +129,69 @@ class TreeAttention:
         self, rule: Rule, place: int, window: int, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
         seen, mask = self._view(place, window)
-        return _attend(rule, query, key.index_select(0, seen), value.index_select(0, seen), mask)
+        key, value = key.index_select(0, seen), value.index_select(0, seen)
+        return _attend(rule, query, key, value, mask, lean=True)
 
     def _view(self, place: int, window: int) -> tuple[Tensor, Tensor]:
         """The nodes that a block reads, and its mask over them."""
-        policy, tree, start = self._policy, self._tree, place * self._block
-        stop = min(start + self._block, len(tree.tokens))
-        oldest = tree.depths[start:stop] - window  # of each query: the last depth that it misses
+        policy, tree = self._policy, self._tree
+        own = self._queries[place * self._block :][: self._block]
+        start, stop = own[0], own[-1] + 1
+        oldest = tree.depths[own] - window  # of each query: the last depth that it misses
         seen = np.flatnonzero((tree.ends[:stop] > start) & (tree.depths[:stop] > oldest.min()))
         keys = np.pad(seen, (0, -len(seen) % KEY_ALIGNMENT))
         ends = np.pad(tree.ends[seen], (0, len(keys) - len(seen)))  # 0 hides the padding
-        queries, nodes = (
-            torch.arange(start, stop, device=policy.device)[:, None],
-            policy.tensor(keys),
-        )
+        queries, nodes = policy.tensor(own)[:, None], policy.tensor(keys)
         visible = (nodes <= queries) & (queries < policy.tensor(ends))
         if window < self._depth:
             visible &= policy.tensor(tree.depths[keys]) > policy.tensor(oldest)[:, None]
         return nodes, torch.where(visible, 0.0, -torch.inf).to(policy.dtype)
 
 
-def _attend(rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+def _attend(
+    rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, lean: bool = False
+) -> Tensor:
     """torch's fused kernel, with key heads as its batch and the fold as its heads."""
     query, fold = query.movedim(0, 2), query.shape[2]
     key, value = (part.transpose(0, 1)[:, None] for part in (key, value))
     if rule.cap:
         scores = torch.tanh((query @ key.mT).float() * (rule.scale / rule.cap)) * rule.cap
         return ((scores + mask).softmax(dim=-1).to(value.dtype) @ value).movedim(2, 0)
-    # CUDA's kernel for masks needs a key head for each query head, and misreads the mask if they
-    # are views with a stride of 0 (pytorch 191937).
-    if not (shared := query.device.type == "cpu"):
+    if query.device.type != "cpu":
+        # CUDA's kernel for masks needs a key head for each query head, and misreads the mask if
+        # they are views with a stride of 0 (pytorch 191937).
         key, value = (part.repeat(1, fold, 1, 1) for part in (key, value))
-    options: Any = {"scale": rule.scale, "enable_gqa": shared}
-    return scaled_dot_product_attention(query, key, value, mask, **options).movedim(2, 0)
+        output = scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
+    elif query.shape[0] * fold * mask.numel() <= SMALL_BLOCK_SCORES and not lean:
+        output = _SmallBlock.apply(query, key, value, mask, rule.scale)  # type: ignore[no-untyped-call]
+    else:
+        output = _fused_on_cpu(query, key, value, mask, rule.scale)
+    return output.movedim(2, 0)
+
+
+def _fused_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+
+
+class _SmallBlock(torch.autograd.Function):
+    """Where a block's scores fit the CPU's cache, five products beat the fused backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
+    ) -> Tensor:
+        ctx.scale = scale
+        ctx.save_for_backward(query, key, value, mask)
+        return _fused_on_cpu(query, key, value, mask, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, mask = ctx.saved_tensors
+        query, key, value, out_grad = (x.float().flatten(1, 2) for x in (*inputs, grad))
+        scores = (query @ key.mT).view(len(query), -1, *mask.shape)  # [K, fold, queries, keys]
+        weights = scores.mul_(ctx.scale).add_(mask).softmax(dim=-1).flatten(1, 2)
+        # d scores = weights * (d weights - sum(d weights * weights))
+        score_grad = (out_grad @ value.mT).mul_(weights)
+        score_grad.addcmul_(weights, score_grad.sum(dim=-1, keepdim=True), value=-1).mul_(ctx.scale)
+        grads = score_grad @ key, score_grad.mT @ query, weights.mT @ out_grad
+        return *(g.view(x.shape) for g, x in zip(grads, inputs, strict=True)), None, None

@@ -17,7 +17,7 @@ from grpo.model.head import Head
 from grpo.model.layers import checkpointed
 from grpo.model.memory import LEAST_GROWTH, BatchSize, logit_bytes
 from grpo.model.policy import Policy
-from grpo.model.storage import project_back
+from grpo.model.storage import pieces, project_back
 from grpo.records import Episode
 from grpo.scoring.attention import MASK_SHARE, TreeAttention, hidden_states, shared_prefix_attention
 from grpo.scoring.recompute import recomputing
@@ -66,7 +66,7 @@ class FastScorer:
         head = Head.of(policy)
         logp, entropy = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
             hidden[nodes].to(policy.dtype),
-            head.weight,
+            policy.model.get_output_embeddings().weight,
             head,
             rows,
             policy.tensor([token for turn in turns for token in turn.sampled_ids]),
@@ -106,6 +106,7 @@ def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:
 class _ChunkedLogp(torch.autograd.Function):
     """log_softmax(head.logits(hidden) / temperature)[rows, targets], in bounded memory.
 
+    `weight` is the parameter that `head` was made from, and only receives the gradient.
     The second result is the entropy at each row of `hidden`, or zeros if it is not wanted.
     The first KEPT_CHUNKS chunks are kept for the backward pass, which computes the rest again.
     """
@@ -134,19 +135,19 @@ class _ChunkedLogp(torch.autograd.Function):
                 entropy[chunk] = -table.exp().mul_(table).sum(dim=-1)
             if any(ctx.needs_input_grad) and len(kept) < KEPT_CHUNKS and not head.cap:
                 kept.append(table)
-        ctx.save_for_backward(hidden, weight, rows, targets, entropy, *kept)
+        ctx.save_for_backward(hidden, rows, targets, entropy, *kept)
         return logp, entropy
 
     @staticmethod
     def backward(
         ctx: Any, grad: Tensor | None, entropy_grad: Tensor | None
     ) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, targets, entropy, *kept = ctx.saved_tensors
+        hidden, rows, targets, entropy, *kept = ctx.saved_tensors
         grad = entropy.new_zeros(len(rows)) if grad is None else grad / ctx.temperature
         row_grad = grad.new_zeros(len(hidden)).index_add_(0, rows, grad)
         hidden_grad = torch.empty_like(hidden)
         kept_rows, frozen = len(kept) * ctx.size, not ctx.needs_input_grad[1]
-        weight_grad = None if frozen else torch.zeros_like(weight, dtype=torch.float32)
+        weight_grad = None if frozen else torch.zeros_like(ctx.head.weight, dtype=torch.float32)
         for chunk, picked in _chunks(len(hidden), ctx.size, rows):
             table, slope = kept.pop(0) if kept else ctx.head.logits(hidden[chunk]), None
             if ctx.head.cap:  # d (cap * tanh(x / cap)) / dx
@@ -163,13 +164,16 @@ class _ChunkedLogp(torch.autograd.Function):
             places = rows[picked] - chunk.start, targets[picked]
             logit_grad = logit_grad.index_put_(places, grad[picked], True)
             logit_grad = (logit_grad if slope is None else logit_grad.mul_(slope)).to(hidden.dtype)
-            hidden_grad[chunk] = project_back(logit_grad, weight)
+            hidden_grad[chunk] = project_back(logit_grad, ctx.head.weight)
             if weight_grad is None:
                 continue
-            if weight.dtype == torch.float32:
+            if hidden.dtype == torch.float32:
                 weight_grad.addmm_(logit_grad.T, hidden[chunk])
-            else:  # the product is bfloat16, but the sum over chunks must not be
-                weight_grad += logit_grad.T @ hidden[chunk]
+                continue
+            # The product is bfloat16, but the sum over chunks must not be.
+            blocks = pieces(weight_grad)
+            for block, part in zip(blocks, logit_grad.split(len(blocks[0]), dim=1), strict=True):
+                block += part.T @ hidden[chunk]
         return hidden_grad, weight_grad, None, None, None, None, None, None
 
 

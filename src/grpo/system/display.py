@@ -17,6 +17,7 @@ _STEP_FIELDS = [
     ("tied_fraction", "tied {:4.0%}"),
     ("truncated_fraction", "cut off {:4.0%}"),
     ("answer_tokens", "tokens {:5.1f}"),
+    ("turns", "turns {:.1f}"),
     ("kl", "kl {:.4f}"),
     ("seconds", "{:.1f} s"),
 ]

@@ -8,6 +8,7 @@ import torch
 from grpo.model.memory import RUNTIME_BYTES, BatchSize
 from grpo.model.policy import Policy
 from grpo.records import Prompt
+from grpo.sampling.prefixes import BUDGET_SHARE
 from grpo.sampling.sampler import WaveSampler
 from grpo.scoring.tree import common_length
 from grpo.trainer.paths import ComputePath
@@ -24,12 +25,13 @@ def estimate_run_bytes(setup: Setup) -> int:
         ids = [prompt.ids for prompt in prompts] or [()]
         shared = common_length(min(ids), max(ids))  # all the others sort between these two
         own = max(1, ceil(count / processes))
-        return BatchSize(own, group_size, max(map(len, ids)), config.max_new_tokens, shared)
+        return BatchSize(own, group_size, max(map(len, ids)), config.max_sampled_tokens, shared)
 
     step = size(setup.prompts, config.prompts_per_step, config.group_size)
     held_out = size(setup.held_out, len(setup.held_out), 1)
     with_reference = config.make_objective().beta > 0
-    return estimate_bytes(setup.policy, setup.path, with_reference, step, held_out)
+    kept = BUDGET_SHARE * setup.policy.budget_bytes if config.has_episodes else 0  # earlier turns
+    return int(kept) + estimate_bytes(setup.policy, setup.path, with_reference, step, held_out)
 
 
 def estimate_bytes(

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from grpo.records import Metrics, mean
+from grpo.config import Config
+from grpo.records import Group, Metrics, episodes_of, first_failure, mean
 from grpo.rewards.calling import FAILED
 
 STREAK = 5  # steps over which a lasting condition is judged
@@ -45,6 +46,8 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
         if key.startswith("spread/") and not any(metrics.get(key) for metrics in history):
             name = key.removeprefix("spread/")
             level = mean(metrics.get(f"reward/{name}") for metrics in history)
+            if level is None and name == "agent":  # it leaves the reward to others
+                continue
             seen = "it has scored nothing" if level is None else f"its mean is {level:.3g}"
             yield (
                 key,
@@ -53,13 +56,41 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
             )
     if cut_off >= MOSTLY_CUT_OFF:
         share = "Every answer is" if cut_off == 1 else f"{cut_off:.0%} of answers are"
-        yield "cut off", f"{share} cut off. If they need room, raise --max-new-tokens."
+        limits = "--max-new-tokens" + (" or --max-turns" if "turns" in history[-1] else "")
+        yield "cut off", f"{share} cut off. If they need room, raise {limits}."
     if unscored >= MOSTLY_UNSCORED:
         yield (
             "unscored",
             f"{unscored:.0%} of answers have no reward, and so are neither favoured nor "
             "discouraged. Give a bad answer a low score, and not None.",
         )
+
+
+def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Problem]:
+    """Those of one step's episodes of several turns."""
+    episodes = episodes_of(groups)
+    if failure := first_failure(groups):
+        count = sum(bool(episode.failure) for episode in episodes)
+        yield "failed", f"{count} of {len(episodes)} episodes failed, and go unscored. {failure}"
+    played = [[e.conversation for e in g.episodes if e.conversation and e.turns] for g in groups]
+    if not (config.tools or config.environment):
+        return
+    if any(each.opening != group[0].opening for group in played for each in group):
+        yield (
+            "openings",
+            "The episodes of a group began with different tasks, so comparing them is mostly "
+            "noise. Have reset draw from the row, or from the global `random`, which is seeded.",
+        )
+    calls = sum(each.tool_calls for group in played for each in group)
+    results = [m["content"] for e in episodes for m in e.messages if m["role"] == "tool"]
+    if not calls:
+        yield (
+            "no calls",
+            "The model called no tool, so nothing can teach it to. Ask for the tool in the prompt, "
+            "improve its docstring, or use another --model.",
+        )
+    elif results and all(text.startswith("{'error': ") for text in results):
+        yield "tool errors", f"Every tool call ended in an error, such as {results[0]:.300}"
 
 
 def step_problems(latest: Metrics) -> Iterator[Problem]:

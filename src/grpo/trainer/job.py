@@ -3,25 +3,32 @@
 import inspect
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from grpo.agents.harness import Harness
+from grpo.agents.loading import as_tasks, load_harness
 from grpo.config import PYTHON_OBJECT, Config, flag, left_over, resolve
 from grpo.core.objective import Objective
 from grpo.core.rules import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
+from grpo.data.rows import blank_row
 from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
 from grpo.system.display import Display
+from grpo.system.userfiles import absolute_target, is_target
 from grpo.system.workdir import back_in, current_folder
 
-SOURCES = ("model", "data", "eval_data")
+SOURCES = ("model", "data", "eval_data", "environment", "agent")
+LISTS = ("reward", "tools")  # of names and of objects
+MADE_UP_ROWS = 1000  # for an environment that draws its own tasks
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,7 @@ class Job:
     def source(self, key: str) -> Any:
         """A setting's object if there is one, and otherwise its value."""
         value = self.objects.get(key, getattr(self.config, key))
-        named = value if key == "reward" else [value]
+        named = value if key in LISTS else [value]
         if any(isinstance(name, str) and name == PYTHON_OBJECT for name in named):
             raise UserError(
                 f"That run's {key} was a Python object, which a file cannot hold. "
@@ -59,6 +66,8 @@ class Task:
     held_out: list[Row]
     rewards: Rewards
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
+    harness: Harness | None = None  # for episodes of several turns
+    harness_code: dict[str, str] = field(default_factory=dict)  # as `reward_code`
 
     def warnings(self) -> list[str]:
         trained_on = set(map(prompt_key, self.rows))
@@ -78,10 +87,11 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
     settings |= dict.fromkeys(objects, PYTHON_OBJECT)
     if "tokenizer" in settings:
         objects["tokenizer"] = settings.pop("tokenizer")
-    if "reward" in settings:
-        given = settings["reward"]
-        objects["reward"] = rewards = given if isinstance(given, list) else [given]
-        settings["reward"] = [r if isinstance(r, str) else PYTHON_OBJECT for r in rewards]
+    if "tool" in settings and "tools" not in settings:
+        settings["tools"] = settings.pop("tool")
+    for key in settings.keys() & LISTS:
+        objects[key] = given = settings[key] if isinstance(settings[key], list) else [settings[key]]
+        settings[key] = [each if isinstance(each, str) else PYTHON_OBJECT for each in given]
     if isinstance(objective := settings.get("objective"), Objective):
         _require_no_overrides(objective)
         if settings.setdefault("method", "grpo") != "grpo":
@@ -101,23 +111,48 @@ def training_task(job: Job, earlier_code: Mapping[str, str] | None = None) -> Ta
 def evaluation_task(job: Job, whole_data: bool) -> Task:
     """Every row of `data`, or else the rows that training would hold out."""
     if whole_data or job.config.eval_data is not None:
-        return _task(job, [], _read(job, "data" if whole_data else "eval_data"))
+        (rows,) = _as_tasks(job, _read(job, "data" if whole_data else "eval_data"))
+        return _task(job, [], rows)
     return _task(job, [], _split(job)[1])
 
 
 def _task(
     job: Job, rows: list[Row], held_out: list[Row], earlier_code: Mapping[str, str] | None = None
 ) -> Task:
-    functions = load_rewards(job.source("reward"))
+    harness = _harness(job, rows + held_out) if job.config.has_episodes else None
+    own = harness.reward_name if harness else None
+    with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
+        functions = load_rewards(
+            job.source("reward") or ([] if own else Config.model_fields["reward"].default)
+        )
+    if own in functions:
+        raise UserError(f"The name {own} is taken by the {own}'s own reward. Rename that --reward.")
     code = dict.fromkeys(functions, "") | fingerprint(functions)
     if earlier_code and (names := _earlier_names(code, earlier_code)):
         functions = dict(zip(names, functions.values(), strict=True))
         code = dict(zip(names, code.values(), strict=True))
     column, retries = job.config.answer_column, job.config.reward_retries
     rewards = Rewards(
-        functions, rows, held_out, answer_column=column, retries=retries, warn=Display().warn
+        functions,
+        rows,
+        held_out,
+        answer_column=column,
+        retries=retries,
+        warn=Display().warn,
+        with_environments=bool(job.config.environment),
     )
-    return Task(rows, held_out, rewards, code)
+    if not harness:
+        return Task(rows, held_out, rewards, code)
+    harness_code = dict.fromkeys(harness.code, "") | fingerprint(harness.code)
+    return Task(rows, held_out, rewards, code, harness, harness_code)
+
+
+def _harness(job: Job, rows: list[Row]) -> Harness:
+    placed = replace(job, config=job.portable_config())  # importing one may change the folder
+    tools, environment, agent = map(placed.source, ("tools", "environment", "agent"))
+    harness = load_harness(tools, environment, agent, job.config.tool_timeout)
+    harness.require(rows)
+    return harness
 
 
 def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[str] | None:
@@ -131,6 +166,8 @@ def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[
 
 def _with_absolute_paths(config: Config) -> Config:
     paths = {"reward": [r if r == PYTHON_OBJECT else absolute_spec(r) for r in config.reward]}
+    paths["tools"] = list(map(_absolute_target, config.tools))
+    paths |= {key: _absolute_target(getattr(config, key)) for key in ("environment", "agent")}
     model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}
     data = {
         key: absolute_source(name)
@@ -138,6 +175,10 @@ def _with_absolute_paths(config: Config) -> Config:
         if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
     }
     return config.model_copy(update=paths | model | data)
+
+
+def _absolute_target(name: str | None) -> Any:
+    return absolute_target(name) if name and is_target(name) else name
 
 
 def _require_no_overrides(objective: Objective) -> None:
@@ -159,14 +200,28 @@ def _require_no_overrides(objective: Objective) -> None:
 
 
 def _split(job: Job) -> tuple[list[Row], list[Row]]:
-    built_in = job.config.data is None
-    if job.config.eval_data is None:
-        return sum_rows() if built_in else hold_out(_read(job, "data"))
-    return sum_rows()[0] if built_in else _read(job, "data"), _read(job, "eval_data")
+    config = job.config
+    if config.data is not None:
+        rows = _read(job, "data")
+    elif config.environment:
+        rows = [blank_row(f"task {n + 1}", {}) for n in range(MADE_UP_ROWS)]
+    elif config.eval_data is None:
+        return sum_rows()
+    else:
+        rows = sum_rows()[0]
+    if config.eval_data is None:
+        return hold_out(*_as_tasks(job, rows))
+    rows, held_out = _as_tasks(job, rows, _read(job, "eval_data"))
+    return rows, held_out
+
+
+def _as_tasks(job: Job, *tables: list[Row]) -> list[list[Row]]:
+    return as_tasks(*tables) if job.config.environment or job.config.agent else list(tables)
 
 
 def _read(job: Job, key: str) -> list[Row]:
-    return read_rows(job.source(key), job.config.prompt_column)
+    config = job.config
+    return read_rows(job.source(key), config.prompt_column, needs_prompt=not config.environment)
 
 
 def _plain(value: Any) -> Any:

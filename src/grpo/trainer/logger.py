@@ -5,7 +5,7 @@ from pathlib import Path
 
 from grpo.config import Config
 from grpo.evaluation.comparison import NothingToJudge, compare
-from grpo.records import Group, Metrics
+from grpo.records import Group, Metrics, first_failure
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.runs.folder import write_config
@@ -13,7 +13,7 @@ from grpo.runs.log import LogWriter
 from grpo.runs.reading import read_history
 from grpo.runs.schema import REPORT, Comparison, Progress
 from grpo.system.display import Display
-from grpo.trainer.health import STREAK, lasting_problems, problems_after
+from grpo.trainer.health import STREAK, episode_problems, lasting_problems, problems_after
 
 QUIET_STEPS = 100  # before a warning of the same kind is given again
 
@@ -28,7 +28,7 @@ class RunLogger:
         display: Display,
     ) -> None:
         """It first cuts the logs back to what they held at `progress`."""
-        self._steps, self._progress, self._before = config.steps, progress, before
+        self._config, self._progress, self._before = config, progress, before
         self._display = display
         self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
         self._log = LogWriter(folder, progress)
@@ -55,8 +55,8 @@ class RunLogger:
         self._log.write_step(metrics, groups, advantages)
         self._history.append(metrics)
         self._trackers.log(self._progress.step, metrics)
-        self._display.step(metrics, self._steps)
-        self._warn_of(problems_after(self._history))
+        self._display.step(metrics, self._config.steps)
+        self._warn_of(dict(episode_problems(groups, self._config)) | problems_after(self._history))
 
     def _warn_of(self, problems: Mapping[str, str]) -> None:
         step, warned = self._progress.step, self._progress.warned
@@ -90,6 +90,8 @@ class RunLogger:
         if 0 < len(self._history) < STREAK:  # too short for these to have come up on the way
             self._warn_of(dict(lasting_problems(self._history, STREAK)))
         change = compare(self._before, after)
+        if failure := first_failure([*after, *self._before]):
+            self.warn(f"Some held-out episodes failed, and are left out. {failure}")
         if change.rows_scored_once:
             self.warn(
                 f"{change.rows_scored_once} rows were scored only before or only after training, "

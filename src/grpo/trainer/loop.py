@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from grpo.records import Rollouts
+from grpo.rollout.collect import Order
 from grpo.trainer.run import Run
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
@@ -20,7 +21,7 @@ def train(setup: Setup, learner: Learner, run: Run) -> None:
 
         # Compare each episode with the others of its group.
         advantages = objective.advantages(
-            batch.rewards, lengths=batch.lengths, max_length=config.max_new_tokens, kl=batch.kl
+            batch.rewards, lengths=batch.lengths, max_length=config.max_sampled_tokens, kl=batch.kl
         )
 
         # Take optimiser steps on the clipped surrogate, with the KL penalty.
@@ -42,7 +43,7 @@ def sample_groups(setup: Setup, step: int, cursor: int, resample_rounds: int) ->
             break
         first = len(rollouts.groups)
         prompts = setup.take_prompts(cursor + first, missing)
-        new = setup.collector.collect(prompts, config.group_size, state, first)
+        new = setup.collector.collect(prompts, Order(config.group_size, state, first))
         groups = [replace(group, replaced=group.tied and rounds_left > 0) for group in new.groups]
         rollouts += Rollouts(groups, new.logged_metrics)
     setup.interrupts.check()

@@ -9,7 +9,7 @@ from typing import Self, SupportsFloat
 import numpy as np
 
 from grpo.core.objective import Objective
-from grpo.records import Group, Metrics, Rollouts, episodes_of, mean, varies
+from grpo.records import Episode, Group, Metrics, Rollouts, episodes_of, mean, varies
 
 TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
 
@@ -77,9 +77,23 @@ def sample_metrics(rollouts: Rollouts) -> Metrics:
             "unscored_fraction": fmean(episode.reward is None for episode in episodes),
             "answer_tokens": len(logp) / len(episodes),
             "entropy": -fmean(logp),  # the tokens were drawn from the policy, so this estimates it
+            **_conversation_metrics(episodes),
             **{f"logged/{name}": mean(values) for name, values in rollouts.logged_metrics.items()},
         }
     )
+
+
+def _conversation_metrics(episodes: Sequence[Episode]) -> Metrics:
+    conversations = [episode.conversation for episode in episodes if episode.conversation]
+    if not conversations:
+        return {}
+    return {
+        "turns": fmean(len(episode.turns) for episode in episodes),
+        "tool_calls": fmean(each.tool_calls for each in conversations),
+        "tool_errors": fmean(each.tool_errors for each in conversations),
+        "malformed_calls": fmean(each.malformed_calls for each in conversations),
+        "failed_fraction": fmean(bool(each.failure) for each in conversations),
+    }
 
 
 def update_metrics(updates: Sequence[UpdateStats], objective: Objective) -> Metrics:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from grpo.errors import UserError
 from grpo.records import Group, Rollouts
+from grpo.rollout.collect import Order
 from grpo.runs.folder import update_header
 from grpo.runs.schema import Comparison, Progress
 from grpo.system.allocator import trim_heap_if_due
@@ -136,7 +137,8 @@ def answer_held_out(setup: Setup, learner: Learner) -> list[Group]:
     """One greedy answer to each, always scored as at step 0: a reward may follow a schedule."""
     activity = f"Evaluating on {len(setup.held_out)} held-out rows"
     with learner.placement.full_weights(), setup.display.working(activity):
-        rollouts = setup.collector.collect(setup.held_out, 1, setup.state(0, 0), greedy=True)
+        order = Order(1, setup.state(0, 0), greedy=True, evaluates=True)
+        rollouts = setup.collector.collect(setup.held_out, order)
     setup.interrupts.check()
     return rollouts.groups
 

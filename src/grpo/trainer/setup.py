@@ -1,6 +1,7 @@
 """Load the model for a job, and put together the parts that sample and learn."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
@@ -9,6 +10,9 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from grpo.agents.collect import EpisodeCollector
+from grpo.agents.harness import Harness
+from grpo.agents.session import Limits
 from grpo.config import FULL_LR, LORA_LR, Config
 from grpo.data import row_order
 from grpo.data.identity import distinct_rows
@@ -20,10 +24,11 @@ from grpo.model.policy import Policy
 from grpo.model.sources import Source
 from grpo.model.stops import add_end_tokens
 from grpo.model.storage import storage_of
-from grpo.records import Prompt, TrainerState
+from grpo.records import Prompt, Row, TrainerState
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
 from grpo.rollout.collect import Collector
+from grpo.rollout.dialect import Dialect
 from grpo.runs.schema import CHECKPOINTS, HEADER, MODEL, Progress
 from grpo.system.display import Display
 from grpo.system.hardware import choose_device, choose_dtype
@@ -54,6 +59,8 @@ class Setup:
 
     def make_learner(self) -> Learner:
         objective, kind = self.config.make_objective(), Replicas
+        if objective.reward_weights:  # with that of an agent's or an environment's own reward
+            objective = replace(objective, reward_weights=tuple(self.collector.reward_weights))
         if self.config.shard and self.world.size > 1:
             from grpo.trainer.sharding import Shards
 
@@ -97,7 +104,10 @@ def load(
 
     with display.working(f"Loading {name}"):
         template = config.chat, config.system_prompt, config.chat_template_kwargs, time
-        codec = Codec(_tokenizer(job), *template, legacy := plan.as_format_2)
+        tools_for = task.harness.tools_for if task.harness else None
+        codec = Codec(_tokenizer(job), *template, legacy := plan.as_format_2, tools_for)
+        if task.harness:  # before the model, which may take minutes
+            _require_template(codec, task.harness, task.rows + task.held_out)
         prompts = codec.encode_all(task.rows)
         held_out = codec.encode_all(task.held_out if legacy else distinct_rows(task.held_out))
         policy = load_policy(
@@ -115,20 +125,24 @@ def load(
         _require_known_tokens(prompts + held_out, policy)
         require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
+        if task.harness:  # tools may add any number of tokens
+            longest = context_limit(policy.text_config) or sys.maxsize
         path, obstacle = choose_path(policy, longest)
 
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
     display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
-    if (config.data or config.eval_data) and codec.wraps_text and texts:
+    if (config.data or config.eval_data) and codec.wraps_text and texts and not task.harness:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
-    if (distinct := len({prompt.ids for prompt in held_out})) < len(task.held_out):
+    distinct = len(held_out if task.harness else {prompt.ids for prompt in held_out})
+    if distinct < len(task.held_out):
         display.note(
             f"The {len(task.held_out)} rows to evaluate on have repeats. "
             f"Each distinct prompt is sampled once: {distinct} in all."
         )
-    warnings = job.warnings + task.warnings() + prompt_warnings(codec, prompts + held_out)
+    warnings = job.warnings + task.warnings()
+    warnings += prompt_warnings(codec, prompts + held_out, config.has_episodes)
     if obstacle:
         warnings.append(f"This model takes the plain path, which is slower: {obstacle}.")
 
@@ -139,11 +153,37 @@ def load(
         "base_precision": stored,
         "lr": usual_lr if config.lr is None else config.lr,
     }
-    rewards = task.rewards, config.reward_weight
-    collector = Collector(path.sampler, codec, *rewards, config.max_new_tokens, config.seed, world)
+    collector = _collector(config, task, codec, policy, path, world)
     config = job.portable_config().model_copy(update=resolved)
     surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
     return Setup(config, prompts, held_out, policy, path, collector, *surroundings)
+
+
+def _collector(
+    config: Config, task: Task, codec: Codec, policy: Policy, path: ComputePath, world: World
+) -> Collector:
+    harness, weights = task.harness, config.reward_weight
+    if weights and harness and harness.reward_name:
+        weights = [*weights, 1.0]
+    parts = path.sampler, codec, task.rewards, weights, config.max_new_tokens, config.seed, world
+    if harness is None:
+        return Collector(*parts)
+    context = context_limit(policy.text_config)
+    limits = Limits(config.max_turns, config.max_new_tokens, context, config.tool_timeout)
+    step_episodes = config.prompts_per_step * config.group_size
+    return EpisodeCollector(*parts, harness, Dialect(codec, policy.end_ids), limits, step_episodes)
+
+
+def _require_template(codec: Codec, harness: Harness, rows: list[Row]) -> None:
+    tokenizer = codec.tokenizer
+    if not tokenizer.chat_template:
+        raise UserError(
+            "Tools, environments and agents need a chat template, and this model has none. "
+            "Use an instruction-tuned --model."
+        )
+    if any(map(harness.tools_for, rows)):
+        ends = {tokenizer.eos_token_id, codec.template.end_of_turn({})}
+        Dialect(codec, [id_ for id_ in ends if isinstance(id_, int)]).require_tools()
 
 
 def _plan(config: Config, world: World, progress: Progress | None, trains: bool) -> Plan:

@@ -28,6 +28,7 @@ def origin_of(setup: Setup, task: Task) -> Origin:
         held_out=fingerprint(task.held_out),
         tokens=_tokens_hash(setup),
         reward_code=task.reward_code,
+        harness_code=task.harness_code,
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,
@@ -119,7 +120,10 @@ def _tokens_hash(setup: Setup) -> str:
 
 def _score_again(setup: Setup, answers: list[StartingAnswer]) -> list[Group]:
     """So that a reward that was mended meanwhile judges both ends of the run alike."""
-    turns = [old.turn(prompt.ids) for prompt, old in zip(setup.held_out, answers, strict=True)]
-    groups = setup.collector.reward_again(setup.held_out, turns, setup.state(0, 0)).groups
+    episodes = [
+        old.played.episode() if old.played else setup.collector.codec.episode(p, old.turn(p.ids))
+        for p, old in zip(setup.held_out, answers, strict=True)
+    ]
+    groups = setup.collector.reward_again(setup.held_out, episodes, setup.state(0, 0)).groups
     setup.interrupts.check()
     return groups

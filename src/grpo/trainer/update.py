@@ -89,7 +89,7 @@ class Learner:
         objective, episodes = self.objective, episodes_of(groups)
         rewards, lengths = rewards_and_lengths(groups)
         mask = torch.from_numpy(np.arange(lengths.max()) < lengths.reshape(-1, 1)).double()
-        rows: Sequence[int] = range(len(episodes))
+        rows = [row for row, episode in enumerate(episodes) if episode.turns]
 
         logp = entropy = None
         if (needs_entropy := objective.entropy_quantile < 1) or objective.kl_in_reward:

@@ -1,0 +1,102 @@
+"""A local server that speaks OpenAI's API. Each episode has a secret address of its own."""
+
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from aiohttp import web
+
+from grpo.agents import wire
+from grpo.agents.session import Refused, Session
+from grpo.agents.stage import Stage
+
+HOST = "127.0.0.1"
+MAX_BODY_BYTES = 4 * 2**20
+BACKLOG = 4096  # every episode connects at once
+
+
+@dataclass
+class Line:
+    """One episode's connection to the model."""
+
+    session: Session
+    base_url: str
+    waiting: int = 0  # calls that have no reply yet
+    answered: float = field(default_factory=time.monotonic)  # when the latest one was
+    refusal: str = ""  # the latest
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self.waiting else time.monotonic() - self.answered
+
+
+class Endpoint:
+    def __init__(self, stage: Stage, on_ignored: Callable[[str], None]) -> None:
+        """`on_ignored` hears of each sampling option that the run's own setting overrides."""
+        self._stage, self._on_ignored = stage, on_ignored
+        self._lines: dict[str, Line] = {}
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        application = web.Application(client_max_size=MAX_BODY_BYTES)
+        application.router.add_route("*", "/{secret}/v1/{path:.*}", self._handle)
+        application.router.add_route("*", "/{path:.*}", self._handle)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, HOST, 0, backlog=BACKLOG).start()
+            self._port = runner.addresses[0][1]
+            yield
+        finally:
+            await runner.cleanup()
+
+    @contextmanager
+    def line(self, session: Session) -> Iterator[Line]:
+        secret = secrets.token_hex(16)
+        self._lines[secret] = Line(session, f"http://{HOST}:{self._port}/{secret}/v1")
+        try:
+            yield self._lines[secret]
+        finally:
+            del self._lines[secret]
+
+    async def _handle(self, request: web.Request) -> web.Response:
+        line = self._lines.get(request.match_info.get("secret", ""))
+        if line is None:
+            return _error(404, "This address is wrong, or its episode has ended.")
+        route = request.method, request.match_info["path"].strip("/")
+        if route == ("GET", "models"):
+            model = {"id": wire.MODEL_NAME, "object": "model", "created": 1, "owned_by": "grpo"}
+            return web.json_response({"object": "list", "data": [model]})
+        try:
+            if route == ("POST", "chat/completions"):
+                return await self._complete(line, wire.read_body(await request.read()))
+            status, refusal = 404, Refused("Only chat/completions and models are served.")
+        except web.HTTPRequestEntityTooLarge:
+            status, refusal = 413, Refused(f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+        except Refused as error:
+            status, refusal = 400, error
+        line.refusal = str(refusal)
+        return _error(status, str(refusal), refusal.code)
+
+    async def _complete(self, line: Line, body: wire.Body) -> web.Response:
+        chat = wire.chat_of(body, line.session.prompt.options)
+        for key in ("temperature", "seed"):
+            if key in (body.model_extra or {}):
+                self._on_ignored(key)
+        line.waiting += 1
+        try:
+            whole: dict[str, Any] = wire.completion(await self._stage.ask(line.session, chat))
+        finally:
+            line.waiting -= 1
+        line.answered = time.monotonic()  # not for a refusal, which an agent may retry for ever
+        if not body.stream:
+            return web.json_response(whole)
+        stream = wire.events(whole, bool(body.stream_options.get("include_usage")))
+        return web.Response(text="".join(stream), content_type="text/event-stream")
+
+
+def _error(status: int, message: str, code: str | None = None) -> web.Response:
+    return web.json_response(wire.error(message, code), status=status)

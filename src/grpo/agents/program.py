@@ -1,0 +1,90 @@
+"""The user's own agent: a function that plays one episode through the endpoint."""
+
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from grpo.agents.endpoint import Endpoint, Line
+from grpo.agents.harness import keywords_for, name_of, require_keywords
+from grpo.agents.session import Session
+from grpo.agents.stage import Stage
+from grpo.agents.wire import MODEL_NAME
+from grpo.agents.workers import Outcome, Worker
+from grpo.errors import UserError
+from grpo.records import Row
+from grpo.rewards.blame import fault_of
+from grpo.rewards.results import as_reward
+from grpo.system.display import Display
+
+
+class Program:
+    reward_name: str | None = "agent"
+    call_lag, has_environments = 0.1, False
+
+    def __init__(self, function: Any) -> None:
+        if not callable(function):
+            raise UserError(f"--agent is {function!r:.80}. Name a function.")
+        self._function, self._name = function, f"The agent {name_of(function)}"
+        self.code, self._noted = {name_of(function): function}, set[str]()
+
+    def require(self, rows: Sequence[Row]) -> None:
+        for row in {tuple(row.columns): row for row in rows[::-1]}.values():
+            if clash := row.columns.keys() & {"prompt", "base_url", "model"}:
+                raise UserError(
+                    f"Rename the data column {min(clash)!r}: agents get an argument of that name."
+                )
+            require_keywords(self._function, self._name, row, _offered(row, ""))
+
+    def tools_for(self, row: Row) -> list[dict[str, Any]]:
+        return []
+
+    @asynccontextmanager
+    async def opened(
+        self, stage: Stage, groups: Sequence[Sequence[Session]]
+    ) -> AsyncIterator[None]:
+        self._endpoint = Endpoint(stage, self._note_ignored)
+        async with self._endpoint.listening():
+            yield
+
+    async def play(self, stage: Stage, session: Session) -> None:
+        with self._endpoint.line(session) as line:
+            value, error = await self._run(stage, line)
+        refusal = f" Its last call was refused: {line.refusal}" if line.refusal else ""
+        if session.turns and session.ending in ("max_turns", "context") and error:
+            return  # it was cut off by our limit, and the other rewards still judge it
+        if error:
+            session.fail(fault_of(self._name, error))
+        elif not session.turns:
+            session.fail(f"{self._name} got no reply from the model at its base_url.{refusal}")
+        else:
+            session.reward = as_reward(name_of(self._function), value, session.prompt.row)
+
+    async def _run(self, stage: Stage, line: Line) -> Outcome:
+        """Its clock stands still while it waits for the model."""
+        offered, timeout = (
+            _offered(line.session.prompt.row, line.base_url),
+            line.session.limits.timeout,
+        )
+        work = partial(self._function, **copy.deepcopy(keywords_for(self._function, offered)))
+        task = asyncio.create_task(stage.call(self._name, work, Worker(), None, movable=False))
+        try:
+            while not task.done() and line.idle_seconds < timeout:
+                await asyncio.wait([task], timeout=timeout - line.idle_seconds)
+            if task.done():
+                return task.result()
+        finally:
+            task.cancel()
+        text = f"it neither ended nor called the model within --tool-timeout {timeout:g}"
+        return Outcome(error=TimeoutError(text))
+
+    def _note_ignored(self, key: str) -> None:
+        if key not in self._noted:
+            self._noted.add(key)
+            Display().note(f"The agent asks for a {key}. The run's --{key} applies in its place.")
+
+
+def _offered(row: Row, base_url: str) -> dict[str, Any]:
+    return {"prompt": row.prompt, **row.columns, "base_url": base_url, "model": MODEL_NAME}

@@ -1,0 +1,103 @@
+"""One episode while it is being played: its calls of the model, and how it ended."""
+
+import zlib
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from grpo.errors import UserError
+from grpo.records import Chat, Conversation, Ending, Episode, Messages, Prompt, Reply, Request, Turn
+
+if TYPE_CHECKING:
+    from grpo.rollout.dialect import Dialect
+    from grpo.rollout.history import History
+
+
+class Refused(Exception):
+    """A call of the model that cannot be answered. `code` is as in OpenAI's errors."""
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_turns: int
+    max_new_tokens: int  # of each turn
+    context: int | None
+    timeout: float  # seconds that users' code may take before it next calls the model
+
+
+@dataclass(eq=False)
+class Session:
+    prompt: Prompt
+    seed: tuple[int, ...]  # the last is its place in the group, which shares the others
+    greedy: bool
+    limits: Limits
+    dialect: "Dialect"
+    history: "History"
+    environment: Any = None
+    turns: list[Turn] = field(default_factory=list)
+    opening: Messages = field(default_factory=list)
+    messages: Messages = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    ending: Ending = "finished"
+    failure: str = ""
+    reward: float | None = None  # from the agent or the environment
+    over: bool = False
+    _contexts: Counter[int] = field(default_factory=Counter)  # of its requests, by checksum
+
+    def request(self, chat: Chat) -> Request:
+        """Its seed comes from what it asks, so the order of parallel calls does not matter."""
+        limits, dialect = self.limits, self.dialect
+        if self._contexts.total() >= limits.max_turns:
+            self.ending = "max_turns"
+            raise Refused(f"The episode has had its {limits.max_turns} turns.", "max_turns")
+        if chat.tools:
+            dialect.require_tools()
+        try:
+            ids = self.history.context_ids(chat)
+            stops = dialect.stop_strings(chat.stop) if chat.stop else None
+        except UserError as error:
+            raise Refused(str(error)) from None
+        except Exception as error:  # a template is a program, and can raise anything
+            raise Refused(f"The messages do not fit the model's chat template: {error}") from None
+        room = limits.context - len(ids) if limits.context else limits.max_new_tokens
+        if room < 1:
+            self.ending = "context"
+            text = f"{len(ids)} tokens leave no room in the model's context of {limits.context}."
+            raise Refused(text, "context_length_exceeded")
+        self._contexts[checksum := zlib.crc32(array("q", ids))] += 1
+        seed = np.random.SeedSequence((*self.seed, checksum, self._contexts[checksum]))
+        most = min(room, limits.max_new_tokens, chat.max_tokens or room)
+        return Request(ids, most, seed, self.greedy, stops)
+
+    def reply(self, chat: Chat, turn: Turn) -> Reply:
+        reply = self.dialect.read(chat, turn)
+        *new, message = self.history.add(chat, reply)
+        (self.messages if self.turns else self.opening).extend(new)
+        self.messages.append(message)
+        self.turns.append(turn)
+        self.counts["calls"] += len(message.get("tool_calls", ())) + bool(reply.fault)
+        self.counts.update(errors=bool(reply.fault), malformed=bool(reply.fault))
+        if self.ending != "max_turns":
+            self.ending, length = "finished", len(turn.sampled_ids)
+            asked_for = length == chat.max_tokens  # then the agent has all that it wanted
+            if turn.truncated and not asked_for:
+                self.ending = "length" if length == self.limits.max_new_tokens else "context"
+        return reply
+
+    def fail(self, cause: str) -> None:
+        """The fault is not the model's, so the episode goes unscored."""
+        self.failure = self.failure or cause
+
+    def episode(self) -> Episode:
+        ending: Ending = "failed" if self.failure else self.ending
+        calls = self.counts["calls"], self.counts["errors"], self.counts["malformed"]
+        conversation = Conversation(self.opening, ending, *calls, self.failure)
+        last = self.messages[-1]["content"] if self.messages else ""
+        return Episode(tuple(self.turns), last, messages=self.messages, conversation=conversation)
