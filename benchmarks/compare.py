@@ -11,7 +11,7 @@ from pathlib import Path
 from chart import chart
 from tables import Result, by_workload, report
 from trainers import TRAINERS, Case, add_hardware_options, measure, resolve_precision
-from workloads import MODEL, WORKLOADS
+from workloads import WORKLOADS
 
 
 def parse() -> argparse.Namespace:
@@ -20,7 +20,7 @@ def parse() -> argparse.Namespace:
     add("--workload", action="append", choices=WORKLOADS, help="default: all")
     add("--trainer", action="append", choices=TRAINERS, help="default: trl or loop, plain, grpo")
     add("--seed", action="append", type=int, help="default: 0, 1 and 2 on learn, else 0")
-    add_hardware_options(parser, MODEL)
+    add_hardware_options(parser, None)
     add("--lora-rank", type=int, help="train an adapter, with TRL and with grpo")
     add("--results", type=Path, help="a JSON Lines file to add to; cases in it do not run again")
     add("--chart", type=Path, help="an SVG file to write")
@@ -30,18 +30,24 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options = parse()
     baseline = "trl" if find_spec("trl") else "loop"
-    setting = options.model, options.device, resolve_precision(options)
+    setting = options.device, resolve_precision(options)
     changes = {"lora_rank": options.lora_rank} if options.lora_rank else {}
     cases = [
-        Case(trainer, name, *setting, seed, changes)
+        Case(trainer, name, options.model or WORKLOADS[name].model, *setting, seed, changes)
         for name in options.workload or WORKLOADS
         for seed in options.seed or range(WORKLOADS[name].seeds)
         for trainer in options.trainer or (baseline, "plain", "grpo")
+        if not (trainer == "loop" and WORKLOADS[name].tools)
     ]
     runs = by_workload([stored_or_measured(case, options.results) for case in cases])
     names = [name for name in ("trl", "transformers", "torch") if find_spec(name)]
     versions = [f"{name} {version(name)}" for name in names]
-    print(", ".join([*setting, f"{os.cpu_count()} cores", *versions]), report(runs), sep="\n\n")
+    models = dict.fromkeys(case.model for case in cases)
+    print(
+        ", ".join([*models, *setting, f"{os.cpu_count()} cores", *versions]),
+        report(runs),
+        sep="\n\n",
+    )
     if options.chart:
         options.chart.write_text(chart(runs), encoding="utf-8")
 

@@ -35,7 +35,7 @@ from workloads import MODEL, WORKLOADS, Workload  # noqa: E402
 Switch = Callable[[], AbstractContextManager[Any]]
 SHORT, LEARN = WORKLOADS["short"], WORKLOADS["learn"]
 CASES: dict[str, tuple[str, Workload]] = {
-    **{name: (MODEL, workload) for name, workload in WORKLOADS.items()},
+    **{name: (MODEL, WORKLOADS[name]) for name in ("short", "long", "learn")},
     "lora": (MODEL, replace(LEARN, lora_rank=16)),
     "ragged": (MODEL, replace(LEARN, max_new_tokens=128)),
     "wide": ("random-8m", replace(SHORT, prompts_per_step=20)),
@@ -55,7 +55,10 @@ def separate_gathers(whole: Any, places: list[Any]) -> list[Any]:
 
 
 def no_merging() -> AbstractContextManager[Any]:
-    return patch.object(linears.lora, "adapted_linears", lambda model: set())
+    own = linears.Linears._is_copied
+    return patch.object(
+        linears.Linears, "_is_copied", lambda self, x: x not in self._adapted and own(self, x)
+    )
 
 
 # phase -> technique -> what switches it off

@@ -22,6 +22,21 @@ from workloads import WORKLOADS, Workload
 STARTED = time.perf_counter()
 PHASES = ("sampling", "reference", "gradient", "optimizer")
 Step = dict[str, Any]  # with seconds, PHASE_seconds, reward and answer_tokens
+# For TRL, which cannot read Granite's tool calls without one.
+RESPONSE_TEMPLATE = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|start_of_role|>assistant<|end_of_role|>",
+    "fields": {
+        "tool_calls": {
+            "open": "<tool_call>",
+            "close": "</tool_call>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": "{content}"},
+        },
+        "content": {"close": "<|end_of_text|>"},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +51,9 @@ class Case:
     memory_budget: float | None = None
 
 
-def add_hardware_options(parser: argparse.ArgumentParser, model: str) -> None:
-    models = f"a Hub name, a folder, or one of {', '.join(RANDOM_MODELS)}; default: {model}"
+def add_hardware_options(parser: argparse.ArgumentParser, model: str | None) -> None:
+    own = "the workload's"
+    models = f"a Hub name, a folder, or one of {', '.join(RANDOM_MODELS)}; default: {model or own}"
     parser.add_argument("--model", default=model, help=models)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--precision", default="auto", choices=("auto", "float32", "bfloat16"))
@@ -160,7 +176,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import TrainerCallback
+    from transformers import AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     watch, callback = Stopwatch(case), TrainerCallback()
@@ -174,6 +190,15 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             weights, tokenizer = random_model(case.model, dtype, case.device)
             weights.save_pretrained(model := folder)
             del weights
+        turns: dict[str, Any] = {"max_completion_length": workload.max_new_tokens}
+        if workload.tools:
+            tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+            tokenizer.response_template = RESPONSE_TEMPLATE
+            turns = {  # TRL's limit is for the whole episode, with the tools' results
+                "max_completion_length": 2 * workload.max_turns * workload.max_new_tokens,
+                "generation_kwargs": {"max_new_tokens": workload.max_new_tokens},
+                "max_tool_calling_iterations": workload.max_turns - 1,
+            }
         config = GRPOConfig(
             output_dir=folder,
             use_cpu=case.device == "cpu",
@@ -184,7 +209,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             # The same work as ours.
             per_device_train_batch_size=workload.prompts_per_step * workload.group_size,
             num_generations=workload.group_size,
-            max_completion_length=workload.max_new_tokens,
+            **turns,
             max_steps=workload.warm_up + workload.steps,
             beta=workload.beta,
             learning_rate=workload.lr,
@@ -207,6 +232,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             args=config,
             train_dataset=Dataset.from_list(_rows_in_our_order(workload, case.seed)),
             callbacks=[callback],
+            tools=list(workload.tools) or None,
             peft_config=adapter if workload.lora_rank else None,
         )
         for phase, name in [("sampling", "_generate"), ("reference", "_prepare_inputs")]:

@@ -33,7 +33,8 @@ Problem: """
 
 def text_hash(completions: list[Any], **_: Any) -> list[float]:
     """Unrelated to quality, so that groups rarely tie and no pass can be skipped."""
-    return [zlib.crc32(messages[0]["content"].encode()) / 2**32 for messages in completions]
+    texts = ["".join(m["content"] + str(m.get("tool_calls", "")) for m in c) for c in completions]
+    return [zlib.crc32(text.encode()) / 2**32 for text in texts]
 
 
 def last_number(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
@@ -62,6 +63,39 @@ def small_sum(rng: random.Random) -> tuple[str, int]:
     return f"What is {a} + {b}?", a + b
 
 
+def get_order(order_id: str) -> dict:
+    """Get the customer and the product of an order.
+
+    Args:
+        order_id: The order's id, such as O1234.
+    """
+    number = zlib.crc32(str(order_id).encode())
+    return {"customer_id": f"C{number % 1000}", "product_id": f"P{number // 1000 % 1000}"}
+
+
+def get_customer(customer_id: str) -> dict:
+    """Get the city in which a customer lives.
+
+    Args:
+        customer_id: The customer's id, such as C123.
+    """
+    return {"city": random.Random(str(customer_id)).choice(["Lisbon", "Oslo", "Lima", "Perth"])}
+
+
+def get_product(product_id: str) -> dict:
+    """Get the colour of a product.
+
+    Args:
+        product_id: The product's id, such as P123.
+    """
+    return {"colour": random.Random(str(product_id)).choice(["red", "blue", "green", "white"])}
+
+
+def order_question(rng: random.Random) -> tuple[str, int]:
+    number, fact = rng.randint(1000, 9999), rng.choice(["customer's city", "product's colour"])
+    return f"Look up order O{number}. Once you have its details, look up the {fact}.", number
+
+
 @dataclass(frozen=True)
 class Workload:
     problem: Callable[[random.Random], tuple[str, int]]
@@ -76,11 +110,15 @@ class Workload:
     group_size: int = 8
     prompt_repeats: int = 1  # problems joined into one prompt
     lora_rank: int | None = None
+    model: str = MODEL
+    tools: tuple[Callable[..., Any], ...] = ()
+    max_turns: int = 1
 
     def settings(self) -> dict[str, Any]:
         """As keywords of `grpo.train`."""
         names = "prompts_per_step", "group_size", "max_new_tokens", "beta", "lr", "reward"
-        return {name: getattr(self, name) for name in (*names, "lora_rank")}
+        names += ("lora_rank", "tools", "max_turns") if self.tools else ("lora_rank",)
+        return {name: getattr(self, name) for name in names}
 
     def rows(self, seed: int, count: int | None = None) -> list[dict[str, Any]]:
         rng = random.Random(seed)
@@ -98,5 +136,11 @@ WORKLOADS = {
     "long": Workload(behind_examples, text_hash, 2, 32, beta=0.04, lr=1e-6, steps=3, warm_up=1),
     "learn": Workload(
         small_sum, last_number, 4, 12, beta=0.0, lr=2e-5, steps=10, warm_up=0, seeds=3
+    ),
+    "tools": Workload(
+        *(order_question, text_hash, 2, 48),
+        **{"beta": 0.0, "lr": 1e-6, "steps": 3, "warm_up": 1, "max_turns": 3},
+        model="ibm-granite/granite-4.0-350m",
+        tools=(get_order, get_customer, get_product),
     ),
 }

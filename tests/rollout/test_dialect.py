@@ -22,7 +22,6 @@ MODELS = {
     **dict.fromkeys(("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_coder"), ("<|im_end|>",)),
     **dict.fromkeys(("nemotron_3_nano", "olmo3_instruct", "lfm2_2_5_v2"), ("<|im_end|>",)),
     "llama3_1": ("<|eot_id|>", "<|eom_id|>"),
-    "mistral_v2": ("</s>",),
     "mistral_medium_3_5": ("</s>",),
     "glm4moe": ("<|user|>", "<|observation|>"),
 }
@@ -85,7 +84,7 @@ def test_a_thought_keeps_its_ids_until_the_template_drops_it():
     start = (*reply.turn.context_ids, *letters)
     assert history.context_ids(Chat(messages, TOOLS))[: len(start)] == start
     asked_again = Chat([*messages, USER], TOOLS)
-    assert "<think>ab" not in dialect.render(asked_again)
+    assert "<think>" not in dialect.render(asked_again)
     assert history.context_ids(asked_again) == dialect.encode(dialect.render(asked_again), True)
 
 

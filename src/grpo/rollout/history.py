@@ -8,7 +8,7 @@ import json
 from typing import Any
 
 from grpo.records import Chat, Messages, Reply, TokenIds
-from grpo.rollout.dialect import Dialect
+from grpo.rollout.dialect import BREAK, Dialect
 from grpo.rollout.template import as_text
 
 
@@ -52,7 +52,7 @@ class History:
         header = prompt[earlier[-1].end() if earlier else 0 :]
         if len(ends) > len(earlier) and text.startswith(header, start):
             start, stop = start + len(header), ends[len(earlier)].start()
-            if _thought(reply) in text[start:stop]:  # many templates drop earlier thoughts
+            if _thought(reply) in text[start:stop].replace(BREAK, ""):  # many templates drop it
                 return start, stop
         if text.startswith(prompt + reply.text):  # a template with no token between turns
             return len(prompt), len(prompt + reply.text)
