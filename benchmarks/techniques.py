@@ -23,7 +23,7 @@ tune_allocator()  # before torch is imported
 
 import numpy as np  # noqa: E402
 
-from grpo.sampling import decoder, linears  # noqa: E402
+from grpo.sampling import cache, decoder, linears  # noqa: E402
 from grpo.sampling import fast as sampling  # noqa: E402
 from grpo.scoring import attention  # noqa: E402
 from grpo.scoring import fast as scoring  # noqa: E402
@@ -66,6 +66,7 @@ TECHNIQUES: dict[str, dict[str, Switch]] = {
     "sampling": {
         "equal rows": off(sampling, "_branches", no_branches),
         "finished rows": off(sampling, "STATIC_DEVICES", ("cpu",)),  # with equal rows off too
+        "whole tree": off(cache, "WHOLE_TREE_WIDTHS", 0),
         "Llama block": off(decoder, "fits", lambda *_: False),
         "prepacking": off(linears, "packing_works", lambda _: False),
         "merged adapter": no_merging,

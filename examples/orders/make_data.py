@@ -6,15 +6,18 @@ from pathlib import Path
 
 from tools import get_customer, get_order, get_product
 
+# Some wordings spell the steps out. Without those, too few episodes succeed to learn from.
 TRAINING = {
     "city": [
         "In which city does the customer of order {} live?",
-        "Look up order {}, then its customer, and tell me the city.",
+        "Look up order {}. Once you have its details, look up the customer's city.",
+        "Get order {}. After that, call get_customer with its customer id, and tell me the city.",
         "Find the customer behind order {}. What is their city?",
     ],
     "colour": [
         "What colour is the product in order {}?",
-        "Look up order {}, then its product, and tell me the colour.",
+        "Look up order {}. Once you have its details, look up the product's colour.",
+        "Get order {}. After that, call get_product with its product id, and tell me the colour.",
         "Find the product of order {}. What is its colour?",
     ],
 }

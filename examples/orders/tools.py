@@ -4,6 +4,7 @@ import random
 
 CITIES = ["Lisbon", "Oslo", "Denver", "Nairobi", "Osaka", "Lima", "Perth", "Dublin", "Cairo"]
 COLOURS = ["red", "blue", "green", "yellow", "purple", "black", "white", "orange", "brown"]
+IDS = range(108, 1000, 19)  # few of the numbers, so that a made-up id finds nothing
 
 
 def get_order(order_id: str) -> dict:
@@ -13,7 +14,8 @@ def get_order(order_id: str) -> dict:
         order_id: Such as O1234.
     """
     rng = _record(order_id, "O")
-    return {"customer_id": f"C{rng.randint(100, 999)}", "product_id": f"P{rng.randint(100, 999)}"}
+    customer, product = rng.sample(IDS, 2)
+    return {"customer_id": f"C{customer}", "product_id": f"P{product}"}
 
 
 def get_customer(customer_id: str) -> dict:
@@ -46,6 +48,7 @@ def looked_up(completions, answer):
 
 
 def _record(key: str, letter: str) -> random.Random:
-    if not (str(key).startswith(letter) and key[1:].isdigit()):
-        raise ValueError(f"There is no such id. These ids start with {letter}.")
+    known = range(1000, 10_000) if letter == "O" else IDS
+    if key not in (f"{letter}{number}" for number in known):
+        raise ValueError("There is no such id.")
     return random.Random(key)

@@ -8,7 +8,6 @@ from math import prod
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from grpo.model.layers import ContextFactory
 from grpo.model.policy import Policy
@@ -16,6 +15,8 @@ from grpo.sampling.prefixes import PrefixStore
 from grpo.scoring.attention import Rule, TreeAttention
 from grpo.scoring.tree import Indices, PrefixTree
 from grpo.system.allocator import trim_heap_before
+
+WHOLE_TREE_SHARE, WHOLE_TREE_WIDTHS = 0.6, 4
 
 
 class GroupCache(ABC):
@@ -40,12 +41,8 @@ class GroupCache(ABC):
         # The nodes that the prefill computes.
         self.fresh = store.begin_wave(contexts) if store else np.arange(len(contexts.tokens))
         self._tree_attention = TreeAttention(policy, contexts, self.fresh)
-        paths = [policy.tensor(path) for path in contexts.paths]
-        nodes = pad_sequence(paths, batch_first=True, padding_value=-1)  # [P, context length]
-        self._context_nodes = nodes.clamp(min=0)
-        # As the first sampled token sees them. Padding stays below 0, and so unseen.
-        ages = (nodes >= 0).sum(dim=1, keepdim=True) - policy.tensor(range(nodes.shape[1]))
-        self._context_ages = torch.where(nodes < 0, -length, ages)[:, None]
+        nodes, ages = _context_table(contexts, length)
+        self._context_nodes, self._context_ages = policy.tensor(nodes), policy.tensor(ages)
         self._contexts: dict[int, tuple[Tensor, Tensor]] = {}  # [P * K, context length, D]
         self._policy, self._groups, self._length = policy, groups, length
         self._in_float32: ContextFactory = nullcontext
@@ -60,7 +57,6 @@ class GroupCache(ABC):
             layers, (_, heads, head_size) = self._policy.text_config.num_hidden_layers, key.shape
             shape = layers, 2, len(self._groups), heads, self._length, head_size
             self._sampled = self._allocate(shape)
-            self._context_ages = self._context_ages.repeat_interleave(heads, dim=0)
             self._arrange(self._groups)
         keys, values = (
             part.float()[self._context_nodes].transpose(1, 2).contiguous().flatten(0, 1)
@@ -73,12 +69,14 @@ class GroupCache(ABC):
         """One new token for each row: a single softmax over its context and its own tokens."""
         context_keys, context_values = self._contexts[rule.layer]
         own_keys, own_values = self._store(rule.layer, key, value)
-        context_mask, own_mask = self._masks(rule.window, own_values.shape[1])
+        mask = self._mask(rule.window, own_values.shape[1])
         with self._in_float32():
             scaled = (query.float() * rule.scale).flatten(0, 1)  # [R * K, fold, D]
-            on_context = _scores(self._by_group(scaled), context_keys, context_mask, rule.cap)
-            on_own = _scores(scaled, own_keys, own_mask, rule.cap)
-            weights = torch.cat([self._by_row(on_context), on_own], dim=-1).softmax(dim=-1)
+            on_context = self._by_row(self._by_group(scaled).bmm(context_keys))
+            scores = torch.cat([on_context, scaled.bmm(own_keys)], dim=-1)
+            if rule.cap:
+                scores.div_(rule.cap).tanh_().mul_(rule.cap)
+            weights = scores.add_(mask).softmax(dim=-1)
             on_context, on_own = weights.tensor_split([on_context.shape[-1]], dim=-1)
             output = self._by_row(self._by_group(on_context).bmm(context_values))
             return output.baddbmm_(on_own, own_values).view(query.shape)
@@ -91,19 +89,17 @@ class GroupCache(ABC):
     def move_to(self, position: Tensor | int) -> None:
         """The next token goes to this position among the sampled ones."""
         self._position = position
-        self._mask_pairs: dict[int | None, tuple[Tensor, Tensor]] = {}  # by window
+        self._masks: dict[int | None, Tensor] = {}  # by window
 
-    def _masks(self, window: int | None, own_places: int) -> tuple[Tensor, Tensor]:
-        """Over the contexts, and over a row's own tokens. A key's age is how far back it is."""
-        if window not in self._mask_pairs:
-            own_ages = self._position - torch.arange(own_places, device=self._policy.device)
-            context_ages = self._context_ages + self._position
-            context_mask, own_mask = (
-                torch.where((ages >= 0) & (ages < (window or torch.inf)), 0.0, -torch.inf)
-                for ages in (context_ages, own_ages)
-            )
-            self._mask_pairs[window] = context_mask, own_mask
-        return self._mask_pairs[window]
+    def _mask(self, window: int | None, own_places: int) -> Tensor:
+        """Over a row's context and then its own tokens. A key's age is how far back it is."""
+        if window not in self._masks:
+            own_ages = -torch.arange(own_places, device=self._policy.device)
+            parts = self._row_ages, own_ages.expand(len(self._row_ages), 1, -1)
+            ages = torch.cat(parts, dim=-1) + self._position
+            seen = (ages >= 0) & (ages < (window or torch.inf))
+            self._masks[window] = torch.where(seen, 0.0, -torch.inf)
+        return self._masks[window]
 
     @abstractmethod
     def _allocate(self, shape: tuple[int, ...]) -> Tensor: ...
@@ -117,10 +113,13 @@ class GroupCache(ABC):
 
         One product then serves all the rows of a group. Smaller groups are padded with row 0.
         """
+        heads, contexts = self._sampled.shape[3], len(self._context_nodes)
+        self._row_ages = self._context_ages[self._policy.tensor(groups.repeat(heads))][:, None]
+        groups = groups % contexts  # all are one group, if they read the whole tree
         order = np.argsort(groups, kind="stable")
         places = np.empty_like(groups)
         places[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-        heads, contexts, width = self._sampled.shape[3], len(self._context_nodes), places.max() + 1
+        width = places.max() + 1
         cells = ((groups[:, None] * heads + np.arange(heads)) * width + places[:, None]).ravel()
         rows = np.zeros(contexts * heads * width, np.int64)
         rows[cells] = np.arange(len(cells))
@@ -129,7 +128,7 @@ class GroupCache(ABC):
     def _by_group(self, per_row: Tensor) -> Tensor:
         """[R * K, fold, X] -> [P * K, up to G * fold, X]"""
         cells = per_row.index_select(0, self._row_of_cell)
-        return cells.view(self._context_ages.shape[0], -1, cells.shape[2])
+        return cells.view(len(self._context_nodes) * self._sampled.shape[3], -1, cells.shape[2])
 
     def _by_row(self, per_group: Tensor) -> Tensor:
         """The inverse of `_by_group`."""
@@ -191,7 +190,18 @@ class StaticCache(GroupCache):
         return keys.flatten(0, 1).mT, values.flatten(0, 1)
 
 
-def _scores(queries: Tensor, keys: Tensor, mask: Tensor, cap: float | None) -> Tensor:
-    if not cap:
-        return torch.baddbmm(mask, queries, keys)
-    return queries.bmm(keys).div_(cap).tanh_().mul_(cap).add_(mask)
+def _context_table(contexts: PrefixTree, length: int) -> tuple[Indices, Indices]:
+    """(the nodes that each group reads, their ages as its first sampled token sees them)
+
+    Where the contexts share most of their tokens, as the turns of episodes do, all the groups read
+    one copy of the whole tree. An age of -length stays below 0, and so unseen.
+    """
+    paths, size = contexts.paths, len(contexts.tokens)
+    width = max(map(len, paths))
+    whole = size <= min(WHOLE_TREE_SHARE * len(paths), WHOLE_TREE_WIDTHS) * width
+    nodes = np.zeros((len(paths), size if whole else width), np.int64)
+    ages = np.full_like(nodes, -length)
+    for group, path in enumerate(paths):
+        places = path if whole else np.arange(len(path))
+        nodes[group, places], ages[group, places] = path, np.arange(len(path), 0, -1)
+    return np.arange(size)[None] if whole else nodes, ages
