@@ -1,6 +1,6 @@
 """A text game, played through OpenAI's API. This program knows nothing of the trainer.
 
-The player must ask the one villager who knows where the gold is, and then follow what they say.
+The player must find the map, and then follow it to the gold. Each is worth half.
 """
 
 import random
@@ -8,12 +8,24 @@ import re
 
 from openai import DefaultHttpxClient, OpenAI
 
-VILLAGERS = ["baker", "sailor", "farmer", "doctor", "painter", "hunter"]
+CONTAINERS = ["chest", "barrel", "sack", "basket", "drawer", "bucket", "crate"]
 PLACES = ["cellar", "attic", "garden", "kitchen", "tower", "stable", "library"]
 HTTP = DefaultHttpxClient(trust_env=False)  # one for all episodes, and no proxy
 
 
-def play(prompt, knows, seed, base_url, model):
+def clues(prize, options, rng):
+    """(three sentences in any order, where the prize is)"""
+    right, trap, empty = rng.sample(options, 3)
+    told = [
+        f"The {prize} is in the {right}.",
+        f"A trap is in the {trap}.",
+        f"The {empty} is empty.",
+    ]
+    rng.shuffle(told)
+    return f"{' '.join(told)} Where do you look for the {prize}?", right
+
+
+def play(prompt, map_in, seed, base_url, model):
     client, messages = OpenAI(base_url=base_url, api_key="none", http_client=HTTP), []
 
     def choose(text, options):
@@ -24,10 +36,7 @@ def play(prompt, knows, seed, base_url, model):
         named = re.search("|".join(options), messages[-1].content.lower())
         return named and named[0]
 
-    if choose(prompt, VILLAGERS) != knows:
+    if choose(prompt, CONTAINERS) != map_in:
         return 0.0
-    rng = random.Random(seed)
-    gold, trap, empty = rng.sample(PLACES, 3)
-    clues = [f"The gold is in the {gold}.", f"A trap is in the {trap}.", f"The {empty} is empty."]
-    rng.shuffle(clues)
-    return float(choose(f'The {knows} says: "{" ".join(clues)}" Where do you go?', PLACES) == gold)
+    text, gold_in = clues("gold", PLACES, random.Random(seed))
+    return 1.0 if choose(f"You read the map. {text}", PLACES) == gold_in else 0.5

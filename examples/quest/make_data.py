@@ -4,24 +4,14 @@ import json
 import random
 from pathlib import Path
 
-from agent import VILLAGERS
-
-
-def write(name: str, seeds: range) -> None:
-    with Path(__file__).with_name(name).open("w", encoding="utf-8") as file:
-        for seed in seeds:
-            rng = random.Random(f"opening {seed}")
-            knows, asleep, away = rng.sample(VILLAGERS, 3)
-            facts = [
-                f"The {knows} knows where.",
-                f"The {asleep} is asleep.",
-                f"The {away} is away.",
-            ]
-            rng.shuffle(facts)
-            prompt = f"Gold is hidden in the village. {' '.join(facts)} Whom do you ask?"
-            print(json.dumps({"prompt": prompt, "knows": knows, "seed": seed}), file=file)
-
+from agent import CONTAINERS, clues
 
 if __name__ == "__main__":
-    write("train.jsonl", range(300))
-    write("held_out.jsonl", range(300, 400))
+    rng = random.Random(0)
+    openings = list(dict(clues("map", CONTAINERS, rng) for _ in range(600)).items())[:400]
+    rows = [
+        {"prompt": text, "map_in": right, "seed": n} for n, (text, right) in enumerate(openings)
+    ]
+    for name, part in (("train.jsonl", rows[:300]), ("held_out.jsonl", rows[300:])):
+        lines = "".join(json.dumps(row) + "\n" for row in part)
+        Path(__file__).with_name(name).write_text(lines, encoding="utf-8")

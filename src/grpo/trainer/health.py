@@ -139,7 +139,10 @@ def _trends(history: Sequence[Metrics]) -> Iterator[Problem]:
             f"Entropy has collapsed from {start:.2f} to {now:.2f}: the model hardly tries other "
             "answers. Unless the task is solved, lower --lr or raise --beta.",
         )
-    start, now = (_level(part, "answer_tokens") for part in (history[:span], history[-span:]))
+    start, now = (  # of one turn, since more turns may be just what is wanted
+        _level(part, "answer_tokens") / (_level(part, "turns") or 1)
+        for part in (history[:span], history[-span:])
+    )
     if now > max(LENGTH_FACTOR * start, start + LENGTH_GROWTH):
         yield (
             "length",
