@@ -49,6 +49,16 @@ def tied_on_the_first(completions, trainer_state, log_extra):
 
 def tied_in_the_first_group(completions):
     return [0] * 4 + digits(completions[4:])
+
+def agent(prompt, answer, base_url):
+    import json, urllib.request
+    messages, opener = [], urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for text in [prompt, "a?"][: answer % 3]:  # with no turn at all, the episode fails
+        messages.append({"role": "user", "content": text})
+        body = json.dumps({"messages": messages}).encode()
+        reply = json.load(opener.open(f"{base_url}/chat/completions", body))
+        messages.append(reply["choices"][0]["message"])
+    return sum(digits([message["content"] for message in messages[1::2]]))
 """
 BASE = USUAL | {"eval_data": "held.jsonl", "steps": 3, "lr": 1e-3, "group_size": 4, "eval_every": 2}
 TWO_UPDATES = {"steps": 2, "updates_per_batch": 2, "max_new_tokens": 12}
@@ -61,7 +71,8 @@ KINDS = {
     "lora": {"lora_rank": 2},
     "checkpointing": {"gradient_checkpointing": True},
     "gpt2": {"model": "gpt2-like"},
-    "plain-path": {"model": "gemma2-like"},
+    "plain-path": {"model": "stablelm-like"},
+    "agent": {"agent": "faults.py:agent", "reward": [], "steps": 2},
     "surveyed": {
         "prompts_per_step": 2,
         "objective": {"entropy_quantile": 0.5, "entropy_coef": 0.01, "kl": "reward"},
@@ -99,7 +110,7 @@ def endings(tmp_path_factory):
     with contextlib.chdir(tmp_path_factory.mktemp("processes")):
         lay_out()
         save_tiny("gpt2-like", "gpt2")
-        save_tiny("gemma2-like", "gemma2")
+        save_tiny("stablelm-like", "stablelm")
         Path("faults.py").write_text(FAULTS)
         write_jsonl(Path("held.jsonl"), [{"prompt": f"{n}+", "answer": n} for n in range(7)])
         shutil.copytree(".", "elsewhere")
