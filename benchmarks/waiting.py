@@ -42,7 +42,7 @@ def main() -> None:
         seconds, turns = time.perf_counter() - start, [len(e.turns) for e in episodes]
         print(
             f"tools of {pause:g} s: {seconds:.1f} s, of which {seconds - sum(sampling):.1f} "
-            f"outside the sampler; {len(sampling)} waves; {turns.count(3)} episodes have three turns"
+            f"outside the sampler; {len(sampling)} waves; {turns.count(3)} with three turns"
         )
 
 
