@@ -22,6 +22,7 @@ def parse() -> argparse.Namespace:
     add("--seed", action="append", type=int, help="default: 0, 1 and 2 on learn, else 0")
     add_hardware_options(parser, None)
     add("--lora-rank", type=int, help="train an adapter, with TRL and with grpo")
+    add("--steps", type=int, help="timed steps; default: the workload's")
     add("--results", type=Path, help="a JSON Lines file to add to; cases in it do not run again")
     add("--chart", type=Path, help="an SVG file to write")
     return parser.parse_args()
@@ -31,7 +32,7 @@ def main() -> None:
     options = parse()
     baseline = "trl" if find_spec("trl") else "loop"
     setting = options.device, resolve_precision(options)
-    changes = {"lora_rank": options.lora_rank} if options.lora_rank else {}
+    changes = {key: value for key in ("lora_rank", "steps") if (value := getattr(options, key))}
     cases = [
         Case(trainer, name, options.model or WORKLOADS[name].model, *setting, seed, changes)
         for name in options.workload or WORKLOADS

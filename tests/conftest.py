@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -26,3 +27,7 @@ def workplace(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     lay_out()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch, transformers and JAX

@@ -50,7 +50,8 @@ def test_the_run_directory():
     assert "step" not in result.stdout.split("Run directory")[0]
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
     assert set(tomllib.loads(Path("run/config.toml").read_text())) == set(Config.model_fields) - {
-        *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget", "reward_retries")
+        *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget", "reward_retries"),
+        *("environment", "agent"),
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]
 

@@ -116,7 +116,9 @@ def test_an_update_that_rounding_erases_is_warned_of(lora_rank, lr, dtype, warne
 @pytest.mark.parametrize("run", ["format1", "format2"])
 def test_a_stored_run_exports(run):
     shutil.copytree(Path(__file__).parent / "stored" / run, run)
-    assert "Pass --dtype" in export(run).stderr  # its starting model is elsewhere
+    settings = Path(run, "config.toml")
+    settings.write_text(settings.read_text().replace('model = "', 'model = "./moved/'))
+    assert "Pass --dtype" in export(run).stderr
     expected = AutoModelForCausalLM.from_pretrained(f"{run}/model").state_dict()
     assert_close(exported(run=run, dtype="float32").state_dict(), expected, atol=0, rtol=0)
 

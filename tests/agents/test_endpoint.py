@@ -1,11 +1,13 @@
 """Agents that use the official client, against the endpoint that the trainer starts."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
 import threading
 import time
+from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
@@ -26,6 +28,7 @@ from scripted import (
     train,
     warnings,
 )
+from tiny import read_jsonl
 
 HTTP = openai.DefaultHttpxClient(trust_env=False)  # shared, since each takes 30 ms to build
 LOOK = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
@@ -121,6 +124,24 @@ def test_stop_and_max_tokens_are_honoured(speak):
     assert "<|assistant|>one, t<|end|>\n" in TOKENIZER.decode(contexts[-1])
 
 
+def test_a_reply_that_the_client_gave_up_on_is_no_turn(speak, capsys):
+    gave_up = threading.Event()
+    speak(lambda context, rng: str(int(gave_up.wait(20))))
+
+    def agent(prompt, base_url):
+        if not gave_up.is_set():
+            with pytest.raises(openai.APITimeoutError):
+                ask(base_url, "slow", timeout=0.5)
+            time.sleep(0.2)  # for the server to notice
+            gave_up.set()
+        return simple(prompt, base_url)
+
+    train(agent=agent, eval_data=[{"prompt": "a"}], max_turns=1)
+    before, _ = read_jsonl(Path("run/eval_samples.jsonl"))
+    assert (before["turns"], before["reward"], before["opening"][0]["content"]) == (1, 1, "a")
+    assert "gave up waiting" in capsys.readouterr().err
+
+
 def post(url, body):
     try:
         return build_opener(ProxyHandler({})).open(url, body, timeout=20).status, None
@@ -165,10 +186,8 @@ def forever(base_url):
 
 def stubborn(base_url):
     while True:
-        try:
+        with contextlib.suppress(openai.BadRequestError):
             said(base_url, "again")
-        except openai.BadRequestError:
-            time.sleep(0.05)
 
 
 @pytest.mark.parametrize(

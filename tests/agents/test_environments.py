@@ -1,6 +1,7 @@
 import json
 import random
 import sqlite3
+import threading
 import time
 from itertools import groupby
 from pathlib import Path
@@ -67,11 +68,15 @@ def test_each_episode_has_its_own_state_and_a_group_starts_alike():
     assert Counter.built - built == 6
 
 
-@pytest.mark.parametrize("data", [None, [{"prompt": "Play."}] * 50, [{"n": n} for n in range(50)]])
+@pytest.mark.parametrize(
+    "data",
+    [None, [{"prompt": "Play."}] * 50, [{"n": n} for n in range(50)], [{"n": 1}, {"n": 2}] * 25],
+)
 def test_rows_with_one_prompt_or_none_are_tasks_of_their_own(data):
     found = train(environment=Counter, data=data, max_turns=2, prompts_per_step=20, group_size=2)
     verdict = json.loads(Path("run/eval.json").read_text())
     assert verdict["rows"] == (5 if data else 100)
+    assert all(sample["reward"] > int(results(sample)[0]) / 10 for sample in found)  # the last move
     assert [key for key in found[0] if key.startswith("reward/")] == ["reward/environment"]
 
 
@@ -125,6 +130,28 @@ def test_a_failure_of_the_environment_leaves_the_episode_unscored_and_not_0(meth
     assert "2 of 4 episodes failed" in warnings()
     assert f"row 2: Flaky.{method} raised" in warnings()
     assert metrics()[0]["grad_norm"] > 0
+
+
+def test_one_time_out_does_not_spoil_the_other_instances():
+    once = threading.Lock()
+
+    class Slow(Counter):
+        def add(self, amount: int):
+            time.sleep(30 * once.acquire(blocking=False))
+            return super().add(amount)
+
+        add.__doc__ = Counter.add.__doc__
+
+    assert not any(sample["tool_errors"] for sample in train(environment=Slow, tool_timeout=0.3))
+
+
+def test_a_refill_whose_episodes_all_fail_does_not_stop_the_run():
+    class Uneven(Counter):
+        def get_reward(self):
+            return 1 / (self.row["answer"] % 2) * self.total
+
+    found = train(environment=Uneven, method="dapo", prompts_per_step=4)
+    assert {sample["ending"] for sample in found} == {"finished", "failed"}
 
 
 def test_a_reset_that_ignores_the_seed_is_warned_of():

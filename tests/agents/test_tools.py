@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import io
 import random
 import signal
 import sqlite3
@@ -200,6 +202,34 @@ def test_tools_that_need_the_main_thread_get_it(speak):
         pytest.skip("the test itself is not on the main thread")
     found = train(tools=[query, tool(guarded, "guarded")], reward=last_digit)
     assert all(results(sample) == ["[(7,)]", "8"] for sample in found)
+
+
+def test_tools_that_capture_standard_output_take_turns(speak):
+    speak(ONE_CALL)
+
+    def look(key: str):
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            time.sleep(0.01)
+            print(key, end="")
+        return printed.getvalue()
+
+    look.__doc__ = tool(str).__doc__
+    for sample in train(tools=look, reward=last_digit):
+        (made,) = sample["messages"][0]["tool_calls"]
+        assert results(sample) == [made["function"]["arguments"]["key"]]
+
+
+def test_an_async_tool_that_blocks_its_loop_stops_the_run(speak, monkeypatch):
+    monkeypatch.setattr(stage, "STUCK_SECONDS", 0.1)
+    speak(ONE_CALL)
+    released = threading.Event()
+
+    async def blocking(key):
+        released.wait(20)
+
+    with pytest.raises(grpo.UserError, match="blocking the event loop"):
+        train(tools=tool(blocking), reward=last_digit, tool_timeout=0.1)
+    released.set()
 
 
 def test_the_order_in_which_tools_finish_changes_nothing_and_resuming_is_exact(speak):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 
 import grpo
 from commands import USUAL, flags, lay_out, metrics
-from grpo.core.presets import PRESETS
 from launching import (
     free_port,
     model_of_a_script,
@@ -78,7 +77,9 @@ KINDS = {
         "objective": {"entropy_quantile": 0.5, "entropy_coef": 0.01, "kl": "reward"},
     },
 }
-METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in PRESETS}
+# With the default, these have every way in which a preset weighs one answer against the others.
+WHOLE_BATCH = ("dapo", "dr_grpo", "gspo", "scalerl", "rloo", "gdpo", "deepseek_v32")
+METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in WHOLE_BATCH}
 ONE_TIED = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}
 # name -> (what it must equal, processes, settings)
 RUNS = {

@@ -36,7 +36,8 @@ def gradient_and_saved_bytes(path, policy):
     ],
 )
 def test_checkpointing_keeps_the_gradient_and_saves_far_less(path, family, adapted, dtype):
-    model = tiny_adapter(tiny_model(family)) if adapted else tiny_model(family)
+    model = tiny_model(family, num_hidden_layers=3)
+    model = tiny_adapter(model) if adapted else model
     policy = load_tiny(model, dtype=dtype, gradient_checkpointing=True)
     attention = policy.model.config._attn_implementation
     gradient, saved = gradient_and_saved_bytes(path, policy)

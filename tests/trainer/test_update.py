@@ -16,7 +16,7 @@ from grpo.trainer.paths import choose_path
 from grpo.trainer.placement import Replicas
 from grpo.trainer.stopwatch import Stopwatch
 from grpo.trainer.update import Learner
-from tiny import BOS, EOS, FAMILIES, group, padded_logp, ragged_episodes, sample, tiny_policy, turn
+from tiny import BOS, EOS, group, padded_logp, ragged_episodes, sample, tiny_policy, turn
 
 EPISODES = ragged_episodes()
 REWARDS = [[1, 0, 0.5, 0.5], [2, 2, 2, 2], [0, 0, 1, 0], [0, 3, 1, 1]]
@@ -81,7 +81,11 @@ def after_a_first_pass(learner, budgets):
     return found
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# The update knows nothing of families. tests/scoring holds each of them to the plain path.
+SOME_FAMILIES = ["llama", "gpt2", "gemma2", "qwen3-moe", "qwen3-vl", "stablelm", "lfm2"]
+
+
+@pytest.mark.parametrize("family", SOME_FAMILIES)
 @pytest.mark.parametrize("beta", [0, 0.5])
 def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, beta):
     """Held to the formula as the paper writes it, over plain rows with nothing skipped."""
@@ -111,7 +115,7 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
         assert clipped > 0
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", SOME_FAMILIES)
 def test_ratio_is_1_and_kl_is_0_before_the_first_update(family):
     learner = learner_for(family)
     sampler = choose_path(learner.policy, longest=200)[0].sampler

@@ -10,8 +10,7 @@ from grpo.agents.harness import Harness
 from grpo.agents.session import Limits, Session
 from grpo.agents.stage import Stage
 from grpo.agents.workers import Worker
-from grpo.errors import UserError
-from grpo.records import Episode, Prompt, Rollouts, TrainerState, episodes_of, first_failure
+from grpo.records import Episode, Prompt, TrainerState
 from grpo.rewards.calling import RewardResults, Rewards, seeded_generators
 from grpo.rollout.collect import Collector, Order, Scored
 from grpo.rollout.dialect import Dialect
@@ -28,13 +27,6 @@ class EpisodeCollector(Collector):
     limits: Limits
     step_episodes: int  # no more than a step's run at once, since each may hold a connection
     _on_main: set[str] = field(default_factory=set)
-
-    def collect(self, prompts: Sequence[Prompt], order: Order) -> Rollouts:
-        """A step in which all episodes fail stops the run, since the next would fail too."""
-        rollouts = super().collect(prompts, order)
-        if not order.evaluates and all(e.failure for e in episodes_of(rollouts.groups)):
-            raise UserError(f"Every episode failed. {first_failure(rollouts.groups)}")
-        return rollouts
 
     def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Scored:
         found: list[Episode] = []

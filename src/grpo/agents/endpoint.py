@@ -1,5 +1,6 @@
 """A local server that speaks OpenAI's API. Each episode has a secret address of its own."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -15,6 +16,7 @@ from grpo.agents.stage import Stage
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 4 * 2**20
+MAX_REFUSALS = 16  # in a row, after which the agent is not heard again
 BACKLOG = 4096  # every episode connects at once
 
 
@@ -26,7 +28,8 @@ class Line:
     base_url: str
     waiting: int = 0  # calls that have no reply yet
     answered: float = field(default_factory=time.monotonic)  # when the latest one was
-    refusal: str = ""  # the latest
+    refusal: Refused | None = None  # the latest
+    refusals: int = 0  # in a row
 
     @property
     def idle_seconds(self) -> float:
@@ -34,9 +37,9 @@ class Line:
 
 
 class Endpoint:
-    def __init__(self, stage: Stage, on_ignored: Callable[[str], None]) -> None:
-        """`on_ignored` hears of each sampling option that the run's own setting overrides."""
-        self._stage, self._on_ignored = stage, on_ignored
+    def __init__(self, stage: Stage, say_once: Callable[[str, str], None]) -> None:
+        """`say_once` takes the kind of a message for the user, and its text."""
+        self._stage, self._say_once = stage, say_once
         self._lines: dict[str, Line] = {}
 
     @asynccontextmanager
@@ -44,7 +47,9 @@ class Endpoint:
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_route("*", "/{secret}/v1/{path:.*}", self._handle)
         application.router.add_route("*", "/{path:.*}", self._handle)
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+        runner = web.AppRunner(
+            application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
+        )
         await runner.setup()
         try:
             await web.TCPSite(runner, HOST, 0, backlog=BACKLOG).start()
@@ -78,20 +83,30 @@ class Endpoint:
             status, refusal = 413, Refused(f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
         except Refused as error:
             status, refusal = 400, error
-        line.refusal = str(refusal)
+        line.refusal, line.refusals = refusal, line.refusals + 1
+        if not refusal.code:  # the agent may catch it, and give the model a low reward
+            self._say_once("refusal", f"Warning: a call of the agent was refused. {refusal}")
         return _error(status, str(refusal), refusal.code)
 
     async def _complete(self, line: Line, body: wire.Body) -> web.Response:
         chat = wire.chat_of(body, line.session.prompt.options)
         for key in ("temperature", "seed"):
             if key in (body.model_extra or {}):
-                self._on_ignored(key)
+                self._say_once(key, f"The agent asks for a {key}. The run's --{key} applies.")
+        if line.refusal and line.refusals >= MAX_REFUSALS:  # at once, so that its clock runs
+            raise Refused(str(line.refusal), line.refusal.code)
         line.waiting += 1
         try:
             whole: dict[str, Any] = wire.completion(await self._stage.ask(line.session, chat))
+        except asyncio.CancelledError:
+            line.answered = time.monotonic()
+            line.refusal, line.refusals = Refused("The client gave up waiting."), line.refusals + 1
+            text = "Warning: the agent gave up waiting for a reply. Raise its client's timeout."
+            self._say_once("gave up", text)
+            raise
         finally:
             line.waiting -= 1
-        line.answered = time.monotonic()  # not for a refusal, which an agent may retry for ever
+        line.answered, line.refusals = time.monotonic(), 0
         if not body.stream:
             return web.json_response(whole)
         stream = wire.events(whole, bool(body.stream_options.get("include_usage")))

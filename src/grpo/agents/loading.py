@@ -11,6 +11,8 @@ from grpo.data import fingerprint, prompt_key
 from grpo.errors import UserError
 from grpo.records import Row
 
+MANY_REPEATS = 10
+
 
 def load_harness(
     tools: Sequence[object], environment: object, agent: object, timeout: float
@@ -33,13 +35,14 @@ def load_harness(
 def as_tasks(*tables: list[Row]) -> list[list[Row]]:
     """An environment or an agent reads the columns, so they too tell tasks apart.
 
-    If all rows are equal, it makes up its own tasks, and each row stands for one draw.
+    If a few rows are repeated many times, it makes up its own tasks, and each row is one draw.
     """
     tables = tuple(
         [replace(row, identity=fingerprint([replace(row, prompt="")])) for row in rows]
         for rows in tables
     )
-    if len({prompt_key(row) for rows in tables for row in rows}) > 1:
+    keys = [prompt_key(row) for rows in tables for row in rows]
+    if len(set(keys)) > max(1, len(keys) // MANY_REPEATS):
         return list(tables)
     return [
         [replace(row, identity=f"{table} {place}") for place, row in enumerate(rows)]

@@ -45,7 +45,7 @@ class Program:
     async def opened(
         self, stage: Stage, groups: Sequence[Sequence[Session]]
     ) -> AsyncIterator[None]:
-        self._endpoint = Endpoint(stage, self._note_ignored)
+        self._endpoint = Endpoint(stage, self._say_once)
         async with self._endpoint.listening():
             yield
 
@@ -80,10 +80,10 @@ class Program:
         text = f"it neither ended nor called the model within --tool-timeout {timeout:g}"
         return Outcome(error=TimeoutError(text))
 
-    def _note_ignored(self, key: str) -> None:
-        if key not in self._noted:
-            self._noted.add(key)
-            Display().note(f"The agent asks for a {key}. The run's --{key} applies in its place.")
+    def _say_once(self, kind: str, text: str) -> None:
+        if kind not in self._noted:
+            self._noted.add(kind)
+            Display().note(text)
 
 
 def _offered(row: Row, base_url: str) -> dict[str, Any]:

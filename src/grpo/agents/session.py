@@ -76,6 +76,10 @@ class Session:
         most = min(room, limits.max_new_tokens, chat.max_tokens or room)
         return Request(ids, most, seed, self.greedy, stops)
 
+    def withdraw(self, request: Request) -> None:
+        """It does not count as a turn, and gets the same seed if it is asked again."""
+        self._contexts[zlib.crc32(array("q", request.context_ids))] -= 1
+
     def reply(self, chat: Chat, turn: Turn) -> Reply:
         reply = self.dialect.read(chat, turn)
         *new, message = self.history.add(chat, reply)
@@ -86,7 +90,8 @@ class Session:
         self.counts.update(errors=bool(reply.fault), malformed=bool(reply.fault))
         if self.ending != "max_turns":
             self.ending, length = "finished", len(turn.sampled_ids)
-            asked_for = length == chat.max_tokens  # then the agent has all that it wanted
+            # Below our own limit, an agent that stops a reply has all that it wanted.
+            asked_for = length == chat.max_tokens and length < self.limits.max_new_tokens
             if turn.truncated and not asked_for:
                 self.ending = "length" if length == self.limits.max_new_tokens else "context"
         return reply

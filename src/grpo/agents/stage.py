@@ -8,22 +8,26 @@ equal rounds give equal rounding. Then it goes ahead, so that a slow tool holds 
 import asyncio
 import inspect
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from grpo.agents.session import Refused, Session
-from grpo.agents.workers import Outcome, Worker, settle
+from grpo.agents.workers import Outcome, Worker, captures_output, settle
+from grpo.errors import UserError
 from grpo.records import Chat, Reply, Request, Turn
 from grpo.rewards.waiting import in_background, start
+from grpo.system.display import Display
 
 FIRST_PATIENCE, LEAST_PATIENCE = 3.0, 0.5  # seconds; in between, as long as the last round took
+STUCK_SECONDS = 5.0
 
 
 @dataclass
@@ -37,6 +41,7 @@ class Stage:
     def __init__(self, sample: Callable[[list[Request]], list[Turn]], on_main: set[str]) -> None:
         """`on_main` names the functions that have turned out to need the main thread."""
         self._sample, self._on_main = sample, on_main
+        self._output = asyncio.Lock()  # there is only one sys.stdout
         # A call of the model, an episode that has ended, work for the main thread, or the end.
         self._events: SimpleQueue[_Ask | Session | Callable[[], None] | None] = SimpleQueue()
 
@@ -61,23 +66,42 @@ class Stage:
 
         If it is `movable`, and turns out to need the main thread, it runs again there.
         """
-        if name not in self._on_main:
-            outcome = await _within(timeout, worker.submit(work), worker.abandon)
-            if movable and outcome.needs_main_thread:
+        if not (on_main := name in self._on_main):
+            async with self._output if movable and captures_output(work) else nullcontext():
+                outcome = await _within(timeout, worker.submit(work), worker.abandon)
+            # After a time-out the worker has a new thread, which is no fault of the function.
+            on_main = movable and outcome.needs_main_thread and not worker.spoiled
+            if on_main and name not in self._on_main:
                 self._on_main.add(name)
-        if name in self._on_main:
+                Display().note(f"{name} needs the main thread, so its calls take turns there.")
+        if on_main:
             self._events.put(partial(settle, future := Future[Outcome](), _timed(work, timeout)))
             outcome = await asyncio.wrap_future(future)
-        if inspect.isawaitable(outcome.value):
-            return await _within(timeout, start(_awaited(outcome.value)), lambda: None)
+        if not inspect.isawaitable(outcome.value):
+            return outcome
+        outcome = await _within(timeout, start(_awaited(outcome.value)), lambda: None)
+        if isinstance(outcome.error, TimeoutError):
+            probe = start(_awaited(asyncio.sleep(0)))
+            if (await _within(max(timeout or 0, STUCK_SECONDS), probe, lambda: None)).error:
+                raise UserError(
+                    f"{name} timed out, and an async function is blocking the event loop, so no "
+                    "other can run. Make the one that blocks a plain function, or have it await."
+                )
         return outcome
 
     def run(
         self, play: Callable[[], Coroutine[Any, Any, None]], sessions: Sequence[Session], lag: float
     ) -> None:
         """Answer the sessions until `play` is over. Parallel calls may come `lag` seconds apart."""
+        output = sys.stdout
         with in_background(), self._playing(play):
             self._serve(sessions, lag)
+        if sys.stdout is not output:
+            sys.stdout = output
+            raise UserError(
+                "A tool or the agent replaced sys.stdout while other episodes ran, so their "
+                "outputs may have mixed. Hold a threading.Lock around that code."
+            )
 
     @contextmanager
     def _playing(self, play: Callable[[], Coroutine[Any, Any, None]]) -> Iterator[None]:
@@ -111,7 +135,7 @@ class Stage:
                         time.monotonic(),
                         {a.session for a in asks if not a.session.over},
                     )
-                    self._round([ask for ask in asks if not ask.session.over])
+                    self._round([ask for ask in asks if not (ask.session.over or ask.reply.done())])
                     asks, patience = [], max(LEAST_PATIENCE, time.monotonic() - began)
                 continue
             if event is None:
@@ -134,10 +158,12 @@ class Stage:
                 with suppress(InvalidStateError):  # the caller has gone
                     ask.reply.set_exception(refusal)
         turns = self._sample([request for _, request in accepted])
-        pairs = zip(accepted, turns, strict=True)
-        replies = [
-            (a, a.session.reply(a.chat, turn)) for (a, _), turn in pairs if not a.session.over
-        ]
+        replies = []
+        for (ask, request), turn in zip(accepted, turns, strict=True):
+            if ask.session.over or ask.reply.cancelled():  # nobody will read it
+                ask.session.withdraw(request)
+            else:
+                replies.append((ask, ask.session.reply(ask.chat, turn)))
         for ask, reply in replies:
             with suppress(InvalidStateError):
                 ask.reply.set_result(reply)

@@ -82,6 +82,8 @@ class ToolLoop:
                     break
                 if len(session.turns) == session.limits.max_turns:
                     session.ending = "max_turns"
+                    if instance:  # the last move still counts, though nobody reads its result
+                        await _results(stage, session, reply, tools, worker)
                     break
                 results = await _results(stage, session, reply, tools, worker)
                 messages = [*messages, reply.message, *results]

@@ -41,7 +41,7 @@ class _Function(BaseModel):
     arguments: str | dict[str, Any] = ""
 
 
-class _Call(BaseModel):
+class _ToolCall(BaseModel):
     id: str | None = None
     function: _Function
 
@@ -50,7 +50,7 @@ class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     name: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 

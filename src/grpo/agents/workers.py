@@ -2,6 +2,7 @@
 
 import contextvars
 import ctypes
+import inspect
 import threading
 import weakref
 from collections.abc import Callable
@@ -32,9 +33,20 @@ class Outcome(NamedTuple):
     @property
     def needs_main_thread(self) -> bool:
         """Many tools catch their own errors, and return the text."""
-        values = list(self.value.values()) if isinstance(self.value, dict) else [self.value]
-        texts = [str(v)[:500] for v in (self.error, *values) if isinstance(v, str | Exception)]
-        return any(sign in text for text in texts for sign in _MAIN_THREAD_SIGNS)
+        value = self.error or self.value
+        if isinstance(value, dict):
+            value = value.get("error")
+        elif isinstance(value, str) and "error" not in value[:40].lower():
+            return False
+        text = str(value)[:200] if isinstance(value, str | Exception) else ""
+        return any(sign in text for sign in _MAIN_THREAD_SIGNS)
+
+
+def captures_output(work: Callable[[], Any]) -> bool:
+    """Whether it replaces sys.stdout, as tools that run a model's Python do."""
+    code = getattr(inspect.unwrap(getattr(work, "func", work)), "__code__", None)
+    names = set(code.co_names) if code else set()
+    return "redirect_stdout" in names or {"sys", "stdout"} <= names
 
 
 class Worker:

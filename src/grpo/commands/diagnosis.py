@@ -11,7 +11,7 @@ from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.core.objective import Objective
 from grpo.model.memory import device_bytes
 from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
-from grpo.rollout.collect import Order
+from grpo.rollout.collect import Order, require_some_played
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_run_bytes
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
@@ -100,6 +100,7 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
         rollouts += setup.collector.collect(
             prompts, Order(config.group_size, setup.state(0, 0), first)
         )
+        require_some_played(rollouts.groups)
         with_signal = sum(map(has_signal, rollouts.groups))
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
             break

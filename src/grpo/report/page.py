@@ -3,6 +3,7 @@
 import os
 import uuid
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -47,7 +48,8 @@ def _names(folders: Sequence[Path]) -> list[str]:
     return [Path(*parts[-depth:]).as_posix() for parts in paths]
 
 
-def _render(runs: Sequence[RunSummary]) -> str:
+@cache
+def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader("grpo.report"),
         autoescape=True,
@@ -57,6 +59,11 @@ def _render(runs: Sequence[RunSummary]) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"number": _number, "share": _share, "shorten": shorten}
+    return templates
+
+
+def _render(runs: Sequence[RunSummary]) -> str:
+    templates = _templates()
     results = [run.evaluation for run in runs if run.evaluation]
     changes = results + [result.same_ending for result in results if result.same_ending]
     common = {

@@ -5,7 +5,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from grpo.records import Episode, Group, Prompt, Request, Rollouts, TokenIds, TrainerState
+from grpo.errors import UserError
+from grpo.records import (
+    Episode,
+    Group,
+    Prompt,
+    Request,
+    Rollouts,
+    TokenIds,
+    TrainerState,
+    episodes_of,
+    first_failure,
+)
 from grpo.rewards.calling import Rewards, seeded_generators
 from grpo.rollout.chat import Codec
 from grpo.sampling.sampler import Sampler, sample_all
@@ -23,6 +34,12 @@ class Order:
     first: int = 0  # the place of the first prompt in its step
     greedy: bool = False
     evaluates: bool = False
+
+
+def require_some_played(groups: Sequence[Group]) -> None:
+    """If all of a step's episodes fail, those of the next would too."""
+    if all(episode.failure for episode in episodes_of(groups)):
+        raise UserError(f"Every episode failed. {first_failure(groups)}")
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,11 @@ def check_resume(
         for name, code in harness_code.items()
         if code != origin.harness_code[name]
     ]
+    if edited and config.environment:
+        warnings.append(
+            "The held-out episodes from before training keep their old scores, since their "
+            "environments are gone. Trust the verdict only if the changed reward scores them alike."
+        )
     return warnings + [
         f"The code of the reward {name} has changed. Steps up to {progress.step} used the old one."
         for name in edited

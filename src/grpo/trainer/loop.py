@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from grpo.records import Rollouts
-from grpo.rollout.collect import Order
+from grpo.rollout.collect import Order, require_some_played
 from grpo.trainer.run import Run
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
@@ -47,5 +47,6 @@ def sample_groups(setup: Setup, step: int, cursor: int, resample_rounds: int) ->
         groups = [replace(group, replaced=group.tied and rounds_left > 0) for group in new.groups]
         rollouts += Rollouts(groups, new.logged_metrics)
     setup.interrupts.check()
+    setup.world.each(lambda: require_some_played(rollouts.kept))
     setup.stopwatch.lap("sampling")
     return rollouts
