@@ -88,7 +88,7 @@ def _plain_model(
         other = f", or serve the adapter in {run / MODEL} unmerged" if is_adapter else ""
         warnings.append(
             f"Rounding to {str(dtype).removeprefix('torch.')} kept only {rounding.kept:.0%} of "
-            f"what training changed. Check the result with grpo eval, use --dtype float32{other}."
+            f"what training changed. Check it with grpo eval, or use --dtype float32{other}."
         )
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise UserError("Some weights are too large for that dtype. Use --dtype float32.")

@@ -7,6 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -188,6 +189,11 @@ def _require_template(codec: Codec, harness: Harness, rows: list[Row]) -> None:
 
 def _plan(config: Config, world: World, progress: Progress | None, trains: bool) -> Plan:
     device, base_precision = choose_device(config.device), config.base_precision
+    if config.shard and world.size > 1 and torch.__version__ < "2.13":
+        raise UserError(
+            f"--shard needs torch 2.13 or later, and this is {torch.__version__}. Upgrade torch, "
+            "or leave out --shard."
+        )
     if progress and base_precision == "auto":  # which may mean another on this machine
         base_precision = progress.origin.all_settings()["base_precision"]
     return Plan(
