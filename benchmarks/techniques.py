@@ -103,7 +103,7 @@ def compare(name: str, wanted: list[str] | None, rounds: int) -> None:
         setup.stopwatch.start_step()
         batch = learner.prepare(sample_groups(setup, 1, 0, 0).kept, policy_version=0)
         advantages = learner.objective.advantages(batch.rewards)
-        learner.update(batch, advantages)
+        learner.update(batch, advantages, workload.lr)
     other_seconds = sum(
         setup.stopwatch.metrics()[f"{p}_seconds"] for p in ("reference", "optimizer")
     )

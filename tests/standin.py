@@ -92,9 +92,11 @@ def one_step(family, path_name, static):
     path = getattr(paths, path_name)(policy)
     episodes = sample(path.sampler, [(BOS, 4, 5), (BOS, *range(3, 20))], 2, 4)
     objective, world = Objective(beta=0.1, entropy_coef=0.01), World()
-    learner = Learner(Replicas(policy, True, world), path.scorer, objective, 1e-2, Stopwatch(world))
+    learner = Learner(
+        Replicas(policy, True, world), path.scorer, objective, Config(), Stopwatch(world)
+    )
     batch = learner.prepare([group([0, 1], episodes[:2]), group([1, 0], episodes[2:])], 0)
-    stats = learner.update(batch, objective.advantages(batch.rewards))
+    stats = learner.update(batch, objective.advantages(batch.rewards), 1e-2)
     assert stats.grad_norm > 0
     assert stats.sampler_gap < 1e-3
     assert all(isinstance(weight, OnDevice) for weight in learner.parameters)
@@ -104,6 +106,7 @@ if __name__ == "__main__":
     import pytest
 
     from grpo import Objective
+    from grpo.config import Config
     from grpo.sampling import fast as sampling
     from grpo.system.processes import World
     from grpo.trainer import paths

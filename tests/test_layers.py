@@ -17,6 +17,8 @@ ORDER = [
         "errors",
         "records",
         "spelling",
+        "trl_options",
+        "trl_config",
         "config",
         "system",
         "check",

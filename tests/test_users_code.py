@@ -130,13 +130,6 @@ def test_a_reward_model_is_known_by_its_content_and_not_its_folder():
     assert outcome("run") == outcome("whole")
 
 
-@pytest.mark.parametrize("name", ["advantages", "loss", "weights", "_evaluate", "kl_in_loss"])
-def test_an_objective_that_overrides_behaviour_is_refused_by_name(name):
-    mixin = type("Mixin", (), {name: lambda self, *args, **kwargs: 0})
-    with pytest.raises(grpo.UserError, match=f"objective Mine overrides {name},"):
-        grpo.train(**USUAL, objective=type("Mine", (mixin, grpo.Objective), {})())
-
-
 def test_a_subclass_that_only_changes_settings_is_honoured():
     @dataclass(frozen=True, kw_only=True)
     class Wide(grpo.Objective):

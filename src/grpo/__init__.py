@@ -8,6 +8,7 @@ from grpo.commands.api import doctor, evaluate, train
 from grpo.core.formulas import group_advantages, grpo_objective, kl_k3
 from grpo.core.objective import Objective
 from grpo.errors import UserError
+from grpo.trl_config import from_trl
 
 __all__ = [
     "Objective",
@@ -15,6 +16,7 @@ __all__ = [
     "check_loss",
     "doctor",
     "evaluate",
+    "from_trl",
     "group_advantages",
     "grpo_objective",
     "kl_k3",

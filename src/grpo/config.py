@@ -1,20 +1,22 @@
 """The settings of a run. Each field is a key of the TOML file and, unless a table, a flag."""
 
 import json
+import math
 import tomllib
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from grpo.core.objective import Objective
 from grpo.core.presets import PRESETS
 from grpo.errors import UserError
 from grpo.spelling import flag as flag
 from grpo.spelling import meant_by
+from grpo.trl_config import is_recipe, read_recipe
 
 Precision = Literal["auto", "float32", "bfloat16"]
 BasePrecision = Literal["auto", "float32", "bfloat16", "nf4"]
@@ -23,6 +25,7 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its settings
 PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
 FULL_LR, LORA_LR = 5e-6, 5e-5
+WARM_START_LR_FACTOR = 4
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
 BUILT_IN_TASK = {
     "reward": ["number_then_stop"],
@@ -30,7 +33,17 @@ BUILT_IN_TASK = {
     "max_new_tokens": 16,
     "eval_every": 12,
 }
-TABLES = ("objective", "chat_template_kwargs")  # the settings that have no flag
+TABLES = ("objective", "chat_template_kwargs")
+NO_FLAG = (*TABLES, "objective_class")
+SEVERAL_WORDS = ("adam_betas", "lora_targets")  # given as "a b" or "a,b", or by repeating the flag
+# Settings that would have no effect without another.
+NEEDS = {
+    "lora_alpha": "lora_rank",
+    "lora_targets": "lora_rank",
+    "warm_start_steps": "warm_start_column",
+    "warm_start_lr": "warm_start_column",
+    "patience": "eval_every",
+}
 # Fields of `Objective` that are also settings, under these names.
 OWN_SETTINGS = {"beta": "beta", "reward_weights": "reward_weight"}
 
@@ -57,6 +70,7 @@ class Config(BaseModel):
         True, description="Put text prompts in the model's chat template, if it has one."
     )
     system_prompt: str | None = Field(None, description="Text to put before every prompt.")
+    chat_template: str | None = Field(None, description="Jinja text, in place of the model's.")
     reward: list[str] = Field(
         ["number"],
         description="FILE.py:NAME, or a built-in such as number, exact or json. Repeatable.",
@@ -79,11 +93,17 @@ class Config(BaseModel):
     tool_timeout: float = Field(60.0, gt=0, le=1e6, description="Seconds for one tool call.")
     out: str | None = Field(None, description="The run directory. Without it: runs/DATE-TIME.")
     steps: int = Field(100, ge=1, description="Batches to sample and learn from.")
+    epochs: float | None = Field(
+        None, gt=0, le=1e6, description="Passes over the data, in place of --steps."
+    )
+    shuffle: bool = Field(True, description="Take the rows in a new order in each epoch.")
     prompts_per_step: int = Field(4, ge=1, le=65_536, description="Prompts in each batch.")
     group_size: int = Field(8, ge=1, le=4_096, description="Answers sampled for each prompt.")
     max_new_tokens: int = Field(256, ge=1, le=262_144, description="A turn is cut off here.")
     stop: list[str] = Field([], description="A string that ends an answer. Repeatable.")
     temperature: float = Field(1.0, ge=1e-3, le=1e3, description="Sampling temperature.")
+    top_p: float = Field(1.0, gt=0, le=1, description="Sample within this share of probability.")
+    top_k: int = Field(0, ge=0, description="Sample among this many tokens. 0: all.")
     seed: int = Field(0, ge=0, lt=2**32, description="Decides the prompts' order and the samples.")
     method: str = Field("grpo", description=f"One of {', '.join(PRESETS)}.")
     beta: float | None = Field(
@@ -92,11 +112,46 @@ class Config(BaseModel):
     lr: float | None = Field(
         None,
         ge=0,
-        description=f"AdamW's constant rate. Without it: {FULL_LR:g}, or {LORA_LR:g} for LoRA.",
+        description=f"AdamW's peak rate. Without it: {FULL_LR:g}, or {LORA_LR:g} for LoRA.",
     )
-    updates_per_batch: int = Field(1, ge=1, description="Optimiser steps on each sampled batch.")
+    lr_schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="How the rate falls after the warm-up."
+    )
+    warmup_steps: float = Field(
+        0, ge=0, le=1e9, description="The rate rises from 0 over these. Below 1: a share of all."
+    )
+    min_lr_share: float = Field(0, ge=0, le=1, description="Of --lr, where a schedule ends.")
+    weight_decay: float = Field(0, ge=0, description="AdamW's. Not for biases and norms.")
+    max_grad_norm: float = Field(1, ge=0, description="Clip the gradient to this. 0: never.")
+    adam_betas: list[float] = Field([0.9, 0.999], description="AdamW's two decay rates.")
+    adam_epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
+    updates_per_batch: int = Field(1, ge=1, description="Passes over each sampled batch.")
+    mini_batches: int = Field(1, ge=1, description="Optimiser steps in a pass, on whole groups.")
+    advantage_fn: str | None = Field(
+        None, description="FILE.py:NAME of a function from (P, G) rewards to advantages."
+    )
+    loss_fn: str | None = Field(
+        None, description="FILE.py:NAME of f(logp, old_logp, ref_logp, advantages, mask)."
+    )
+    warm_start_column: str | None = Field(
+        None, description="First learn the demonstrations in this column, supervised."
+    )
+    warm_start_steps: int | None = Field(
+        None, ge=1, description="Supervised steps. Without it: one pass over the demonstrations."
+    )
+    warm_start_lr: float | None = Field(
+        None,
+        gt=0,
+        description=f"Without it: --lr, or at least {WARM_START_LR_FACTOR} times its default.",
+    )
     lora_rank: int | None = Field(
         None, ge=1, le=4_096, description="Train a LoRA adapter of this rank."
+    )
+    lora_alpha: float | None = Field(
+        None, gt=0, description="The adapter is scaled by this over its rank. Without it: 32."
+    )
+    lora_targets: list[str] = Field(
+        [], description="Layers to adapt, such as q_proj,v_proj. Without it: all linear ones."
     )
     base_precision: BasePrecision = Field(
         "auto", description="How the frozen weights under an adapter are stored."
@@ -109,13 +164,37 @@ class Config(BaseModel):
     precision: Precision = Field("auto", description="Of the matrix work.")
     device: Device = Field("auto", description="auto takes CUDA, or else the CPU.")
     eval_every: int = Field(25, ge=0, description="Steps between evaluations. 0: only at the ends.")
+    eval_by: list[str] = Field([], description="Give results for each value of this column.")
+    keep_best: bool = Field(False, description="Keep the best evaluated model in best/.")
+    patience: int | None = Field(
+        None, ge=1, description="Stop after this many evaluations with no gain."
+    )
     save_every: int = Field(25, ge=0, description="Steps between checkpoints. 0: only at a stop.")
     log_to: list[str] = Field([], description="tensorboard or wandb. Repeatable.")
     resume: bool = Field(False, description="Continue the run in --out, with its own settings.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Options for the chat template.")
     objective: dict[str, Any] = Field({}, description="Changes to the method's axes.")
+    objective_class: Literal["<Python object>"] | None = None  # a subclass with code of its own
 
-    @field_validator("reward", "reward_weight", "tools", "stop", "log_to", mode="before")
+    @field_validator(*SEVERAL_WORDS, mode="before")
+    @classmethod
+    def _split_words(cls, value: object, about: ValidationInfo) -> object:
+        given = [value] if isinstance(value, str) else value
+        if not (isinstance(given, list) and all(isinstance(each, str) for each in given)):
+            return value
+        words = " ".join(given).replace(",", " ").split()
+        if given and not words:
+            raise ValueError("give a value, or leave the setting out")
+        return list(map(float, words)) if about.field_name == "adam_betas" else words
+
+    @field_validator("adam_betas")
+    @classmethod
+    def _two_rates(cls, betas: list[float]) -> list[float]:
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError("give two numbers from 0 to below 1, such as 0.9,0.95")
+        return betas
+
+    @field_validator("reward", "reward_weight", "tools", "stop", "log_to", "eval_by", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | float | int) else value
@@ -136,7 +215,7 @@ class Config(BaseModel):
             raise ValueError(f"use one of {', '.join(PRESETS)}")
         return method
 
-    @field_validator("model", "data", "eval_data", "out")
+    @field_validator("model", "data", "eval_data", "out", "chat_template", "warm_start_column")
     @classmethod
     def _expand_home(cls, name: str | None) -> str | None:
         if name == "":
@@ -155,7 +234,7 @@ class Config(BaseModel):
             objective = Objective.preset(self.method, **changes)
         except ValueError as error:
             raise UserError(f"In the objective of --method {self.method}: {error}.") from None
-        if objective.advantage == "external":
+        if objective.advantage == "external" and not (self.advantage_fn or self.objective_class):
             raise UserError("Training needs an advantage other than 'external', such as group_std.")
         used = objective.aggregation, objective.kl_aggregation, objective.entropy_aggregation
         if "constant" in used and objective.length_constant is None:
@@ -167,9 +246,17 @@ class Config(BaseModel):
         """In one episode."""
         return self.max_new_tokens * (self.max_turns if self.has_episodes else 1)
 
+    def for_rows(self, count: int) -> Self:
+        """With `epochs` as the steps that they make on this many training rows."""
+        if self.epochs is None:
+            return self
+        steps = math.ceil(round(self.epochs * count / self.prompts_per_step, 9))
+        return self.model_copy(update={"steps": max(1, steps), "epochs": None})
+
     def stored(self) -> dict[str, Any]:
         """The settings that describe the run. `resume` describes only one command."""
-        return self.model_dump(exclude_none=True, exclude={"resume"})
+        left_out = {"resume", "steps"} if self.epochs else {"resume"}
+        return self.model_dump(exclude_none=True, exclude=left_out)
 
     def to_toml(self) -> str:
         return f"# {self.make_objective()!r}\n{tomli_w.dumps(self.stored())}"
@@ -178,11 +265,13 @@ class Config(BaseModel):
 def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
     """A flag wins over the file, that over a resumed run's settings, and those over defaults."""
     flags = _lift_own_settings(flags)
-    settings = (_read_toml(file) if file else {}) | flags
+    settings = _overlaid(_read_file(file, flags) if file else {}, flags)
     if settings.get("resume") is True:
         if not isinstance(settings.get("out"), str):
             raise UserError("--resume needs --out, the folder of the run to continue.")
-        settings = _stored_settings(Path(settings["out"]).expanduser(), settings) | settings
+        settings = _overlaid(
+            _stored_settings(Path(settings["out"]).expanduser(), settings), settings
+        )
     try:
         config = Config(**_other_defaults(settings) | settings)
     except ValidationError as error:
@@ -197,12 +286,35 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
                 problems.append(f"{place} is {fault['input']!r}: {reason}.")
         raise UserError("\n".join(problems)) from None
     _require_consistent_episodes(config)
+    _require_effect(config)
     if config.reward_weight and len(config.reward_weight) != len(config.reward):
         raise UserError(
             f"There are {len(config.reward)} of --reward and {len(config.reward_weight)} of "
             "--reward-weight. Give one weight for each reward, in the same order."
         )
     return config.model_copy(update={"beta": config.make_objective().beta})
+
+
+def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """`steps` and `epochs` say the same thing, so either one replaces both."""
+    lengths = {"steps", "epochs"}
+    if lengths <= above.keys() or lengths <= below.keys():
+        raise UserError("--epochs takes the place of --steps. Give only one of the two.")
+    replaced = lengths if lengths & above.keys() else set()
+    return {key: value for key, value in below.items() if key not in replaced} | above
+
+
+def _require_effect(config: Config) -> None:
+    for key, needed in NEEDS.items():
+        if getattr(config, key) and not getattr(config, needed):
+            raise UserError(f"{flag(key)} needs {flag(needed)}. Set that too, or leave it out.")
+    if config.min_lr_share and config.lr_schedule == "constant":
+        raise UserError("--min-lr-share needs --lr-schedule linear or cosine. Set one.")
+    if config.mini_batches > config.prompts_per_step:
+        raise UserError(
+            f"--mini-batches {config.mini_batches} cannot each have a whole group, with "
+            f"--prompts-per-step {config.prompts_per_step}. Lower the first or raise the second."
+        )
 
 
 def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:
@@ -214,8 +326,6 @@ def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:
 def _require_consistent_episodes(config: Config) -> None:
     if config.agent and (config.tools or config.environment):
         raise UserError("An --agent runs its own tools. Leave out --tool and --environment.")
-    if config.has_episodes and not config.chat:
-        raise UserError("Tools, environments and agents need the chat template. Drop --no-chat.")
     if not (config.reward or config.agent or config.environment):
         raise UserError("The list of rewards is empty. Give a --reward.")
     for key in () if config.has_episodes else ("max_turns", "tool_timeout"):
@@ -224,7 +334,9 @@ def _require_consistent_episodes(config: Config) -> None:
 
 
 def left_over(flags: dict[str, Any], file: Path) -> list[str]:
-    """Warnings of values in the file that were meant for a choice which a flag has changed."""
+    """Warnings of values in the file that will not do what they were meant to."""
+    if is_recipe(file):
+        return read_recipe(file, flags)[1]
     flags, stored = _lift_own_settings(flags), {"method": "grpo"} | _read_toml(file)
     usual = {"beta": Objective.preset(flags.get("method", "grpo")).beta, "lr": LORA_LR}
     return [
@@ -240,6 +352,8 @@ def _what_instead(key: str, spell: Callable[[str], str]) -> str:
     """The rest of a sentence about a setting that does not exist."""
     if key in Objective.__dataclass_fields__ and key not in OWN_SETTINGS:
         return "belongs in the objective: the table [objective], or objective={...} in Python"
+    if key == "callbacks":
+        return "takes functions, so it is for Python only"
     if meant := meant_by(key, Config.model_fields):
         return f"is no setting. Use {spell(meant)}"
     return f"is no setting. Use one of {', '.join(map(spell, Config.model_fields))}"
@@ -254,7 +368,7 @@ def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
         stored = {}
     repeated = {"model", "data", "reward"} & set(given)
     is_run = any(folder.glob("*.json"))  # if not, claiming the folder gives the better message
-    if is_run and not ({"steps", "device"} <= stored.keys() or repeated):
+    if is_run and not (("device" in stored and {"steps", "epochs"} & stored.keys()) or repeated):
         raise UserError(
             f"{file} is missing or damaged, so the run's settings are unknown. "
             "Repeat the command that began it, with its --model, and add --resume."
@@ -273,6 +387,10 @@ def _lift_own_settings(settings: dict[str, Any]) -> dict[str, Any]:
     if twice := [name for name in lifted if settings.get(name, lifted[name]) != lifted[name]]:
         raise UserError(f"{twice[0]} is set twice, once in the objective. Remove one of the two.")
     return settings | lifted | {"objective": rest}
+
+
+def _read_file(file: Path, flags: Collection[str]) -> dict[str, Any]:
+    return read_recipe(file, flags)[0] if is_recipe(file) else _read_toml(file)
 
 
 def _read_toml(file: Path) -> dict[str, Any]:

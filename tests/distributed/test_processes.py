@@ -49,6 +49,9 @@ def tied_on_the_first(completions, trainer_state, log_extra):
 def tied_in_the_first_group(completions):
     return [0] * 4 + digits(completions[4:])
 
+def joined_loss(logp, old_logp, ref_logp, advantages, mask):
+    return -(((logp - 0.1 * ref_logp) * mask).sum(1).softmax(0) * advantages).sum()
+
 def agent(prompt, answer, base_url):
     import json, urllib.request
     messages, opener = [], urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -72,6 +75,14 @@ KINDS = {
     "gpt2": {"model": "gpt2-like"},
     "plain-path": {"model": "stablelm-like"},
     "agent": {"agent": "faults.py:agent", "reward": [], "steps": 2},
+    "own-method": {
+        "loss_fn": "faults.py:joined_loss",
+        "mini_batches": 2,
+        "weight_decay": 0.1,
+        "warm_start_column": "answer",
+        "warm_start_steps": 1,
+        "keep_best": True,
+    },
     "surveyed": {
         "prompts_per_step": 2,
         "objective": {"entropy_quantile": 0.5, "entropy_coef": 0.01, "kl": "reward"},

@@ -1,4 +1,3 @@
-from grpo import Objective
 from grpo.records import Episode, Rollouts, Turn
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
 from tiny import BOS, EOS, episode, group
@@ -25,7 +24,8 @@ def test_metrics_of_worked_updates():
         UpdateStats(8, 8, 0.1, {"kl": 0, "clip_fraction": 0}, 0.08, 1, 1, grad_norm=1),
         UpdateStats(8, 8, 0.4, {"kl": 1.6, "clip_fraction": 4}, 0.08, 0.7, 1.5, float("nan")),
     ]
-    assert update_metrics(updates, Objective()) == {
+    assert update_metrics(updates, True, passes=2) == {
+        "lr": 0.0,
         "kl": 0.1,
         "clip_fraction": 0.25,
         "ratio_min": 0.7,
@@ -36,7 +36,7 @@ def test_metrics_of_worked_updates():
         "skipped_updates": 1,
         "sampler_gap": 0.01,
     }
-    assert "kl" not in update_metrics(updates, Objective(beta=0))
+    assert "kl" not in update_metrics(updates, False)
 
 
 def test_rounding_noise_is_a_tie():

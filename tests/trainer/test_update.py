@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from grpo import Objective, group_advantages, grpo_objective
+from grpo.config import Config
 from grpo.core.presets import PRESETS
 from grpo.model.families import unused_by_text
 from grpo.records import Episode
@@ -36,7 +37,7 @@ def learner_for(
     objective = objective or Objective(beta=beta)
     placement = Replicas(policy, objective.beta > 0, World())
     scorer = replace(path.scorer, token_budget=budget)
-    return Learner(placement, scorer, objective, lr, Stopwatch(World()))
+    return Learner(placement, scorer, objective, Config(lr=lr), Stopwatch(World()))
 
 
 def prepare(learner, groups, policy_version=0):
@@ -47,7 +48,7 @@ def prepare(learner, groups, policy_version=0):
 
 def learn(learner, groups, updates):
     prepared = prepare(learner, groups)
-    return [learner.update(*prepared) for _ in range(updates)]
+    return [learner.update(*prepared, learner._config.lr) for _ in range(updates)]
 
 
 def nudge(learner, seed):

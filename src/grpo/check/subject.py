@@ -160,10 +160,7 @@ class Subject:
         return Reading(float(loss), np.asarray(gradient).astype(np.float64))
 
     def _call(self, *arrays: Any) -> Any:
-        loss = self.function(*arrays)
-        if isinstance(loss, tuple | list) and loss:
-            loss = loss[0]
-        loss = loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
+        loss = loss_in(self.function(*arrays))
         if isinstance(loss, float | int | np.generic | np.ndarray) and self.differentiable:
             raise TypeError(f"it returns a {type(loss).__name__}, which has no gradient")
         if isinstance(loss, float | int):
@@ -176,6 +173,12 @@ class Subject:
         if made_by in ("torch", "jax") and made_by != self.library:
             raise TypeError(f"it returns a {made_by} array")  # which has a gradient to check
         return loss.reshape(())
+
+
+def loss_in(result: Any) -> Any:
+    """A function may return its metrics too."""
+    loss = result[0] if isinstance(result, tuple | list) and result else result
+    return loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
 
 
 @contextlib.contextmanager
@@ -200,7 +203,7 @@ def make_subject(function: Callable[..., Any], library: str) -> Subject:
     """The first way of calling `function` that works, with `library` tried first."""
     if library != "torch":  # the default, which a numpy or JAX user need not have
         require_library(library)
-    function = _positional(function)
+    function = positional(function)
     errors: dict[str, Raised] = {}
     # A function that fails on all but square batches is callable; the audit says what is wrong.
     for batch in (ragged(GROUPS[-1], 5, 0.1), ragged(4, 4, 0.1)):
@@ -259,7 +262,7 @@ def _with_smallest_shape(subject: Subject) -> Subject:
     return subject
 
 
-def _positional(function: Callable[..., Any]) -> Callable[..., Any]:
+def positional(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, taking the five arguments in our order even if it names them in another."""
     if not callable(function):
         raise UserError(f"This is a {type(function).__name__}. Name a function {SIGNATURE}.")

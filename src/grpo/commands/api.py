@@ -1,6 +1,6 @@
 """The trainer from Python. These load it on first use, so that `import grpo` needs numpy alone.
 
-Their keywords are the options of `grpo train`, with _ for -, and `config=` names a TOML file.
+Their keywords are the options of `grpo train`, with _ for -, and `config=` names a settings file.
 `model` may also be a model object, with `tokenizer=`; `data` and `eval_data` may be lists of
 dicts, Datasets or DataFrames; `reward` may be a function or a list; `objective` is a dict of
 changes to the method, or an `Objective`. Bad input raises `grpo.UserError`.
@@ -17,7 +17,7 @@ from grpo.spelling import as_keywords
 
 TRAIN_EXTRA = (
     *("torch", "transformers", "peft", "datasets", "pyarrow", "safetensors", "filelock"),
-    *("jinja2", "regex", "click", "pydantic", "rich", "tomli_w"),
+    *("jinja2", "regex", "click", "pydantic", "rich", "tomli_w", "yaml"),
 )
 
 

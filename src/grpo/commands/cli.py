@@ -14,7 +14,7 @@ from grpo.commands.doctor import doctor as run_doctor
 from grpo.commands.evaluate import evaluate as run_evaluation
 from grpo.commands.export import export as run_export
 from grpo.commands.train import train as run_training
-from grpo.config import BUILT_IN_TASK, TABLES, Config, flag
+from grpo.config import BUILT_IN_TASK, NO_FLAG, SEVERAL_WORDS, TABLES, Config, flag
 from grpo.core.objective import Objective
 from grpo.errors import UserError, describe
 from grpo.report.page import write_report
@@ -24,17 +24,18 @@ from grpo.system.display import Display
 from grpo.system.terminal import printable
 
 DTYPES = ("float32", "bfloat16", "float16")
-TRAINING_KEYS = [key for key in Config.model_fields if key not in TABLES]
+TRAINING_KEYS = [key for key in Config.model_fields if key not in NO_FLAG]
 EVALUATION_KEYS = [
     *("model", "data", "eval_data", "prompt_column", "answer_column", "chat", "system_prompt"),
     *("reward", "reward_weight", "reward_retries", "group_size", "max_new_tokens", "stop"),
     *("tools", "environment", "agent", "max_turns", "tool_timeout", "temperature", "seed"),
     *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
+    *("top_p", "top_k", "chat_template", "eval_by"),
 ]
 
 
 def _options(keys: Iterable[str]) -> list[click.Parameter]:
-    text = "TOML with these settings and tables such as [objective]. Flags win."
+    text = "TOML with these settings and tables such as [objective], or TRL's YAML. Flags win."
     return [*map(_option, keys), click.Option(["--config"], type=Path, metavar="FILE", help=text)]
 
 
@@ -50,11 +51,12 @@ def _option(key: str) -> click.Option:
     if get_origin(kind) is Literal:
         return click.Option([flag(key)], type=click.Choice(get_args(kind)), help=text)
     parse = get_args(kind)[0] if get_origin(kind) in (list, UnionType) else kind
+    parse = str if key in SEVERAL_WORDS else parse
     return click.Option([flag(key), key], type=parse, multiple=get_origin(kind) is list, help=text)
 
 
 def _shown(default: object) -> object:
-    return ", ".join(default) if isinstance(default, list) else default
+    return ", ".join(map(str, default)) if isinstance(default, list) else default
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:
@@ -83,11 +85,22 @@ class _Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         with _usage_errors():
-            return super().parse_args(ctx, args)
+            return super().parse_args(ctx, _with_words_joined(args))
 
     def invoke(self, ctx: click.Context) -> Any:
         with _usage_errors():
             return super().invoke(ctx)
+
+
+def _with_words_joined(args: list[str]) -> list[str]:
+    """click gives an option a fixed number of words."""
+    joined: list[str] = []
+    for word in args:
+        if len(joined) > 1 and joined[-2] in map(flag, SEVERAL_WORDS) and not word.startswith("-"):
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 @contextmanager

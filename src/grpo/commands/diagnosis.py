@@ -7,13 +7,15 @@ from functools import partial
 from itertools import repeat
 from statistics import fmean
 
+from grpo.check.audit import LossFault, check_loss
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
-from grpo.core.objective import Objective
+from grpo.errors import UserError
 from grpo.model.memory import device_bytes
 from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
 from grpo.rollout.collect import Order, require_some_played
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_run_bytes
+from grpo.trainer.method import Method
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner, rewards_and_lengths
@@ -45,8 +47,11 @@ def diagnose(setup: Setup) -> DoctorResult:
             *health.step_problems(trial.metrics),
         ]
     )
-    problems = [*setup.warnings, *found.values()]
-    if not trial.with_signal and not {"no signal", "masked"} & found.keys():
+    awaits_warm_start = bool(setup.demonstrations) and not trial.with_signal
+    audit, is_known = _audit(setup.method)
+    problems = [*setup.warnings, *([] if awaits_warm_start else found.values())]
+    problems += [] if is_known else audit
+    if not (trial.with_signal or awaits_warm_start) and not {"no signal", "masked"} & found.keys():
         problems.append(
             "No answer that counts in the loss has an advantage. If this method masks cut-off "
             "answers, raise --max-new-tokens; otherwise try --method grpo."
@@ -59,9 +64,12 @@ def diagnose(setup: Setup) -> DoctorResult:
             "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
     sound = not trial.metrics["skipped_updates"]
-    can_learn = bool(trial.with_signal and setup.config.lr and sound)
+    can_learn = bool((trial.with_signal or awaits_warm_start) and setup.config.lr and sound)
 
-    lines = _findings(setup, trial)
+    lines = _findings(setup, trial) + (audit if is_known else [])
+    if setup.demonstrations:
+        count = len(setup.demonstrations)
+        lines.append(f"Warm start: {count} demonstrations. The figures above are from before it.")
     lines.append(
         f"Estimated memory: about {peak / 1e9:.1f} GB"
         + (f" of {memory / 1e9:.1f}" if memory else "")
@@ -71,8 +79,22 @@ def diagnose(setup: Setup) -> DoctorResult:
     return DoctorResult("\n".join(lines), can_learn, tuple(problems))
 
 
+def _audit(method: Method) -> tuple[list[str], bool]:
+    """(what `grpo check` says of a user's loss, whether it knows that loss)"""
+    if not (loss := method.whole_loss):
+        return [], True
+    try:
+        return [f"Audit of {loss.name}: {check_loss(loss.function)}"], True
+    except (LossFault, UserError) as fault:
+        return [
+            f"The audit of {loss.name} found this, which a new method may intend. {fault}"
+        ], False
+
+
 def _conclusion(setup: Setup, trial: _Trial) -> str:
     """A reward for the format alone is enough for a signal, and teaches nothing but the format."""
+    if not trial.with_signal:
+        return "No group has a signal yet, so GRPO can learn only if the warm start gives it one."
     groups = [group for group in trial.rollouts.groups if not group.tied]
     masks_cut_offs = setup.config.make_objective().mask_truncated
     groups = [g for g in groups if not (masks_cut_offs and all(e.truncated for e in g.episodes))]
@@ -92,9 +114,9 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
 
 
 def _try(setup: Setup, learner: Learner) -> _Trial:
-    config, objective, start = setup.config, learner.objective, time.perf_counter()
+    config, method, start = setup.config, setup.method, time.perf_counter()
     rollouts, with_signal, wave = Rollouts([]), 0, min(WAVE, config.prompts_per_step)
-    has_signal = partial(_has_signal, objective, config.max_sampled_tokens)
+    has_signal = partial(_has_signal, method)
     while (first := len(rollouts.groups)) < (ENOUGH if with_signal else MOST):
         prompts = setup.take_prompts(first, wave)
         rollouts += setup.collector.collect(
@@ -108,33 +130,33 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
 
     start = time.perf_counter()
     timed = sorted(rollouts.groups, key=lambda group: not has_signal(group))[:wave]
-    stats = _gradient_stats(learner, timed, config.max_sampled_tokens)
+    stats = _gradient_stats(setup, learner, timed)
     update_seconds = (time.perf_counter() - start) / wave * config.updates_per_batch
 
-    metrics = {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], objective)
+    metrics = (
+        {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], method.needs_reference)
+    )
     tied = metrics["tied_fraction"] or 0
-    rounds = sum(tied**n for n in range(objective.resample_rounds + 1))  # the expected number
-    with_pass = 1 if objective.beta else (1 - tied) * rounds
+    rounds = sum(
+        tied**n for n in range(method.objective.resample_rounds + 1)
+    )  # the expected number
+    with_pass = 1 if method.needs_reference else (1 - tied) * rounds
     per_group = sampling_seconds * rounds + update_seconds * with_pass
     return _Trial(rollouts, with_signal, metrics, per_group * config.prompts_per_step)
 
 
-def _has_signal(objective: Objective, max_new_tokens: int, group: Group) -> bool:
+def _has_signal(method: Method, group: Group) -> bool:
     """Whether the rewards give an advantage to some episode that counts in the loss."""
     rewards, lengths = rewards_and_lengths([group])
-    without_kl = replace(objective, beta=0)
-    (advantages,) = without_kl.advantages(rewards, lengths=lengths, max_length=max_new_tokens)
-    masked = [objective.mask_truncated and episode.truncated for episode in group.episodes]
+    (advantages,) = method.advantages(rewards, lengths, 0 * lengths.astype(float))
+    masked = [method.objective.mask_truncated and episode.truncated for episode in group.episodes]
     return not group.tied and any(a and not m for a, m in zip(advantages, masked, strict=True))
 
 
-def _gradient_stats(learner: Learner, groups: list[Group], max_new_tokens: int) -> UpdateStats:
+def _gradient_stats(setup: Setup, learner: Learner, groups: list[Group]) -> UpdateStats:
     """Take the gradient with no row skipped, and drop it."""
     batch = learner.prepare(groups, policy_version=0)
-    advantages = learner.objective.advantages(
-        batch.rewards, lengths=batch.lengths, max_length=max_new_tokens, kl=batch.kl
-    )
-    stats = learner.accumulate_gradient(batch, advantages, skip_zeros=False)
+    stats = learner.accumulate_gradient(batch, setup.advantages(batch), skip_zeros=False)
     stats.grad_norm = learner.clip_gradient()
     learner.optimizer.zero_grad()
     return stats

@@ -15,6 +15,7 @@ def doctor(settings: Mapping[str, Any]) -> DoctorResult:
     require_one_process("doctor")
     job = training_job(settings)
     task = training_task(job)
+    job = job.for_task(task)
     with torch_session():
         from grpo.commands.diagnosis import diagnose
         from grpo.trainer.setup import load, on_a_copy

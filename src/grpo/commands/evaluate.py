@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from grpo.commands.common import require_one_process, torch_session
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.errors import UserError
-from grpo.evaluation.scores import full_marks, mean_pass_at_k, mean_reward
+from grpo.evaluation.comparison import places_by_value
+from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k, mean_reward
 from grpo.records import Group, episodes_of, first_failure
 from grpo.system.display import Display
 from grpo.system.processes import World
@@ -25,7 +26,8 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     if pass_reward is not None and not math.isfinite(pass_reward):
         raise UserError(f"--pass-reward is {pass_reward}: it must be a finite number.")
     job, display = make_job(settings), Display()
-    job = replace(job, config=job.config.model_copy(update={"lora_rank": None}), warnings=[])
+    no_adapter: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
+    job = replace(job, config=job.config.model_copy(update=no_adapter), warnings=[])
     whole_data = settings.get("data") is not None and settings.get("eval_data") is None
     task = evaluation_task(job, whole_data)
     with torch_session():
@@ -68,10 +70,22 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
         f"  greedy   {_summary(reward, greedy)}",
         f"  sampled  {_summary(sampled_reward, sampled)}, "
         f"{size} answers for each row at temperature {config.temperature:g}",
+        *_part_lines(greedy, config.eval_by),
         f"An answer passes with {passing} (--pass-reward):",
         *(f"  pass@{k:<{len(str(size))}}  {rate:.3f}" for k, rate in passes.items()),
     ]
     return EvalResult("\n".join(lines), reward, sampled_reward, passes, len(greedy))
+
+
+def _part_lines(greedy: Sequence[Group], columns: Sequence[str]) -> list[str]:
+    names = list(greedy[0].episodes[0].rewards)
+    means = {name: mean_of_function(greedy, name) for name in names if len(names) > 1}
+    for column in columns:
+        for value, places in places_by_value([group.row for group in greedy], column).items():
+            label = f"{column} = {value:.60} ({len(places)} rows)"
+            means[label] = mean_reward([greedy[place] for place in places])
+    lines = [f"  {name}: {mean:.3f}" for name, mean in means.items() if mean is not None]
+    return ["The greedy answers, in parts:", *lines] if lines else []
 
 
 def _summary(reward: float | None, groups: Sequence[Group]) -> str:

@@ -1,19 +1,19 @@
 """`grpo train`: check the job, load the model, run the loop, and give the verdict."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from grpo.commands.common import torch_session, training_job
-from grpo.commands.results import EXAMPLES, TrainResult, answer_lines, prompt_line
+from grpo.commands.results import TrainResult
+from grpo.commands.summary import summary
 from grpo.records import Group
 from grpo.runs.changes import check_resume
 from grpo.runs.checkpoints import read_progress, require_intact
 from grpo.runs.folder import claim
-from grpo.runs.schema import REPORT, Comparison, Progress
+from grpo.runs.schema import Comparison, Progress
 from grpo.system.display import Display
 from grpo.system.processes import World, joined
 from grpo.system.workdir import back_in
@@ -30,19 +30,21 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
         progress = world.on_leader(lambda: read_progress(folder))
         earlier_code = progress.origin.reward_code if progress else None
         task = world.everywhere(lambda: training_task(job, earlier_code))
+        job = job.for_task(task)
         changes = world.on_leader(lambda: _changes_since(progress, job, task))
         if progress:
             world.each(lambda: require_intact(folder, progress))
         with torch_session():
-            verdict, trained = _train(job, task, world, folder, progress, changes)
+            (change, before, after), trained = _train(job, task, world, folder, progress, changes)
     shown = named if os.path.realpath(named) == os.path.realpath(folder) else folder
-    return replace(_result(*verdict, shown), **trained)
+    figures = change.before, change.after, change.interval, change.verdict
+    return TrainResult(summary(change, before, after, shown), shown, *figures, **trained)
 
 
 def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
     if progress is None:
         return []
-    code = task.reward_code, task.harness_code
+    code = task.reward_code, task.harness_code, task.method.code
     return check_resume(progress, job.config, task.rows, task.held_out, *code)
 
 
@@ -54,7 +56,7 @@ def _train(
     from grpo.trainer.setup import load
 
     display = Display()
-    if job.config.resume and not (progress and progress.step):
+    if job.config.resume and not (progress and progress.has_trained):
         display.note(f"{folder} has no checkpoint past its start, so it begins at step 1.")
     with back_in(job.folder):
         setup = world.everywhere(lambda: load(job, task, display, world, progress))
@@ -67,6 +69,7 @@ def _train(
     display.note(
         f"{len(setup.prompts)} rows to train on, {len(setup.held_out)} held out. "
         f"Method {config.method} at beta {config.beta:g} and lr {config.lr:g}"
+        + "".join(f", with the {name}" for name in task.method.code)
         + (f", on {world.size} processes." if world.size > 1 else ".")
     )
     with setup.interrupts.installed(), learner.placement.keeping_full_weights_at_error():
@@ -81,40 +84,3 @@ def _train(
             change, after = run.finish()
     model, tokenizer = setup.policy.adapter or setup.policy.model, setup.collector.codec.tokenizer
     return (change, run.before, after), {"model": model, "tokenizer": tokenizer}
-
-
-def _result(
-    change: Comparison, before: Sequence[Group], after: Sequence[Group], folder: Path
-) -> TrainResult:
-    lines = []
-    for old, new in zip(before[:EXAMPLES], after, strict=False):
-        lines += [prompt_line(old), *answer_lines(old, "before"), *answer_lines(new, "after ")]
-    low, high = change.interval
-    lines += [
-        "",
-        f"Mean reward on {change.rows} held-out rows, with greedy decoding:",
-        f"  before {change.before:.3f}  ({change.truncated_before:.0%} cut off)",
-        f"  after  {change.after:.3f}  ({change.truncated_after:.0%} cut off)",
-        f"  change {change.after - change.before:+.3f}, "
-        f"95% interval {low:+.3f} to {high:+.3f}: {change.verdict}",
-        *_cut_off_lines(change),
-        f"Run directory: {folder}",
-        f"Report: {folder / REPORT}",
-    ]
-    return TrainResult(
-        "\n".join(lines), folder, change.before, change.after, change.interval, change.verdict
-    )
-
-
-def _cut_off_lines(change: Comparison) -> list[str]:
-    same = change.same_ending
-    if same and same.rows == change.rows:
-        return ["No answer went from cut off to finished or back, so cut-offs explain none of it."]
-    lines = [
-        f"Answers that went from cut off to finished, or back, make "
-        f"{change.change_from_cut_offs:+.3f} of that change."
-    ]
-    if same:
-        others = "The other row" if same.rows == 1 else f"The other {same.rows} rows"
-        lines.append(f"{others} went from {same.before:.3f} to {same.after:.3f}: {same.verdict}.")
-    return lines

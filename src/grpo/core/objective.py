@@ -82,18 +82,7 @@ class Objective(Settings):
                 "This objective has no advantage of its own. Give it one, or for verl an "
                 "adv_estimator such as 'grpo': its default, gae, needs a critic"
             )
-        batch = self._read_rewards(rewards, lengths)
-        costs = []
-        if self.soft_length_share and max_length is not None:
-            if not rules.is_number(max_length) or not max_length > 0:
-                raise ValueError(f"max_length is {max_length!r}; it must be a number above 0")
-            share = self.soft_length_share
-            costs.append(soft_length_penalty(batch.scored_lengths, max_length, share))
-        if self.kl_in_reward:
-            costs.append(self.beta * stop_gradient(as_like("kl", kl, batch.total)))
-        # An answer with no reward gets no cost either, so it still counts as missing.
-        parts = [(-1.0, batch.xp.where(batch.present > 0, cost, np.nan)) for cost in costs]
-        return ADVANTAGES[self.advantage](combine_rewards(batch.parts + parts, lengths), self)
+        return ADVANTAGES[self.advantage](net_rewards(self, rewards, lengths, max_length, kl), self)
 
     def weights(
         self,
@@ -235,3 +224,21 @@ class Objective(Settings):
         return combine_rewards(
             [(weight, rewards[..., j]) for j, weight in enumerate(weights)], lengths
         )
+
+
+def net_rewards(
+    o: Objective, rewards: Any, lengths: Any, max_length: int | None, kl: Any
+) -> BatchRewards:
+    """The weighted rewards, less any length penalty and KL cost: what advantages are made of."""
+    batch = o._read_rewards(rewards, lengths)
+    costs = []
+    if o.soft_length_share and max_length is not None:
+        if not rules.is_number(max_length) or not max_length > 0:
+            raise ValueError(f"max_length is {max_length!r}; it must be a number above 0")
+        share = o.soft_length_share
+        costs.append(soft_length_penalty(batch.scored_lengths, max_length, share))
+    if o.kl_in_reward:
+        costs.append(o.beta * stop_gradient(as_like("kl", kl, batch.total)))
+    # An answer with no reward gets no cost either, so it still counts as missing.
+    parts = [(-1.0, batch.xp.where(batch.present > 0, cost, np.nan)) for cost in costs]
+    return combine_rewards(batch.parts + parts, lengths)

@@ -79,6 +79,26 @@ VERL_DEFAULTS: dict[str, Any] = {
     "rollout_is_threshold": 2.0,
     "entropy_coeff": 0.0,
 }
+# These leave the loss as it is at this value, and are refused at any other.
+_VERL_OFF: dict[str, Any] = {
+    **dict.fromkeys(("gamma", "lam", "ppo_epochs"), 1),
+    **dict.fromkeys(("use_kl_in_reward", "use_pf_ppo", "bypass_mode"), False),
+    **dict.fromkeys(("rollout_is_batch_normalize", "enable", "freeze_vision_tower"), False),
+    "rollout_rs": None,
+}
+# These never reach it: they set sizes and kernels, or tune something that is off or refused.
+_VERL_IDLE = {
+    *("clip_cov_ratio", "clip_cov_lb", "clip_cov_ub", "kl_cov_ratio", "ppo_kl_coef"),
+    *("kl_penalty", "kl_ctrl", "kl_coef", "type", "horizon", "target_kl"),
+    *("pf_ppo", "reweight_method", "weight_pow", "rollout_rs_threshold", "loss_type"),
+    *("metric", "max_num_gen_batches", "max_inflight_gen_batches", "_target_", "strategy"),
+    *("ppo_mini_batch_size", "ppo_micro_batch_size", "ppo_micro_batch_size_per_gpu", "rollout_n"),
+    *("use_dynamic_bsz", "ppo_max_token_len_per_gpu", "shuffle", "data_loader_seed"),
+    *("calculate_entropy", "calculate_sum_pi_squared", "entropy_checkpointing", "pad_to_length"),
+    *("entropy_from_logits_with_chunking", "entropy_from_logits_chunk_size", "use_remove_padding"),
+    *("use_prefix_grouper", "use_torch_compile", "use_fused_kernels"),
+    "ulysses_sequence_parallel_size",
+}
 _VERL_LOSSES = {  # (surrogate, level)
     "vanilla": ("clip", "token"),
     "gspo": ("clip", "sequence_token"),
@@ -171,7 +191,11 @@ def trl_settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def verl_settings(options: Mapping[str, Any]) -> dict[str, Any]:
-    o = _Options("verl", VERL_DEFAULTS, options)
+    for name, off in _VERL_OFF.items():
+        if options.get(name, off) != off:
+            raise ValueError(f"{name} is {options[name]!r}, which is not supported. Use {off!r}")
+    others = _VERL_IDLE | _VERL_OFF.keys()
+    o = _Options("verl", VERL_DEFAULTS, {k: v for k, v in options.items() if k not in others})
     surrogate, level = o.choose("loss_mode", _VERL_LOSSES)
     aggregation = o.choose("loss_agg_mode", _VERL_AGGREGATIONS)
     # These two always take the sequence mean, and leave loss_agg_mode to the other terms.

@@ -1,7 +1,8 @@
 """Compare the same held-out prompts before and after training."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -9,11 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from grpo.data import prompt_key
+from grpo.data.columns import ABSENT, find_path, paths_of, value_at
+from grpo.data.prompts import plain
 from grpo.errors import UserError
-from grpo.records import Group, first_failure, varies
-from grpo.runs.schema import Change, Comparison, Verdict
+from grpo.records import Episode, Group, Row, first_failure, varies
+from grpo.runs.schema import Change, Comparison, Part, Verdict
 
 MAX_SCORED_ONCE = 0.05  # as a share of the rows that are compared
+MAX_VALUES = 100  # in a column of --eval-by
 
 
 class NothingToJudge(UserError):
@@ -29,13 +33,7 @@ class _Pair(NamedTuple):
 
 def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
     """Each group holds one answer. Rows with the same prompt count as one observation."""
-    pairs, scored_once = [], 0
-    for old_group, new_group in zip(before, after, strict=True):
-        (old,), (new,) = old_group.episodes, new_group.episodes
-        if old.reward is not None and new.reward is not None:
-            same_ending = old.truncated == new.truncated
-            pairs.append(_Pair(prompt_key(old_group.row), old.reward, new.reward, same_ending))
-        scored_once += [old.reward, new.reward].count(None) == 1
+    pairs, scored_once = _pairs(before, after, lambda episode: episode.reward)
     if not pairs and (failure := first_failure([*after, *before])):
         raise NothingToJudge(f"No held-out row could be judged, since episodes failed. {failure}")
     if not pairs:
@@ -43,8 +41,7 @@ def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
             "No held-out row could be judged: the rewards were None for each, before or after "
             "training. Have a reward return a number, such as 0, for a wrong answer."
         )
-    # Training decided which rows dropped out, so if many did, the rest are no fair sample.
-    fair = scored_once <= MAX_SCORED_ONCE * len(pairs)
+    fair = _is_fair(pairs, scored_once)
     alike = [pair for pair in pairs if pair.same_ending]
     endings = _change([p._replace(after=p.before) if p.same_ending else p for p in pairs], fair)
     return Comparison(
@@ -55,6 +52,88 @@ def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
         change_from_cut_offs=endings.after - endings.before,
         same_ending=_change(alike, fair) if alike else None,
     )
+
+
+def change_between(before: Sequence[Group], rewards: Sequence[float | None]) -> Change | None:
+    """From these answers to others of which only the rewards are known."""
+    after = [
+        replace(group, episodes=[replace(group.episodes[0], rewards={"": r}, reward_weights=())])
+        for group, r in zip(before, rewards, strict=True)
+    ]
+    pairs, scored_once = _pairs(before, after, lambda episode: episode.reward)
+    return _change(pairs, _is_fair(pairs, scored_once)) if pairs else None
+
+
+def rewards_of(groups: Sequence[Group]) -> list[float | None]:
+    return [group.episodes[0].reward for group in groups]
+
+
+def by_reward(before: Sequence[Group], after: Sequence[Group]) -> dict[str, Part]:
+    def part(name: str) -> Part | None:
+        return _part(before, after, lambda episode: episode.rewards.get(name))
+
+    return {name: found for name in after[0].episodes[0].rewards if (found := part(name))}
+
+
+def by_value(before: Sequence[Group], after: Sequence[Group], column: str) -> dict[str, Part]:
+    def part(places: list[int]) -> Part | None:
+        old, new = ([groups[place] for place in places] for groups in (before, after))
+        return _part(old, new, lambda episode: episode.reward)
+
+    places = places_by_value([group.row for group in after], column)
+    return {value: found for value in places if (found := part(places[value]))}
+
+
+def places_by_value(rows: Sequence[Row], column: str) -> dict[str, list[int]]:
+    if (path := find_path(rows, column)) is None:
+        raise UserError(
+            f"--eval-by is {column!r}, but beside the prompt the held-out rows have only "
+            f"{paths_of(rows)!r:.400}. Name one of those."
+        )
+    places = defaultdict(list)
+    for place, row in enumerate(rows):
+        value = plain(value_at(row.columns, path))
+        places["(empty)" if value in (None, ABSENT, "") else str(value)].append(place)
+    return {v: places[v] for v in sorted(places, key=lambda v: v.zfill(20) if v.isdigit() else v)}
+
+
+def require_columns(rows: Sequence[Row], columns: Sequence[str]) -> None:
+    for column in columns:
+        if (count := len(places_by_value(rows, column))) > MAX_VALUES:
+            raise UserError(
+                f"--eval-by {column} has {count} values, and the limit is {MAX_VALUES}. "
+                "Name a column of categories."
+            )
+
+
+def _pairs(
+    before: Sequence[Group], after: Sequence[Group], score: Callable[[Episode], float | None]
+) -> tuple[list[_Pair], int]:
+    """(the rows that were scored both times, the number of those scored once)"""
+    pairs, scored_once = [], 0
+    for old_group, new_group in zip(before, after, strict=True):
+        (old,), (new,) = old_group.episodes, new_group.episodes
+        first, last = score(old), score(new)
+        if first is not None and last is not None:
+            same_ending = old.truncated == new.truncated
+            pairs.append(_Pair(prompt_key(old_group.row), first, last, same_ending))
+        scored_once += [first, last].count(None) == 1
+    return pairs, scored_once
+
+
+def _is_fair(pairs: Sequence[_Pair], scored_once: int) -> bool:
+    """Training decided which rows dropped out, so if many did, the rest are no fair sample."""
+    return scored_once <= MAX_SCORED_ONCE * len(pairs)
+
+
+def _part(
+    before: Sequence[Group], after: Sequence[Group], score: Callable[[Episode], float | None]
+) -> Part | None:
+    pairs, scored_once = _pairs(before, after, score)
+    if not pairs:
+        return None
+    scores = {each for pair in pairs for each in (pair.before, pair.after)}
+    return Part(**dict(_change(pairs, _is_fair(pairs, scored_once))), pass_or_fail=scores <= {0, 1})
 
 
 def _change(pairs: Sequence[_Pair], fair: bool) -> Change:

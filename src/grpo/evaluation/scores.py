@@ -13,6 +13,10 @@ def mean_reward(groups: Sequence[Group]) -> float | None:
     return _over_prompts(groups, lambda group: mean(episode.reward for episode in group.episodes))
 
 
+def mean_of_function(groups: Sequence[Group], name: str) -> float | None:
+    return _over_prompts(groups, lambda group: mean(e.rewards[name] for e in group.episodes))
+
+
 def mean_pass_at_k(groups: Sequence[Group], k: int, pass_reward: float | None) -> float | None:
     """An episode passes with `pass_reward` or more, or else with its row's full marks."""
 

@@ -49,6 +49,7 @@ def load_policy(
         adapter = lora.adapter_of(model)
         if adapter is not None:
             lora.check_config(adapter.active_peft_config, plan.lora_rank)
+            lora.require_shape(adapter, plan.lora_alpha, plan.lora_targets)
         inner = _checked(model if adapter is None else adapter.get_base_model())
         if gradient_checkpointing and not blocks(inner):
             raise UserError(
@@ -61,7 +62,9 @@ def load_policy(
             _store_object(inner, plan, adapter)
         storage.keep_differentiable(inner)
         if adapter is None and plan.lora_rank is not None:
-            adapter = lora.add_adapter(inner, plan.lora_rank, plan.as_format_2)
+            adapter = lora.add_adapter(
+                inner, plan.lora_rank, plan.as_format_2, plan.lora_alpha, plan.lora_targets
+            )
     _choose_trained(inner, adapter, plan)
     if inner.device.type != plan.device.type or not storage.is_quantised(inner):
         inner.to(plan.device)

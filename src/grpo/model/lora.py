@@ -5,6 +5,7 @@ peft puts its layers inside the model. We run that model, and keep the wrapper f
 
 import copy
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,12 +30,19 @@ if TYPE_CHECKING:
 # The update is scaled by ALPHA / rank. With a fixed ALPHA, one learning rate suits most ranks.
 ALPHA = 32
 MAX_RANK = 4096
+ALL_LINEAR = "all-linear"
 _WRAPPER = "_grpo_adapter"
 _MERGE_IT = "Merge it into its base model with peft's merge_and_unload(), and pass the result."
 
 
-def add_adapter(model: PreTrainedModel, rank: int, everywhere: bool = False) -> "PeftModel":
-    """A fresh adapter on the text model's linear layers. It starts as no change.
+def add_adapter(
+    model: PreTrainedModel,
+    rank: int,
+    everywhere: bool = False,
+    alpha: float | None = None,
+    targets: Sequence[str] = (),
+) -> "PeftModel":
+    """A fresh adapter on the text model's linear layers, or on `targets`. It starts as no change.
 
     `everywhere` leaves the choice to peft, which adds vision towers and a mixture's experts.
     """
@@ -45,8 +53,8 @@ def add_adapter(model: PreTrainedModel, rank: int, everywhere: bool = False) -> 
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=ALPHA,
-        target_modules="all-linear" if everywhere else _targets(model),
+        lora_alpha=_whole_if_possible(alpha or ALPHA),
+        target_modules=ALL_LINEAR if everywhere else _targets(model, targets),
         fan_in_fan_out=any(map(is_transposed, model.modules())),
     )
     try:
@@ -64,17 +72,53 @@ def add_adapter(model: PreTrainedModel, rank: int, everywhere: bool = False) -> 
     return adapter  # type: ignore[no-any-return]
 
 
-def _targets(model: PreTrainedModel) -> str | list[str]:
+def _targets(model: PreTrainedModel, targets: Sequence[str]) -> str | list[str]:
     """An adapter on a mixture's experts would make a copy of them all in each pass."""
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
+    named = None if list(targets) in ([], [ALL_LINEAR]) else _named_layers(model, targets)
     if not (has_experts or is_multimodal(model.config)):
-        return "all-linear"
+        return list(targets) if named else ALL_LINEAR
     inside = set(text_model(model).modules())
     linears = [n for n, m in model.named_modules() if m in inside and isinstance(m, LINEAR_LAYERS)]
+    linears = named or linears
     if has_experts:  # given a pattern, peft would look for experts again
         return linears
     # A pattern, since peft would cut a list down to the shortest endings that fit.
     return "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(n)) for n in linears}))
+
+
+def _named_layers(model: PreTrainedModel, targets: Sequence[str]) -> list[str]:
+    """peft would pass over a mistyped name in silence, and would match a vision tower's too."""
+    inside = {*text_model(model).modules(), model.get_output_embeddings()}
+    kinds = *LINEAR_LAYERS, nn.Embedding
+    layers = [n for n, m in model.named_modules() if m in inside and isinstance(m, kinds)]
+    for target in targets:
+        if not any(_is_named(layer, [target]) for layer in layers):
+            known = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
+            raise UserError(f"--lora-targets has {target!r}, which is no layer. Use: {known}.")
+    return [layer for layer in layers if _is_named(layer, targets)]
+
+
+def _is_named(layer: str, targets: Sequence[str]) -> bool:
+    return any(f".{layer}".endswith(f".{target}") for target in targets)
+
+
+def _whole_if_possible(alpha: float) -> Any:
+    """peft declares it as an int, and servers read it so."""
+    return int(alpha) if alpha == int(alpha) else alpha
+
+
+def require_shape(adapter: Any, alpha: float | None, targets: Sequence[str]) -> None:
+    """An adapter that exists already cannot take another."""
+    own = adapter.active_peft_config.lora_alpha
+    if alpha not in (None, own):
+        raise UserError(f"This adapter has alpha {own}, and not {alpha:g}. Leave out --lora-alpha.")
+    layers = [name for name, module in adapter.named_modules() if hasattr(module, "lora_A")]
+    fits = all(_is_named(layer, targets) for layer in layers) and all(
+        any(_is_named(layer, [target]) for layer in layers) for target in targets
+    )
+    if list(targets) not in ([], [ALL_LINEAR]) and not fits:
+        raise UserError("This adapter is on other layers. Leave out --lora-targets.")
 
 
 def read_config(name: str) -> Any:

@@ -28,6 +28,8 @@ class Plan:
     # A run that began in format 2 goes on as it began: in AutoModelForCausalLM's class, with
     # nothing frozen that the user did not freeze, and with peft's choice of layers to adapt.
     as_format_2: bool = False
+    lora_alpha: float | None = None
+    lora_targets: tuple[str, ...] = ()
 
     def storage(self, config: Any, dtype: torch.dtype | None, adapted: bool) -> BasePrecision:
         """How to hold the weights of a model that comes in `dtype`. `auto`: as they come."""

@@ -44,6 +44,9 @@ class Policy:
     gradient_checkpointing: bool = False
     memory_budget: int | None = None  # in bytes, in place of the automatic one
     published: Published = field(default_factory=Published)
+    # These two limit what is drawn. Log-probabilities stay those of the whole distribution.
+    top_p: float = 1.0
+    top_k: int = 0
 
     @property
     def is_adapter(self) -> bool:

@@ -11,7 +11,15 @@ from grpo.runs.schema import RESULT, Comparison
 
 SHOWN = (
     *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),
-    *("max_new_tokens", "temperature", "seed", "chat", "system_prompt", "stop"),
+    *(
+        "max_new_tokens",
+        "temperature",
+        "seed",
+        "chat",
+        "system_prompt",
+        "stop",
+        "warm_start_column",
+    ),
 )
 
 

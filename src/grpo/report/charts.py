@@ -24,6 +24,7 @@ CURVES = {
     "entropy": ("Entropy", "Near 0, the answers stop varying"),
     "kl": ("KL", "Distance from the reference model, per token"),
     "clip_fraction": ("Clipped tokens", "Those whose gradient the clip removed"),
+    "lr": ("Learning rate", "At the first update of each step"),
     "grad_norm": ("Gradient norm", "Before it is clipped"),
     "unscored_fraction": ("Unscored answers", "No function gave a reward"),
     "skipped_updates": ("Skipped updates", "The gradient was not finite"),

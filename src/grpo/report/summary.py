@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from grpo.config import PYTHON_OBJECT
 from grpo.report.examples import Start, read_start
 from grpo.report.series import Point, Series
 from grpo.runs import schema
 from grpo.runs.reading import damaged, read_lines, read_record, read_settings, read_version
-from grpo.runs.schema import Comparison, EvalStep, RunWarning, StepMetrics
+from grpo.runs.schema import Comparison, EvalStep, Header, RunWarning, StepMetrics
 
 # Users name these, and so there can be any number of them.
 NAMED_CURVES = ("reward/", "spread/", "logged/")
@@ -46,6 +47,11 @@ def read_run(folder: Path, name: str) -> RunSummary:
         read_record(result, Comparison) if finished else None,
         read_start(folder / schema.EVAL_SAMPLES),
     )
+    for name in read_record(folder / schema.HEADER, Header).method_code:  # an object has no path
+        key, _, used = name.partition(" ")
+        key = "objective_class" if key == "objective" else key
+        if run.settings.get(key) == PYTHON_OBJECT:
+            run.settings[key] = used
     _add_metrics(run)
     _add_held_out(run)
     _add_warnings(run)

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grpo.data.columns import ABSENT, columns_of, find_path, paths_of, value_at
 from grpo.errors import UserError
 from grpo.records import Row
-from grpo.rewards.columns import ABSENT, columns_of, find_path, paths_of, value_at
 from grpo.rewards.loading import BuiltIn, RewardFunction
 
 SUPPLIED = (

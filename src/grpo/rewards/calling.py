@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
+from grpo.data.columns import columns_of
 from grpo.errors import UserError
 from grpo.records import Episode, Messages, Row, TrainerState
 from grpo.rewards.arguments import ANSWER, SUPPLIED, VERL_TEXT, choose_keywords
 from grpo.rewards.blame import explain, raised
-from grpo.rewards.columns import columns_of
 from grpo.rewards.loading import BuiltIn, RewardFunction
 from grpo.rewards.results import as_reward, listed, one_for_each, score_and_details
 from grpo.rewards.waiting import wait

@@ -58,6 +58,7 @@ FORMS: dict[str, Callable[[str], BuiltIn]] = {
     "json": lambda _: BuiltIn(text.make_json("")),
     "json:KEYS": lambda keys: BuiltIn(text.make_json(keys)),
     "think": lambda _: BuiltIn(text.think),
+    "tag_count": lambda _: BuiltIn(text.tag_count),
     "pattern:REGEX": lambda regex: BuiltIn(text.make_pattern(regex)),
     "length:N": lambda tokens: BuiltIn(text.make_length(tokens)),
     "model:NAME": _model,

@@ -53,6 +53,12 @@ def think(completions: Completions) -> list[float]:
     return [float(_has_thought(text)) for text in _with_thoughts(completions)]
 
 
+def tag_count(completions: Completions) -> list[float]:
+    """A quarter for each tag that stands exactly once, on a line of its own."""
+    tags = "<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>"
+    return [sum(text.count(tag) == 1 for tag in tags) / 4 for text in _with_thoughts(completions)]
+
+
 def make_pattern(source: str) -> Callable[..., list[float]]:
     import regex  # type: ignore[import-untyped]  # unlike re, it can give up on a match
 

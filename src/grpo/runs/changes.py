@@ -11,10 +11,11 @@ from grpo.rewards.loading import MODEL, form_of
 from grpo.runs.schema import Origin, Progress
 
 FREE = (
-    *("out", "steps", "save_every", "eval_every", "log_to"),
+    *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
     *("reward_retries", "tool_timeout", "trust_remote_code"),
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
+BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
 MOVABLE = ("model", "data", "eval_data")  # their content is compared, and not their place
 
 
@@ -25,6 +26,7 @@ def check_resume(
     held_out: Sequence[Row],
     reward_code: Mapping[str, str],
     harness_code: Mapping[str, str],
+    method_code: Mapping[str, str],
 ) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences."""
     origin = progress.origin
@@ -43,6 +45,9 @@ def check_resume(
     if list(harness_code) != list(origin.harness_code):
         was, now = (", ".join(names) or "not set" for names in (origin.harness_code, harness_code))
         changes["tools"] = f"--tool, --environment or --agent was {was}, and is now {now}."
+    if list(method_code) != list(origin.method_code):
+        was, now = (", ".join(names) or "not set" for names in (origin.method_code, method_code))
+        changes["method"] = f"The method's own code was {was}, and is now {now}."
     edited = [n for n, code in reward_code.items() if origin.reward_code.get(n, code) != code]
     if models := [name for name in edited if origin.reward_code[name].startswith(MODEL)]:
         changes["reward"] = f"The reward model {models[0]} has other weights or another tokenizer."
@@ -65,6 +70,17 @@ def check_resume(
         for name, code in harness_code.items()
         if code != origin.harness_code[name]
     ]
+    warnings += [
+        f"The code of the {name} has changed. Steps up to {progress.step} used the old one."
+        for name, code in method_code.items()
+        if code != origin.method_code[name]
+    ]
+    follows_length = config.lr_schedule != "constant" or 0 < config.warmup_steps < 1
+    if follows_length and progress.step and config.steps != old["steps"]:
+        warnings.append(
+            f"The learning rate's schedule was laid over {old['steps']} steps, and now over "
+            f"{config.steps}. So the rate jumps, and the run differs from an unbroken one."
+        )
     if edited and config.environment:
         warnings.append(
             "The held-out episodes from before training keep their old scores, since their "
@@ -99,7 +115,7 @@ def _comparable(config: Config) -> dict[str, Any]:
     """Users' code is known by its names, and reward models by content, not by their specs."""
     built_in = [spec for spec in config.reward if form_of(spec) and not spec.startswith(MODEL)]
     weights = config.reward_weight or [1.0] * len(config.reward)
-    settings = config.model_dump(exclude={"resume", "tools", "environment", "agent"})
+    settings = config.model_dump(exclude={"resume", *BY_CODE})
     return settings | {"reward": built_in, "reward_weight": weights}
 
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from grpo.errors import UserError
-from grpo.runs.files import crc32, whole_folder
+from grpo.runs.files import crc32, whole_folder, writing
 from grpo.runs.reading import read_record
-from grpo.runs.schema import CHECKPOINTS, CHECKSUMS, PROGRESS, REFERENCE, Checksums, Progress
+from grpo.runs.schema import BEST, CHECKPOINTS, CHECKSUMS, PROGRESS, REFERENCE, Checksums, Progress
 
 
 def latest_checkpoint(run: Path) -> Path | None:
@@ -72,6 +72,24 @@ def new_checkpoint(run: Path, progress: Progress) -> Iterator[Path | None]:
         yield folder
         (folder / PROGRESS).write_text(json.dumps(progress.model_dump()), encoding="ascii")
     _remove_others(run, checkpoint)
+
+
+@contextmanager
+def new_best(run: Path) -> Iterator[Path]:
+    """Yields the folder to fill. The model that the checkpoint knows as the best moves into it."""
+    checkpoint = latest_checkpoint(run)
+    with whole_folder(run / BEST) as folder:
+        yield folder
+        if checkpoint and (run / BEST).is_dir() and not (checkpoint / BEST).exists():
+            (run / BEST).rename(checkpoint / BEST)
+
+
+def rewind_best(run: Path) -> None:
+    """As the logs are cut back, so that a resumed run chooses as an unbroken one does."""
+    if (checkpoint := latest_checkpoint(run)) and (checkpoint / BEST).is_dir():
+        with writing(run / BEST):
+            shutil.rmtree(run / BEST, ignore_errors=True)
+            (checkpoint / BEST).rename(run / BEST)
 
 
 def _damaged(path: Path, cause: str) -> UserError:

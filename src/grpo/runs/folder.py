@@ -18,6 +18,7 @@ from grpo.runs.checkpoints import latest_checkpoint
 from grpo.runs.files import PARTIAL, write_whole
 from grpo.runs.reading import read_record, read_version
 from grpo.runs.schema import (
+    BEST,
     CHECKPOINTS,
     CONFIG,
     EVAL_SAMPLES,
@@ -26,13 +27,14 @@ from grpo.runs.schema import (
     HEADER,
     METRICS,
     MODEL,
+    WARM_START,
     Header,
 )
 
 LOCK = ".lock"
 # What a run may write before its first step. Its mark, run.json, is the last to be removed.
-_OWN_FILES = (*GROWING, EVAL_SAMPLES, CONFIG, HEADER)
-_OWN_FOLDERS = (CHECKPOINTS, "tensorboard", "wandb")
+_OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER)
+_OWN_FOLDERS = (CHECKPOINTS, BEST, "tensorboard", "wandb")
 
 
 @contextmanager
@@ -73,10 +75,12 @@ def write_config(folder: Path, config: Config) -> None:
     write_whole(folder / CONFIG, placed.to_toml())
 
 
-def update_header(folder: Path, path: str, starting_dtype: str) -> None:
+def update_header(
+    folder: Path, path: str, starting_dtype: str, method_code: dict[str, str]
+) -> None:
     """This is also all the migration that format 2 needs: format 3 only adds fields and files."""
     header = read_record(folder / HEADER, Header)
-    news = {"format_version": FORMAT_VERSION, "path": path}
+    news = {"format_version": FORMAT_VERSION, "path": path, "method_code": method_code}
     dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed
     write_whole(folder / HEADER, json.dumps(header.model_dump() | news | dtype))
 
@@ -141,7 +145,8 @@ def _locked(folder: Path) -> Iterator[None]:
 def _has_steps(folder: Path) -> bool:
     logged = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
     checkpoint = latest_checkpoint(folder)
-    return bool(logged or (checkpoint and checkpoint.name != "step-0"))
+    is_warm = checkpoint and any(checkpoint.glob("*.safetensors"))
+    return bool(logged or is_warm or (checkpoint and checkpoint.name != "step-0"))
 
 
 def _clear(folder: Path) -> None:

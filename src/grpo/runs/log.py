@@ -67,6 +67,9 @@ class LogWriter:
     def write_result(self, comparison: Comparison) -> None:
         write_whole(self.folder / schema.RESULT, _lines([comparison.model_dump()]))
 
+    def write_warm_start(self, lines: Sequence[Metrics]) -> None:
+        write_whole(self.folder / schema.WARM_START, _lines(lines))
+
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         text, path = _lines(records).encode(), self.folder / name
         with writing(path), path.open("ab") as file:

@@ -36,6 +36,8 @@ EVAL_SAMPLES = "eval_samples.jsonl"  # HeldOutSamples
 RESULT = "eval.json"  # a Comparison
 REPORT = "report.html"
 MODEL = "model"
+BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
+WARM_START = "warm_start.jsonl"  # StepMetrics
 CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
@@ -52,6 +54,7 @@ def _if_finite(number: float | None) -> float | None:
 Measure = Annotated[float | None, AfterValidator(_if_finite)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
+Stop = Literal["patience", "callback"]  # what ended a run before its last step
 Verdict = Literal["better", "worse", "no clear change"]
 
 
@@ -60,6 +63,7 @@ class Header(BaseModel):
     grpo: Any = None  # the release that began the run
     path: Literal["fast", "plain"] | None = None  # of the latest start, once the model has loaded
     starting_dtype: str | None = None  # of the model as it came, which `grpo export` restores
+    method_code: dict[str, str] = {}  # users' advantage, loss or objective: name -> hash of source
 
 
 class StepMetrics(BaseModel):
@@ -133,12 +137,56 @@ class Change(BaseModel):
         return self.after - self.before
 
 
+class Part(Change):
+    """That of one reward function, or of the rows with one value in a column."""
+
+    pass_or_fail: bool  # every score was 0 or 1
+
+    @property
+    def span(self) -> str:
+        form = ".0%" if self.pass_or_fail else ".3f"
+        return f"{self.before:{form}} to {self.after:{form}}"
+
+
+class Best(BaseModel):
+    """The evaluation that half of the held-out rows chose."""
+
+    step: Count
+    choosing_reward: Measure
+    choosing_rows: Count
+    judged: Change | None  # against the starting model, on the other half
+    evaluations_since: Count = 0
+
+
+class Peak(BaseModel):
+    """The highest evaluation after step 0."""
+
+    step: Count
+    reward: float
+    rewards: list[float | None]  # of each row
+
+
+class Earlier(BaseModel):
+    """An evaluation that was clearly better than the last."""
+
+    step: Count
+    reward: Number
+    lead: tuple[Number, Number]  # the 95% interval of it less the last
+
+
 class Comparison(Change):
     rows_scored_once: Count  # only before or only after, and so left out
     truncated_before: Number
     truncated_after: Number
     change_from_cut_offs: Number | None = None  # the part from rows that changed their ending
     same_ending: Change | None = None  # on the other rows
+    rewards: dict[str, Part] = {}  # by function, unweighted
+    by: dict[str, dict[str, Part]] = {}  # by column and then by value
+    warm_start: Change | None = None  # from the starting model to the end of the warm start
+    grpo: Change | None = None  # from there to the end
+    best: Best | None = None
+    earlier: Earlier | None = None
+    stopped_by: Stop | None = None
 
 
 class RunWarning(BaseModel):
@@ -155,6 +203,7 @@ class Origin(BaseModel):
     tokens: str  # of all those prompts, and those that end an answer
     reward_code: dict[str, str]
     harness_code: dict[str, str] = {}  # of the tools, the environments or the agent
+    method_code: dict[str, str] = {}  # as in the Header
     frozen_weights: str
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
@@ -226,12 +275,20 @@ class Progress(BaseModel):
 
     origin: Origin
     before: list[StartingAnswer]
+    warm: list[StartingAnswer] | None = None  # after a warm start
+    best: Best | None = None
+    peak: Peak | None = None
     step: int = 0  # finished steps
     cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
     evaluated: int = 0  # the step of the latest evaluation
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
     log_bytes: dict[str, int] = {}  # by file: its length at this step
     log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes; format 2 has no checksums
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the weights are no longer those of --model."""
+        return bool(self.step or self.warm)
 
 
 class Checksums(BaseModel):

@@ -33,6 +33,19 @@ def pick(weights: Tensor, uniforms: Tensor) -> Tensor:
     return index
 
 
+def most_likely(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
+    """[R, V], with 0 for all but the `top_k` likeliest, and then the fewest that hold `top_p`."""
+    if not top_k and top_p == 1:
+        return probabilities
+    size = probabilities.shape[1]
+    falling = probabilities.topk(min(top_k or size, size)).values
+    least = falling[:, -1:]
+    if top_p < 1:
+        sums = falling.cumsum(dim=-1)
+        least = falling.gather(1, (sums < top_p * sums[:, -1:]).sum(dim=-1, keepdim=True))
+    return probabilities.masked_fill(probabilities < least, 0)
+
+
 class Draws:
     """Draws the tokens of a wave's rows, notes where each row ends, and makes their turns."""
 
@@ -58,7 +71,8 @@ class Draws:
         if self._wave.greedy:
             tokens = logp.argmax(dim=-1, keepdim=True)
         else:  # NaN logits give token 0, and `turns` says so
-            tokens = pick(logp.exp(), self._uniforms[rows, position])[:, None]
+            weights = most_likely(logp.exp(), self._policy.top_k, self._policy.top_p)
+            tokens = pick(weights, self._uniforms[rows, position])[:, None]
         self._tokens[rows, position] = tokens[:, 0]
         self._logp[rows, position] = logp.gather(1, tokens)[:, 0]
         self.ended[rows] |= torch.isin(tokens[:, 0], self._end_ids)

@@ -21,6 +21,7 @@ _STEP_FIELDS = [
     ("kl", "kl {:.4f}"),
     ("seconds", "{:.1f} s"),
 ]
+_WARM_START_FIELDS = [("loss", "loss {:.3f}")]
 
 
 class Display:
@@ -63,7 +64,8 @@ class Display:
                 self._progress = None
 
     def step(self, metrics: Metrics, steps: int) -> None:
-        fields = [form.format(metrics[k]) for k, form in _STEP_FIELDS if metrics.get(k) is not None]
+        shown = _STEP_FIELDS if "reward" in metrics else _WARM_START_FIELDS
+        fields = [form.format(metrics[k]) for k, form in shown if metrics.get(k) is not None]
         self.note("  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *fields]))
         if self._progress:
             self._progress.advance(self._progress.task_ids[0])

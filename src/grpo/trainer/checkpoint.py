@@ -17,7 +17,7 @@ from torch import Tensor
 from grpo.errors import UserError, WriteError, describe
 from grpo.model.policy import Policy
 from grpo.model.saving import save_policy
-from grpo.runs.checkpoints import checkpoint_at, checksummed_folder, new_checkpoint
+from grpo.runs.checkpoints import checkpoint_at, checksummed_folder, new_best, new_checkpoint
 from grpo.runs.files import whole_folder, writing
 from grpo.runs.schema import MODEL, REFERENCE, TENSORS, Progress
 from grpo.trainer.setup import Setup
@@ -39,7 +39,7 @@ class Checkpointer:
                 "Start a new run with a lower --lr."
             )
         with self._world.enter_on_leader(lambda: new_checkpoint(self.folder, progress)) as folder:
-            if folder and progress.step:  # before that, the weights are those of --model
+            if folder and progress.has_trained:  # before that, the weights are those of --model
                 save_tensors(_training_state(self._learner), self._learner, folder)
 
     def load(self, step: int) -> None:
@@ -48,7 +48,7 @@ class Checkpointer:
         )
 
     def save_reference(self) -> None:
-        """For a model object, which is trained in place and so cannot be loaded afresh."""
+        """For one that cannot be loaded afresh: a model object, or the end of a warm start."""
         with self._world.enter_on_leader(
             partial(checksummed_folder, self.folder / REFERENCE)
         ) as folder:
@@ -70,6 +70,14 @@ class Checkpointer:
         self._learner.placement.keep_full_weights()
         self._world.on_leader(save)
         return self.folder / MODEL
+
+    def save_best(self) -> None:
+        def save() -> None:
+            with new_best(self.folder) as folder:
+                save_policy(self._setup.policy, self._setup.collector.codec.tokenizer, folder)
+
+        with self._learner.placement.full_weights():
+            self._world.on_leader(save)
 
 
 def weights_hash(policy: Policy, trained: bool) -> str:

@@ -29,7 +29,7 @@ def estimate_run_bytes(setup: Setup) -> int:
 
     step = size(setup.prompts, config.prompts_per_step, config.group_size)
     held_out = size(setup.held_out, len(setup.held_out), 1)
-    with_reference = config.make_objective().beta > 0
+    with_reference = setup.method.needs_reference
     kept = BUDGET_SHARE * setup.policy.budget_bytes if config.has_episodes else 0  # earlier turns
     return int(kept) + estimate_bytes(setup.policy, setup.path, with_reference, step, held_out)
 

@@ -34,7 +34,8 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
         yield (
             "no signal",
             "No group carries a signal: the answers to each prompt all get the same reward, so "
-            f"nothing is being learned. That is fine only if they are all right. {fix}",
+            f"nothing is being learned. That is fine only if they are all right. {fix} "
+            "If the model never finds a right answer, show it some first: --warm-start-column.",
         )
     elif tied >= MOSTLY_TIED:
         yield (
@@ -87,7 +88,7 @@ def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Proble
         yield (
             "no calls",
             "The model called no tool, so nothing can teach it to. Ask for the tool in the prompt, "
-            "improve its docstring, or use another --model.",
+            "improve its docstring, show it calls with --warm-start-column, or change --model.",
         )
     elif results and all(text.startswith("{'error': ") for text in results):
         yield "tool errors", f"Every tool call ended in an error, such as {results[0]:.300}"

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -10,23 +10,28 @@ from typing import Any
 
 import numpy as np
 
-from grpo.agents.harness import Harness
+from grpo.agents.harness import Harness, load_object
 from grpo.agents.loading import as_tasks, load_harness
-from grpo.config import PYTHON_OBJECT, Config, flag, left_over, resolve
+from grpo.config import NO_FLAG, PYTHON_OBJECT, Config, flag, left_over, resolve
 from grpo.core.objective import Objective
 from grpo.core.rules import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
+from grpo.data.demonstrations import read_demonstrations
 from grpo.data.rows import blank_row
 from grpo.data.sums import sum_rows
 from grpo.errors import UserError
-from grpo.records import Row
+from grpo.evaluation.best import require_halves
+from grpo.evaluation.comparison import require_columns
+from grpo.records import Messages, Metrics, Row
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
 from grpo.system.display import Display
 from grpo.system.userfiles import absolute_target, is_target
 from grpo.system.workdir import back_in, current_folder
+from grpo.trainer.method import Method, load_method, own_members
 
-SOURCES = ("model", "data", "eval_data", "environment", "agent")
+TARGETS = ("environment", "agent", "advantage_fn", "loss_fn")  # each is FILE.py:NAME
+SOURCES = ("model", "data", "eval_data", *TARGETS)
 LISTS = ("reward", "tools")  # of names and of objects
 MADE_UP_ROWS = 1000  # for an environment that draws its own tasks
 
@@ -46,11 +51,27 @@ class Job:
         value = self.objects.get(key, getattr(self.config, key))
         named = value if key in LISTS else [value]
         if any(isinstance(name, str) and name == PYTHON_OBJECT for name in named):
+            key, other = key.removesuffix("_class"), f" or as {flag(key)}" * (key not in NO_FLAG)
             raise UserError(
                 f"That run's {key} was a Python object, which a file cannot hold. "
-                f"Pass it again, as {key}= in Python or as {flag(key)}."
+                f"Pass it again, as {key}= in Python{other}."
             )
         return value
+
+    @property
+    def callbacks(self) -> list[Callable[[Metrics], object]]:
+        return list(self.objects.get("callbacks", ()))
+
+    def for_task(self, task: "Task") -> "Job":
+        """With its number of steps, which `epochs` leaves open until the rows are known."""
+        config = self.config.for_rows(len(task.rows))
+        warnings = list(self.warnings)
+        if config.warmup_steps >= max(1, config.steps):
+            warnings.append(
+                f"--warmup-steps {config.warmup_steps:g} covers all {config.steps} steps, so the "
+                "rate never reaches --lr. Lower it, or train for longer."
+            )
+        return replace(self, config=config, warnings=warnings)
 
     def portable_config(self) -> Config:
         """With every path absolute, so that it means the same from any folder."""
@@ -66,10 +87,15 @@ class Task:
     held_out: list[Row]
     rewards: Rewards
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
+    method: Method
+    demonstrations: dict[int, str | Messages]  # by the place of their row
     harness: Harness | None = None  # for episodes of several turns
     harness_code: dict[str, str] = field(default_factory=dict)  # as `reward_code`
 
     def warnings(self) -> list[str]:
+        return self._overlap() + self.method.warnings
+
+    def _overlap(self) -> list[str]:
         trained_on = set(map(prompt_key, self.rows))
         if overlap := [row for row in self.held_out if prompt_key(row) in trained_on]:
             return [
@@ -85,6 +111,8 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
     file = settings.pop("config", None)
     objects = {k: keywords[k] for k in SOURCES if not isinstance(settings.get(k, ""), str)}
     settings |= dict.fromkeys(objects, PYTHON_OBJECT)
+    if "callbacks" in settings:
+        objects["callbacks"] = _checked_callbacks(settings.pop("callbacks"))
     if "tokenizer" in settings:
         objects["tokenizer"] = settings.pop("tokenizer")
     if "tool" in settings and "tools" not in settings:
@@ -93,7 +121,8 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
         objects[key] = given = settings[key] if isinstance(settings[key], list) else [settings[key]]
         settings[key] = [each if isinstance(each, str) else PYTHON_OBJECT for each in given]
     if isinstance(objective := settings.get("objective"), Objective):
-        _require_no_overrides(objective)
+        if own_members(objective):
+            objects["objective_class"], settings["objective_class"] = objective, PYTHON_OBJECT
         if settings.setdefault("method", "grpo") != "grpo":
             raise UserError("An Objective is a whole method. Leave out method=, or pass a dict.")
         axes = {name: _plain(getattr(objective, name)) for name in DEFAULTS}
@@ -105,7 +134,10 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
 
 def training_task(job: Job, earlier_code: Mapping[str, str] | None = None) -> Task:
     """`earlier_code` is the `reward_code` of the run that it resumes."""
-    return _task(job, *_split(job), earlier_code)
+    rows, held_out = _split(job)
+    if job.config.keep_best or job.config.patience:
+        require_halves(held_out)
+    return _task(job, rows, held_out, earlier_code)
 
 
 def evaluation_task(job: Job, whole_data: bool) -> Task:
@@ -119,7 +151,10 @@ def evaluation_task(job: Job, whole_data: bool) -> Task:
 def _task(
     job: Job, rows: list[Row], held_out: list[Row], earlier_code: Mapping[str, str] | None = None
 ) -> Task:
-    harness = _harness(job, rows + held_out) if job.config.has_episodes else None
+    config = job.config
+    require_columns(held_out, config.eval_by)
+    shown = read_demonstrations(rows, config.warm_start_column) if rows else {}
+    harness = _harness(job, rows + held_out) if config.has_episodes else None
     own = harness.reward_name if harness else None
     with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
         functions = load_rewards(
@@ -141,13 +176,44 @@ def _task(
         warn=Display().warn,
         with_environments=bool(job.config.environment),
     )
+    method = _method(job, len(functions), bool(own), trains=bool(rows))
     if not harness:
-        return Task(rows, held_out, rewards, code)
+        return Task(rows, held_out, rewards, code, method, shown)
     harness_code = dict.fromkeys(harness.code, "") | fingerprint(harness.code)
-    return Task(rows, held_out, rewards, code, harness, harness_code)
+    return Task(rows, held_out, rewards, code, method, shown, harness, harness_code)
+
+
+def _method(job: Job, functions: int, has_own_reward: bool, trains: bool) -> Method:
+    """`has_own_reward`: an agent or an environment gives one more, after those of the functions."""
+    objective = job.config.make_objective()
+    if objective.reward_weights and has_own_reward:
+        objective = replace(objective, reward_weights=(*objective.reward_weights, 1.0))
+    if not trains:
+        return Method(objective, job.config.max_sampled_tokens)
+    placed = replace(job, config=job.portable_config())
+    own = [load_object(placed.source(key), flag(key)) for key in ("advantage_fn", "loss_fn")]
+    count = functions + has_own_reward
+    return load_method(job.config, objective, count, job.source("objective_class"), *own)
+
+
+def _checked_callbacks(given: Any) -> list[Any]:
+    callbacks = given if isinstance(given, list) else [given]
+    for callback in callbacks:
+        try:
+            inspect.signature(callback).bind({})
+        except ValueError:  # a built-in may have no signature
+            continue
+        except TypeError:
+            raise UserError(
+                f"callbacks= has {callback!r:.80}. A callback is a function f(metrics), which gets "
+                "each step's metrics as a dict, and returns True to stop."
+            ) from None
+    return callbacks
 
 
 def _harness(job: Job, rows: list[Row]) -> Harness:
+    if not job.config.chat and any(isinstance(row.prompt, str) for row in rows):
+        raise UserError("Tools, environments and agents need the chat template. Drop --no-chat.")
     placed = replace(job, config=job.portable_config())  # importing one may change the folder
     tools, environment, agent = map(placed.source, ("tools", "environment", "agent"))
     harness = load_harness(tools, environment, agent, job.config.tool_timeout)
@@ -167,7 +233,7 @@ def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[
 def _with_absolute_paths(config: Config) -> Config:
     paths = {"reward": [r if r == PYTHON_OBJECT else absolute_spec(r) for r in config.reward]}
     paths["tools"] = list(map(_absolute_target, config.tools))
-    paths |= {key: _absolute_target(getattr(config, key)) for key in ("environment", "agent")}
+    paths |= {key: _absolute_target(getattr(config, key)) for key in TARGETS}
     model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}
     data = {
         key: absolute_source(name)
@@ -179,24 +245,6 @@ def _with_absolute_paths(config: Config) -> Config:
 
 def _absolute_target(name: str | None) -> Any:
     return absolute_target(name) if name and is_target(name) else name
-
-
-def _require_no_overrides(objective: Objective) -> None:
-    """A run stores only an objective's settings, and builds its own from them."""
-    ours = {name: inspect.getattr_static(Objective, name) for name in dir(Objective)}
-    overridden = [
-        name
-        for name, member in ours.items()
-        if not name.startswith("__")
-        and (inspect.isfunction(member) or isinstance(member, property))
-        if inspect.getattr_static(objective, name) is not member
-    ]
-    if overridden:
-        raise UserError(
-            f"The objective {type(objective).__name__} overrides {', '.join(overridden)}, which "
-            "the trainer would not call: it takes only an Objective's settings. Express the "
-            "change as settings, or use this objective in a training loop of your own."
-        )
 
 
 def _split(job: Job) -> tuple[list[Row], list[Row]]:

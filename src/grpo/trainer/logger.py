@@ -4,14 +4,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from grpo.config import Config
-from grpo.evaluation.comparison import NothingToJudge, compare
+from grpo.evaluation.best import clearly_better
+from grpo.evaluation.comparison import (
+    NothingToJudge,
+    by_reward,
+    by_value,
+    change_between,
+    compare,
+    rewards_of,
+)
 from grpo.records import Group, Metrics, first_failure
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.runs.folder import write_config
 from grpo.runs.log import LogWriter
 from grpo.runs.reading import read_history
-from grpo.runs.schema import REPORT, Comparison, Progress
+from grpo.runs.schema import REPORT, Comparison, Progress, Stop
 from grpo.system.display import Display
 from grpo.trainer.health import STREAK, episode_problems, lasting_problems, problems_after
 
@@ -25,11 +33,12 @@ class RunLogger:
         folder: Path,
         progress: Progress,
         before: list[Group],
+        warm: list[Group] | None,
         display: Display,
     ) -> None:
         """It first cuts the logs back to what they held at `progress`."""
         self._config, self._progress, self._before = config, progress, before
-        self._display = display
+        self._display, self._warm = display, warm
         self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
         self._log = LogWriter(folder, progress)
         self._log.write_held_out(before)
@@ -67,9 +76,13 @@ class RunLogger:
                 warned[kind] = step
                 self.warn(message)
 
+    def warm_start(self, lines: Sequence[Metrics]) -> None:
+        self._log.write_warm_start(lines)
+
     def evaluation(self, answers: list[Group]) -> None:
+        """Against step 0, which comes after any warm start."""
         try:
-            change = compare(self._before, answers)
+            change = compare(self._warm or self._before, answers)
         except NothingToJudge as error:  # a look on the way must not end the training
             self.warn(str(error))
         else:
@@ -85,7 +98,7 @@ class RunLogger:
     def flush(self) -> None:
         self._log.flush(self._progress)
 
-    def result(self, after: list[Group]) -> Comparison:
+    def result(self, after: list[Group], stopped_by: Stop | None) -> Comparison:
         """Log the end of the run. The last checkpoint holds none of it, so a run can go further."""
         if 0 < len(self._history) < STREAK:  # too short for these to have come up on the way
             self._warn_of(dict(lasting_problems(self._history, STREAK)))
@@ -98,8 +111,13 @@ class RunLogger:
                 "and are left out. Many such rows rule out a clear verdict. Have the reward give "
                 "a bad answer a low score, and not None."
             )
-        if self._progress.step > self._progress.evaluated:
-            self._held_out(change)
+        change.stopped_by, change.earlier = stopped_by, clearly_better(self._progress.peak, after)
+        change.best = self._progress.best if self._config.keep_best else None
+        change.rewards = by_reward(self._before, after)
+        change.by = {name: by_value(self._before, after, name) for name in self._config.eval_by}
+        if self._warm:
+            change.warm_start = change_between(self._before, rewards_of(self._warm))
+            change.grpo = change_between(self._warm, rewards_of(after))
         self._log.write_held_out(self._before, after)
         self._log.write_result(change)
         self.report()

@@ -4,28 +4,31 @@ from dataclasses import replace
 
 from grpo.records import Rollouts
 from grpo.rollout.collect import Order, require_some_played
+from grpo.trainer.optimizer import learning_rates
 from grpo.trainer.run import Run
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
 
 
 def train(setup: Setup, learner: Learner, run: Run) -> None:
-    config, objective = setup.config, learner.objective
+    config, method = setup.config, setup.method
     for step in run.steps():
         # Sample a group of episodes for each prompt, and give each episode its rewards.
         with learner.placement.full_weights():
-            rollouts = sample_groups(setup, step, run.cursor, objective.resample_rounds)
+            rollouts = sample_groups(setup, step, run.cursor, method.objective.resample_rounds)
 
         # Score the sampled tokens under the frozen reference.
         batch = learner.prepare(rollouts.kept, policy_version=step - 1)
 
         # Compare each episode with the others of its group.
-        advantages = objective.advantages(
-            batch.rewards, lengths=batch.lengths, max_length=config.max_sampled_tokens, kl=batch.kl
-        )
+        advantages = setup.advantages(batch)
 
         # Take optimiser steps on the clipped surrogate, with the KL penalty.
-        updates = [learner.update(batch, advantages) for _ in range(config.updates_per_batch)]
+        parts = learner.mini_batches(len(batch.groups)) * config.updates_per_batch
+        updates = [
+            learner.update(batch.part(groups), advantages[groups], lr)
+            for groups, lr in zip(parts, learning_rates(config, step), strict=True)
+        ]
 
         setup.path.sampler.sync(step)
         run.record(rollouts, advantages, updates)  # log, and save if that is due

@@ -8,8 +8,8 @@ from typing import Self, SupportsFloat
 
 import numpy as np
 
-from grpo.core.objective import Objective
 from grpo.records import Episode, Group, Metrics, Rollouts, episodes_of, mean, varies
+from grpo.trainer.method import Method
 
 TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
 
@@ -26,6 +26,7 @@ class UpdateStats:
     ratio_min: float = math.inf
     ratio_max: float = -math.inf
     grad_norm: float = 0.0  # before clipping
+    lr: float = 0.0
 
     def add(
         self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, sampler_gap: float
@@ -54,10 +55,11 @@ class UpdateStats:
 
 
 def step_metrics(
-    step: int, rollouts: Rollouts, updates: Sequence[UpdateStats], objective: Objective
+    step: int, rollouts: Rollouts, updates: Sequence[UpdateStats], method: Method, passes: int
 ) -> Metrics:
-    metrics = {"step": step} | sample_metrics(rollouts) | update_metrics(updates, objective)
-    if objective.resample_rounds:
+    metrics = {"step": step} | sample_metrics(rollouts)
+    metrics |= update_metrics(updates, method.needs_reference, passes)
+    if method.objective.resample_rounds:
         metrics["resampled_groups"] = sum(group.replaced for group in rollouts.groups)
         metrics["unfilled_groups"] = sum(group.tied for group in rollouts.kept)
     return metrics
@@ -96,16 +98,18 @@ def _conversation_metrics(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-def update_metrics(updates: Sequence[UpdateStats], objective: Objective) -> Metrics:
+def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 1) -> Metrics:
+    """Of the updates that make `passes` passes over one batch."""
     total, norms = UpdateStats.total(updates), [update.grad_norm for update in updates]
-    tokens, scored = max(total.trained_tokens, 1) * len(updates), total.scored_tokens
-    means = {name: value / tokens for name, value in total.token_sums.items()}
+    tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
+    means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
     return _finite(
         {
-            **{name: value for name, value in means.items() if name != "kl" or objective.beta},
+            **{name: value for name, value in means.items() if name != "kl" or with_kl},
             "ratio_min": total.ratio_min if scored else 1.0,
             "ratio_max": total.ratio_max if scored else 1.0,
-            "trained_tokens": total.trained_tokens,
+            "trained_tokens": tokens // passes,
+            "lr": updates[0].lr,
             "loss": total.loss / len(updates),
             "grad_norm": fmean(norms),
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),

@@ -5,16 +5,19 @@ A run can stop at any moment, and go on from a whole step.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from math import inf
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.errors import UserError
-from grpo.records import Group, Rollouts
+from grpo.evaluation.best import best_after, peak_after
+from grpo.records import Group, Metrics, Rollouts
+from grpo.rewards.blame import fault_of
 from grpo.rollout.collect import Order
 from grpo.runs.folder import update_header
-from grpo.runs.schema import Comparison, Progress
+from grpo.runs.schema import Comparison, Progress, Stop
 from grpo.system.allocator import trim_heap_if_due
 from grpo.trainer.checkpoint import Checkpointer
 from grpo.trainer.logger import RunLogger
@@ -33,12 +36,15 @@ class Run:
         checkpointer: Checkpointer,
         progress: Progress,
         before: list[Group],
+        warm: list[Group] | None = None,
     ) -> None:
-        """`before` has the answers to the held-out rows before any training."""
+        """`before` has the held-out answers before any training, and `warm` after a warm start."""
         self.progress, self.before, self.folder = progress, before, checkpointer.folder
         self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
         self._world, self._interrupts = setup.world, setup.interrupts
-        self._model_saved = False
+        self._model_saved, self._warm = False, warm
+        self._stopped_by: Stop | None = None
+        self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
         self._world.on_leader(self._open_logger)
         setup.path.sampler.sync(progress.step)
 
@@ -50,9 +56,12 @@ class Run:
     def steps(self) -> Iterator[int]:
         """The numbers of the steps that are left. Between them, it evaluates when that is due."""
         progress, config = self.progress, self._setup.config
-        while progress.step < config.steps:
+        while progress.step < config.steps and not self._stopped_by:
             if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
                 self.record_evaluation(answer_held_out(self._setup, self._learner))
+            if progress.best and progress.best.evaluations_since >= (config.patience or inf):
+                self._stopped_by = "patience"
+                return
             self._setup.stopwatch.start_step()
             trim_heap_if_due(progress.step + 1)
             yield progress.step + 1
@@ -61,19 +70,31 @@ class Run:
         self, rollouts: Rollouts, advantages: NDArray[np.float64], updates: Sequence[UpdateStats]
     ) -> None:
         """Count a step as finished, log it, and save a checkpoint if that is due."""
+        setup, passes = self._setup, self._setup.config.updates_per_batch
         self.progress.step += 1
         self.progress.cursor += len(rollouts.groups)
-        metrics = step_metrics(self.progress.step, rollouts, updates, self._learner.objective)
+        metrics = step_metrics(self.progress.step, rollouts, updates, setup.method, passes)
         metrics |= self._setup.stopwatch.metrics()
         self._with_logger(lambda logger: logger.step(metrics, rollouts.groups, advantages.tolist()))
         if _is_due(self.progress.step, self._setup.config.save_every):
             self.save_checkpoint()
         self._interrupts.release()  # Learner.update began the hold, before it changed a weight
+        asked = self._world.on_leader(lambda: _call(setup.callbacks, metrics))
+        if asked and self.progress.step < setup.config.steps:
+            self._stopped_by = "callback"
+
+    def record_warm_start(self, lines: Sequence[Metrics]) -> None:
+        self._with_logger(lambda logger: logger.warm_start(lines))
 
     def record_evaluation(self, answers: list[Group]) -> None:
         self._interrupts.hold()
-        self.progress.evaluated = self.progress.step
+        progress, step = self.progress, self.progress.step
+        progress.evaluated, self._answers = step, (step, answers)
+        progress.best = best_after(progress.best, step, self.before, answers)
+        progress.peak = peak_after(progress.peak, step, answers) if step else None
         self._with_logger(lambda logger: logger.evaluation(answers))
+        if self._setup.config.keep_best and progress.best.step == step:
+            self._checkpointer.save_best()
         self._interrupts.release()
 
     def warn(self, warnings: list[str]) -> None:
@@ -88,8 +109,12 @@ class Run:
         self._interrupts.hold()
         self._save_all()
         self._interrupts.release()
-        after = answer_held_out(self._setup, self._learner)
-        return self._with_logger(lambda logger: logger.result(after)), after
+        step, after = self._answers
+        if step != self.progress.step:
+            after = answer_held_out(self._setup, self._learner)
+        if self.progress.step > self.progress.evaluated:
+            self.record_evaluation(after)
+        return self._with_logger(lambda logger: logger.result(after, self._stopped_by)), after
 
     def close(self) -> None:
         if self._world.leads:
@@ -103,14 +128,18 @@ class Run:
             yield
         except BaseException as stop:
             self._learner.optimizer.zero_grad()
-            if progress.step and not self._interrupts.holding and self._world.all_raised(stop):
+            if (
+                progress.has_trained
+                and not self._interrupts.holding
+                and self._world.all_raised(stop)
+            ):
                 self._interrupts.hold()
                 try:
                     self._save_all()
                     self._with_logger(RunLogger.report)
                 except UserError as error:  # it must not hide why the run stopped
                     display.warn(str(error))
-            if progress.step:
+            if progress.has_trained:
                 display.note(f"To continue, start it again with --resume --out {self.folder}")
             raise
 
@@ -125,8 +154,9 @@ class Run:
     def _open_logger(self) -> None:
         config, display = self._setup.config, self._setup.display
         dtype = str(self._setup.policy.published.dtype).removeprefix("torch.")
-        update_header(self.folder, self._setup.path.name, dtype)
-        self._logger = RunLogger(config, self.folder, self.progress, self.before, display)
+        update_header(self.folder, self._setup.path.name, dtype, self._setup.method.code)
+        answers = self.before, self._warm
+        self._logger = RunLogger(config, self.folder, self.progress, *answers, display)
 
     def _with_logger(self, work: Callable[[RunLogger], T]) -> T:
         """Only the first process has a logger. Its result or its error reaches all."""
@@ -141,6 +171,14 @@ def answer_held_out(setup: Setup, learner: Learner) -> list[Group]:
         rollouts = setup.collector.collect(setup.held_out, order)
     setup.interrupts.check()
     return rollouts.groups
+
+
+def _call(callbacks: Sequence[Callable[[Metrics], object]], metrics: Metrics) -> bool:
+    """Whether any of them asks for the end. All are called."""
+    try:
+        return any([callback(dict(metrics)) for callback in callbacks])  # noqa: C419
+    except Exception as error:
+        raise UserError(fault_of("A callback", error)) from error
 
 
 def _is_due(step: int, every: int) -> bool:

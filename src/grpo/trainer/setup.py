@@ -1,20 +1,24 @@
 """Load the model for a job, and put together the parts that sample and learn."""
 
+import copy
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from grpo.agents.collect import EpisodeCollector
 from grpo.agents.harness import Harness
 from grpo.agents.session import Limits
-from grpo.config import FULL_LR, LORA_LR, Config
+from grpo.config import FULL_LR, LORA_LR, WARM_START_LR_FACTOR, Config
 from grpo.data import row_order
 from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
@@ -25,10 +29,11 @@ from grpo.model.policy import Policy
 from grpo.model.sources import Source
 from grpo.model.stops import add_end_tokens
 from grpo.model.storage import storage_of
-from grpo.records import Prompt, Row, TrainerState
+from grpo.records import Group, Metrics, Prompt, Row, TrainerState
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
 from grpo.rollout.collect import Collector
+from grpo.rollout.demonstrations import demonstrated
 from grpo.rollout.dialect import Dialect
 from grpo.runs.schema import CHECKPOINTS, HEADER, MODEL, Progress
 from grpo.system.display import Display
@@ -36,10 +41,11 @@ from grpo.system.hardware import choose_device, choose_dtype
 from grpo.system.processes import World
 from grpo.system.signals import Interrupts
 from grpo.trainer.job import Job, Task
+from grpo.trainer.method import Method
 from grpo.trainer.paths import ComputePath, choose_path
 from grpo.trainer.placement import Replicas, with_views
 from grpo.trainer.stopwatch import Stopwatch
-from grpo.trainer.update import Learner
+from grpo.trainer.update import Batch, Learner
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,9 @@ class Setup:
     policy: Policy
     path: ComputePath
     collector: Collector
+    method: Method
+    demonstrations: list[Group]  # for the warm start, each with one episode
+    callbacks: list[Callable[[Metrics], object]]
     warnings: list[str]
     display: Display
     world: World
@@ -59,24 +68,28 @@ class Setup:
     stopwatch: Stopwatch
 
     def make_learner(self) -> Learner:
-        objective, kind = self.config.make_objective(), Replicas
-        if objective.reward_weights:  # with that of an agent's or an environment's own reward
-            objective = replace(objective, reward_weights=tuple(self.collector.reward_weights))
+        method, kind = self.method, Replicas
         if self.config.shard and self.world.size > 1:
             from grpo.trainer.sharding import Shards
 
             kind = Shards
-        placement = kind(self.policy, objective.beta > 0, self.world)
-        scorer, lr = self.path.scorer, self.config.lr or 0
-        return Learner(placement, scorer, objective, lr, self.stopwatch, self.interrupts.hold)
+        placement = kind(self.policy, method.needs_reference, self.world)
+        parts = placement, self.path.scorer, method.objective, self.config, self.stopwatch
+        return Learner(*parts, self.interrupts.hold, method.whole_loss)
+
+    def advantages(self, batch: Batch) -> NDArray[np.float64]:
+        """[P, G]. Users' code may take part, so one process computes them for all."""
+        known = batch.rewards, batch.lengths, batch.kl
+        return self.world.on_leader(lambda: self.method.advantages(*known))
 
     def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
         """The next `count` training prompts, after `cursor` of them have been taken.
 
         Each epoch takes every prompt once, in an order that the seed decides.
         """
-        places = row_order(len(self.prompts), self.config.seed, range(cursor, cursor + count))
-        return [self.prompts[place] for place in places]
+        size, cursors = len(self.prompts), range(cursor, cursor + count)
+        places = row_order(size, self.config.seed, cursors) if self.config.shuffle else cursors
+        return [self.prompts[place % size] for place in places]
 
     def state(self, finished_steps: int, cursor: int) -> TrainerState:
         return TrainerState(finished_steps, self.config.steps, cursor / max(len(self.prompts), 1))
@@ -99,14 +112,19 @@ def load(
         _refuse_run_folder(Path(model))
     stored_time = progress.origin.template_time if progress else None
     time = datetime.fromisoformat(stored_time) if stored_time else now
-    plan = _plan(config, world, progress, trains=bool(task.rows))
+    plan = _plan(config, world, progress, task)
     device, precision = plan.device, str(plan.dtype).removeprefix("torch.")
     name = model if isinstance(model, str) else type(model).__name__
 
     with display.working(f"Loading {name}"):
         template = config.chat, config.system_prompt, config.chat_template_kwargs, time
         tools_for = task.harness.tools_for if task.harness else None
-        codec = Codec(_tokenizer(job), *template, legacy := plan.as_format_2, tools_for)
+        codec = Codec(
+            _with_template(_tokenizer(job), config),
+            *template,
+            legacy := plan.as_format_2,
+            tools_for,
+        )
         if task.harness:  # before the model, which may take minutes
             _require_template(codec, task.harness, task.rows + task.held_out)
         prompts = codec.encode_all(task.rows)
@@ -123,9 +141,13 @@ def load(
             memory_budget=int(config.memory_budget * 1e9) if config.memory_budget else None,
         )
         policy = _also_ending_at(policy, codec.end_of_turn_ids(prompts + held_out))
+        policy = replace(policy, top_p=config.top_p, top_k=config.top_k)
         _require_known_tokens(prompts + held_out, policy)
+        shown = demonstrated(prompts, task.demonstrations, codec, policy)
         require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
+        turns = [turn for group in shown for turn in group.episodes[0].turns]
+        longest = max([longest, *(len(turn.input_ids) for turn in turns)])
         if task.harness:  # tools may add any number of tokens
             longest = context_limit(policy.text_config) or sys.maxsize
         path, obstacle = choose_path(policy, longest)
@@ -144,6 +166,11 @@ def load(
         )
     warnings = job.warnings + task.warnings()
     warnings += prompt_warnings(codec, prompts + held_out, config.has_episodes)
+    if too_long := sum(len(turn.sampled_ids) > config.max_new_tokens for turn in turns):
+        warnings.append(
+            f"{too_long} of the {len(turns)} demonstrated replies are longer than --max-new-tokens "
+            f"{config.max_new_tokens}, so answers like them will be cut off. Raise it."
+        )
     if obstacle:
         warnings.append(f"This model takes the plain path, which is slower: {obstacle}.")
 
@@ -154,18 +181,20 @@ def load(
         "base_precision": stored,
         "lr": usual_lr if config.lr is None else config.lr,
     }
+    if shown and config.warm_start_lr is None:
+        resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * usual_lr)
     collector = _collector(config, task, codec, policy, path, world)
     config = job.portable_config().model_copy(update=resolved)
-    surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
-    return Setup(config, prompts, held_out, policy, path, collector, *surroundings)
+    surroundings = job.callbacks, warnings, display, world, Interrupts(world), Stopwatch(world)
+    return Setup(
+        config, prompts, held_out, policy, path, collector, task.method, shown, *surroundings
+    )
 
 
 def _collector(
     config: Config, task: Task, codec: Codec, policy: Policy, path: ComputePath, world: World
 ) -> Collector:
-    harness, weights = task.harness, config.reward_weight
-    if weights and harness and harness.reward_name:
-        weights = [*weights, 1.0]
+    harness, weights = task.harness, task.method.objective.reward_weights
     parts = path.sampler, codec, task.rewards, weights, config.max_new_tokens, config.seed, world
     if harness is None:
         return Collector(*parts)
@@ -187,7 +216,7 @@ def _require_template(codec: Codec, harness: Harness, rows: list[Row]) -> None:
         Dialect(codec, [id_ for id_ in ends if isinstance(id_, int)]).require_tools()
 
 
-def _plan(config: Config, world: World, progress: Progress | None, trains: bool) -> Plan:
+def _plan(config: Config, world: World, progress: Progress | None, task: Task) -> Plan:
     device, base_precision = choose_device(config.device), config.base_precision
     if config.shard and world.size > 1 and torch.__version__ < "2.13":
         raise UserError(
@@ -201,11 +230,13 @@ def _plan(config: Config, world: World, progress: Progress | None, trains: bool)
         choose_dtype(config.precision, device),
         base_precision,
         config.lora_rank,
-        trains=trains,
-        with_reference=config.make_objective().beta > 0,
+        trains=bool(task.rows),
+        with_reference=task.method.needs_reference,
         shards=world.size if config.shard else 1,
         trust_remote_code=config.trust_remote_code,
         as_format_2=progress is not None and progress.origin.began_in_format < 3,
+        lora_alpha=config.lora_alpha,
+        lora_targets=tuple(config.lora_targets),
     )
 
 
@@ -235,6 +266,13 @@ def _tokenizer(job: Job) -> PreTrainedTokenizerBase:
     if not source or not isinstance(source, str | os.PathLike):
         raise UserError("Pass this model's tokenizer as tokenizer=, such as from AutoTokenizer.")
     return Source(os.fsdecode(source), job.config.trust_remote_code).tokenizer()
+
+
+def _with_template(tokenizer: PreTrainedTokenizerBase, config: Config) -> PreTrainedTokenizerBase:
+    if config.chat_template:
+        tokenizer = copy.deepcopy(tokenizer)  # it may be the caller's
+        tokenizer.chat_template = config.chat_template
+    return tokenizer
 
 
 def _require_known_tokens(prompts: list[Prompt], policy: Policy) -> None:

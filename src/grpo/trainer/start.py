@@ -11,12 +11,14 @@ from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
 from grpo.records import Group, varies
 from grpo.runs.changes import FREE, differences, refusal
+from grpo.runs.checkpoints import rewind_best
 from grpo.runs.schema import FORMAT_VERSION, Origin, Progress, StartingAnswer
 from grpo.trainer.checkpoint import Checkpointer, weights_hash
 from grpo.trainer.job import Task
 from grpo.trainer.run import Run, answer_held_out
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
+from grpo.trainer.warm_start import warm_start
 
 
 def origin_of(setup: Setup, task: Task) -> Origin:
@@ -29,6 +31,7 @@ def origin_of(setup: Setup, task: Task) -> Origin:
         tokens=_tokens_hash(setup),
         reward_code=task.reward_code,
         harness_code=task.harness_code,
+        method_code=task.method.code,
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,
@@ -62,15 +65,20 @@ def require_shared(setup: Setup, folder: Path) -> None:
 
 
 def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
-    """Evaluate the model as it is, and save the checkpoint of step 0."""
+    """Evaluate the model as it is, do any warm start, and save the checkpoint of step 0."""
     checkpointer, before = Checkpointer(setup, learner, folder), answer_held_out(setup, learner)
     setup.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
-    if learner.reference and setup.config.model == PYTHON_OBJECT:
+    progress, warm, lines = Progress(origin=origin, before=_stored(before)), None, []
+    if setup.demonstrations:
+        lines = warm_start(setup, learner)
+        progress.warm = _stored(warm := answer_held_out(setup, learner))
+    if learner.reference and (warm or setup.config.model == PYTHON_OBJECT):
         checkpointer.save_reference()
-    progress = Progress(origin=origin, before=[StartingAnswer.of(g.episodes[0]) for g in before])
-    run = Run(setup, learner, checkpointer, progress, before)
+    run = Run(setup, learner, checkpointer, progress, before, warm)
     run.warn(setup.warnings)
-    run.record_evaluation(before)
+    if lines:
+        run.record_warm_start(lines)
+    run.record_evaluation(warm or before)
     run.save_checkpoint()
     return run
 
@@ -80,18 +88,20 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     checkpointer = Checkpointer(setup, learner, folder)
     stored_reference = checkpointer.has_reference()
     # An object was trained in place. That does no harm if all that it began with is stored.
-    replaced = progress.step > 0 and progress.origin.settings["model"] == PYTHON_OBJECT
+    replaced = progress.has_trained and progress.origin.settings["model"] == PYTHON_OBJECT
     excused = replaced and (stored_reference or not learner.reference)
     setup.world.each(lambda: _require_same_model(setup, progress.origin, now, excused))
     if learner.reference and stored_reference:
         checkpointer.load_reference()
-    if progress.step:
+    if progress.has_trained:
         checkpointer.load(progress.step)
+    setup.world.on_leader(lambda: rewind_best(folder))
     progress.origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
     progress.origin.template_time = now.template_time  # format 2 stored none
 
     before = _score_again(setup, progress.before)
-    run = Run(setup, learner, checkpointer, progress, before)
+    warm = _score_again(setup, progress.warm) if progress.warm else None
+    run = Run(setup, learner, checkpointer, progress, before, warm)
     setup.display.note(f"Resuming after step {progress.step}.")
     rewards = [group.episodes[0].reward for group in before]
     pairs = zip(rewards, [old.reward for old in progress.before], strict=True)
@@ -99,6 +109,10 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
         text = f"The rewards now give {changed} of the held-out answers from before training"
         run.warn([f"{text} other scores. The verdict uses the new ones."])
     return run
+
+
+def _stored(answers: list[Group]) -> list[StartingAnswer]:
+    return [StartingAnswer.of(group.episodes[0]) for group in answers]
 
 
 def _require_same_model(setup: Setup, then: Origin, now: Origin, any_start: bool) -> None:

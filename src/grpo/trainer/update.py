@@ -3,24 +3,25 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from grpo.config import Config
 from grpo.core.objective import Objective
 from grpo.core.weights import KL
 from grpo.model.policy import Policy
 from grpo.records import Episode, Group, Turn, episodes_of
 from grpo.scoring.scorer import Scorer, TokenScores, by_episode, sampler_logp
 from grpo.scoring.tree import count_nodes
+from grpo.trainer.method import WholeLoss
 from grpo.trainer.metrics import UpdateStats
+from grpo.trainer.optimizer import make_optimizer
 from grpo.trainer.placement import Replicas
 from grpo.trainer.stopwatch import Stopwatch
-
-MAX_GRAD_NORM = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Batch:
     rewards: NDArray[np.float64]  # [P, G, reward functions], with NaN where one is missing
     lengths: NDArray[np.int64]  # [P, G]
     kl: NDArray[np.float64] | None  # [P, G], if the objective takes the KL from the reward
-    weights: Tensor  # [B, T, 3]: each token's share of the whole batch's loss, and 0 on padding
+    weights: Tensor  # [B, T, 3]: each token's share of its mini-batch's loss, and 0 on padding
     ref_logp: Tensor | None  # [B, T]
     sampler_logp: Tensor  # [B, T]
     old_logp: Tensor  # [B, T]; the first update overwrites each NaN with its own logp
@@ -43,6 +44,16 @@ class Batch:
     def mask(self) -> Tensor:
         """[B, T]: the tokens that count in the loss."""
         return self.weights[..., KL] > 0
+
+    def part(self, groups: slice) -> "Batch":
+        """Its tables are views, so it fills in the whole batch's `old_logp`."""
+        size = self.lengths.shape[1]
+        rows = slice(groups.start * size, groups.stop * size)
+        kl = None if self.kl is None else self.kl[groups]
+        by_group = self.groups[groups], self.rewards[groups], self.lengths[groups], kl
+        ref_logp = None if self.ref_logp is None else self.ref_logp[rows]
+        by_row = self.weights[rows], ref_logp, self.sampler_logp[rows], self.old_logp[rows]
+        return Batch(*by_group, *by_row)
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ FILLER = MicroBatch([], [Episode((Turn((0,), (0,), (0.0,), "length"),))])
 class Learner:
     """Trains the policy: it holds the weights, the frozen reference and the optimiser.
 
+    `whole_loss` is a user's own, which takes the place of the objective's.
     `before_weights_change` lets the run put off an interrupt until the step has been recorded.
     """
 
@@ -73,14 +85,16 @@ class Learner:
         placement: Replicas,
         scorer: Scorer,
         objective: Objective,
-        lr: float,
+        config: Config,
         stopwatch: Stopwatch,
         before_weights_change: Callable[[], None] = lambda: None,
+        whole_loss: WholeLoss | None = None,
     ) -> None:
         self.placement, self.scorer, self.objective = placement, scorer, objective
         self.policy, self.reference = placement.policy, placement.reference
         self.world, self.parameters = placement.world, list(self.policy.trainable().values())
-        self.optimizer = torch.optim.AdamW(self.parameters, lr=lr, weight_decay=0.0, fused=True)
+        self.optimizer = make_optimizer(self.policy, config)
+        self._config, self._whole_loss = config, whole_loss
         self._stopwatch, self._before_weights_change = stopwatch, before_weights_change
 
     @torch.no_grad()
@@ -92,17 +106,26 @@ class Learner:
         rows = [row for row, episode in enumerate(episodes) if episode.turns]
 
         logp = entropy = None
-        if (needs_entropy := objective.entropy_quantile < 1) or objective.kl_in_reward:
+        size, parts = lengths.shape[1], self.mini_batches(len(groups))
+        needs_entropy = objective.entropy_quantile < 1
+        if needs_entropy or objective.kl_in_reward or len(parts) > 1:
             logp, entropy = self._score_rows(self.policy, groups, rows, needs_entropy)
         truncated = torch.tensor([episode.truncated for episode in episodes])
-        weights = objective.weights(
-            mask, truncated=truncated, entropy=entropy, group_size=lengths.shape[1]
-        )
+        weights = torch.empty(*mask.shape, 3, dtype=torch.float64)
+        for own in (slice(part.start * size, part.stop * size) for part in parts):
+            known = {
+                "truncated": truncated[own],
+                "entropy": None if entropy is None else entropy[own],
+            }
+            weights[own] = objective.weights(mask[own], **known, group_size=size)
 
-        # A turn from today's weights gets its old_logp from the first update, at no cost. For one
-        # from older weights, the sampler's record is all there is.
+        # A turn from today's weights gets its old_logp from the first update, at no cost, unless
+        # that is on another mini-batch. For older weights, the sampler's record is all there is.
         recorded, stale = sampler_logp(episodes), _stale_tokens(episodes, policy_version)
         old_logp = torch.where(stale, recorded, torch.nan)
+        if logp is not None:
+            later = slice(parts[0].stop * size, None)
+            old_logp[later] = recorded.where(stale, logp)[later]
 
         ref_logp = kl = None
         if self.reference:
@@ -113,12 +136,19 @@ class Learner:
         self._stopwatch.lap("reference")
         return Batch(groups, rewards, lengths, kl, weights, ref_logp, recorded, old_logp)
 
-    def update(self, batch: Batch, advantages: NDArray[np.float64]) -> UpdateStats:
-        """One optimiser step on the whole batch. A gradient that is not finite is not applied."""
+    def mini_batches(self, groups: int) -> list[slice]:
+        """The groups of each optimiser step in a pass over a batch."""
+        count = min(groups, self._config.mini_batches)
+        return [slice(*ends) for ends in pairwise(groups * n // count for n in range(count + 1))]
+
+    def update(self, batch: Batch, advantages: NDArray[np.float64], lr: float) -> UpdateStats:
+        """One optimiser step on all of `batch`. A gradient that is not finite is not applied."""
         stats = self.accumulate_gradient(batch, advantages)
         self._stopwatch.lap("gradient")
         self._before_weights_change()
-        stats.grad_norm = self.clip_gradient()
+        stats.lr, stats.grad_norm = lr, self.clip_gradient()
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
         if math.isfinite(stats.grad_norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
@@ -135,6 +165,8 @@ class Learner:
         `advantages` is [P, G]. With `skip_zeros`, a row whose gradient must be 0 is not computed.
         """
         row_advantages, rows = torch.from_numpy(advantages.ravel()), _rows_in_loss(batch.weights)
+        if self._whole_loss:
+            return self._accumulate_whole(self._whole_loss, batch, row_advantages, rows)
         if skip_zeros and not _has_gradient_without_advantage(self.objective):
             rows = [row for row in rows if row_advantages[row]]
         stats = UpdateStats(trained_tokens=int(batch.mask.sum()))
@@ -163,6 +195,33 @@ class Learner:
         gap = (old_logp - recorded).abs().sum().item()
         stats.add(loss.item(), objective.diagnostics(*inputs), int(mask.sum()), gap)
 
+    def _accumulate_whole(
+        self, whole_loss: WholeLoss, batch: Batch, advantages: Tensor, rows: list[int]
+    ) -> UpdateStats:
+        """A user's loss may join any rows, so it gets them all, from a pass without a gradient.
+
+        Its gradient in those log-probabilities then goes back through one micro-batch at a time.
+        """
+        with_entropy, mask = bool(self.objective.entropy_coef), batch.mask
+        with torch.no_grad():
+            logp, entropy = self._score_rows(self.policy, batch.groups, rows, with_entropy)
+        batch.old_logp.copy_(logp.where(batch.old_logp.isnan(), batch.old_logp))
+        inputs = logp, batch.old_logp, batch.ref_logp, advantages, mask
+        truncated = torch.tensor([episode.truncated for episode in episodes_of(batch.groups)])
+        extras = {"weights": batch.weights, "entropy": entropy, "sampler_logp": batch.sampler_logp}
+        extras |= {"truncated": truncated}
+        loss, grads = self.world.on_leader(lambda: whole_loss(*inputs, **extras))
+
+        for micro_batch in self._split(batch.groups, [r for r in rows if grads[:, r].any()]):
+            scores = self._score(self.policy, micro_batch, with_entropy)
+            table = torch.stack([part for part in scores if part is not None])
+            factors = 0 if micro_batch is FILLER else grads[:, *micro_batch.index]
+            (factors * table).sum().backward()
+        stats = UpdateStats(trained_tokens=int(mask.sum()))
+        gap = (batch.old_logp - batch.sampler_logp)[mask].abs().sum().item()
+        stats.add(loss, self.objective.diagnostics(*inputs), stats.trained_tokens, gap)
+        return stats
+
     def clip_gradient(self) -> float:
         """Sum the gradient over the processes, and clip it. The result is its norm before."""
         gradients = []
@@ -172,7 +231,10 @@ class Learner:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
         self.placement.all_reduce(gradients)
-        return torch.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM).item()
+        norm, most = torch.nn.utils.get_total_norm(gradients), self._config.max_grad_norm
+        if most:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters, most, norm)
+        return norm.item()
 
     def _split(self, groups: Sequence[Group], rows: Sequence[int]) -> list[MicroBatch]:
         """This process's share of `rows`, as micro-batches. A group stays on one process.

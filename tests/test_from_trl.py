@@ -1,0 +1,207 @@
+"""A TRL job, converted."""
+
+import warnings
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments
+
+import grpo
+from commands import USUAL, metrics, train
+from grpo import Objective, from_trl
+from grpo.config import resolve
+from grpo.core.peers import TRL_DEFAULTS
+from grpo.rewards.text import tag_count
+from grpo.trl_options import CONVERTED, DROPPED, NOTED, REFUSED
+from tiny import tiny_model, tiny_tokenizer
+
+pytestmark = pytest.mark.usefixtures("workplace")
+ON_CPU = {"use_cpu": True, "bf16": False}
+# In the manner of open-r1's.
+RECIPE = """
+model_name_or_path: some/model
+model_revision: main
+torch_dtype: bfloat16
+dataset_name: some/problems
+dataset_prompt_column: prompt
+system_prompt: "ab"
+chat_template: "{% for m in messages %}{{ m.content }}:{% endfor %}"
+use_vllm: true
+eval_strategy: no
+gradient_accumulation_steps: 2
+gradient_checkpointing_kwargs:
+  use_reentrant: false
+learning_rate: 1e-3
+lr_scheduler_type: cosine_with_min_lr
+lr_scheduler_kwargs:
+  min_lr_rate: 0.1
+max_prompt_length: 512
+max_completion_length: 4
+max_steps: -1
+num_generations: 4
+num_train_epochs: 1
+per_device_train_batch_size: 4
+push_to_hub: true
+reward_funcs: [accuracy, format, tag_count]
+reward_weights: [1.0, 1.0, 0.5]
+save_strategy: "epoch"
+warmup_ratio: 0.1
+"""
+
+
+def test_every_field_has_exactly_one_fate_and_its_default_is_accepted():
+    tables = [CONVERTED.keys() | TRL_DEFAULTS.keys(), DROPPED, NOTED, REFUSED]
+    for kind in (GRPOConfig, ModelConfig, ScriptArguments):
+        for field in fields(kind):
+            assert sum(field.name in table for table in tables) == 1, field.name
+    config = GRPOConfig(**ON_CPU)
+    from_nothing = from_trl(ON_CPU | {"output_dir": config.output_dir})
+    assert from_trl(config) == from_nothing
+    assert from_trl(config.to_dict()) == from_nothing | {"gradient_checkpointing": True}
+    assert resolve(from_nothing).make_objective() == Objective.from_trl()
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_value_that_would_change_the_result_is_refused_by_name(name):
+    with pytest.raises(grpo.UserError, match=f"{name} is 0.5: .{{10}}"):
+        from_trl({name: 0.5})
+
+
+def test_every_converted_option_changes_the_settings():
+    base = {
+        "use_peft": True,
+        "lora_target_modules": ["q_proj"],
+        "dataset_name": "a/b",
+        "eval_strategy": "steps",
+        "lr_scheduler_type": "cosine_with_min_lr",
+    }
+    special = {
+        "num_generations": 4,
+        "per_device_train_batch_size": 16,
+        "steps_per_generation": 2,
+        "generation_batch_size": 16,
+        "use_peft": False,
+        "eval_strategy": "no",
+        "save_strategy": "no",
+        "lr_scheduler_type": "linear",
+        "lr_scheduler_kwargs": {"min_lr": 1e-7},
+        "model_init_kwargs": {"dtype": "bfloat16"},
+        "report_to": "wandb",
+        "dataset_configs": ["c"],
+        "reward_funcs": ["a.b"],
+    }
+    for name, usual in CONVERTED.items():
+        value = "bfloat16" if usual is None or isinstance(usual, str) else special.get(name)
+        value = not usual if isinstance(usual, bool) else value or usual + 2
+        needed = {"use_vllm": True} if "vllm" in name else {}
+        changed = from_trl(base | needed | {name: special.get(name, value)})
+        assert changed != from_trl(base | needed), name
+
+
+def test_answers_and_optimiser_steps_become_prompts_and_batches():
+    sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    sizes |= {"steps_per_generation": 6, "num_generations": 4, "num_iterations": 2}
+    found = from_trl(GRPOConfig(**ON_CPU, **sizes, max_steps=60, warmup_steps=3, save_steps=12))
+    wanted = {"prompts_per_step": 6, "mini_batches": 3, "updates_per_batch": 2, "steps": 10}
+    assert found | wanted | {"warmup_steps": 0.05, "save_every": 2} == found
+
+
+def test_a_recipe_trains_and_flags_win_over_it():
+    Path("recipe.yaml").write_bytes(RECIPE.replace("\n", "\r\n").encode("utf-16"))
+    with pytest.warns(UserWarning, match="push_to_hub|max_prompt_length|accuracy"):
+        found = from_trl("recipe.yaml")
+    assert (found["data"], found["epochs"], found["lr"]) == ("hf:some/problems::train", 1, 1e-3)
+    assert found["reward"][::2] == ["math", "tag_count"]
+    result = train(config="recipe.yaml", reward=["json", "think", "rewards.py:digits"])
+    assert result.exit_code == 0
+    assert "push_to_hub is not done" in result.stderr
+    assert [line["lr"] for line in metrics()] == pytest.approx([0, 1e-3, 5.5e-4])
+    assert Path("run/model/chat_template.jinja").read_text() == found["chat_template"]
+
+
+def test_tag_count_pays_a_quarter_for_each_tag_that_stands_once():
+    whole = "<think>\na\n</think>\n<answer>\nb\n</answer>"
+    assert tag_count([whole, whole + "\n</answer>", "<think>a", ""]) == [1, 0.75, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("learning_rat: 1", "Did you mean learning_rate"),
+        ("max_steps: many", "max_steps is 'many': it must be a whole number"),
+        ("num_generations: 14", "Add num_processes"),
+        ("num_generations: 0", "1 or more"),
+        ("lr_scheduler_type: polynomial", "use one of constant"),
+        ("reward_funcs: [code]", "Pass --reward"),
+        ("epsilon: -1", "epsilon is -1"),
+        ("seed: 1\nseed: 2", "seed twice"),
+        ("- a", "must hold"),
+        ("a: [", "must be YAML"),
+        (yaml.safe_dump({"fp16": True, "min_p": 0.1}), "(?s)fp16 is True.*min_p is 0.1"),
+    ],
+)
+def test_a_bad_recipe_names_its_fault(text, words):
+    Path("recipe.yml").write_text(text)
+    with pytest.raises(grpo.UserError, match=words):
+        from_trl("recipe.yml")
+
+
+def test_verl_s_options_are_accepted_where_they_change_nothing():
+    idle = {"use_kl_in_reward": False, "gamma": 1.0, "ppo_kl_coef": 0.3, "rollout_rs": None}
+    assert Objective.from_verl(**idle) == Objective.from_verl()
+    with pytest.raises(ValueError, match="use_kl_in_reward is True"):
+        Objective.from_verl(use_kl_in_reward=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2", {"max_steps": 3, "gradient_accumulation_steps": 2, "beta": 0.1}),
+        (
+            "llama",
+            {"max_steps": 6, "num_iterations": 2, "loss_type": "dr_grpo", "temperature": 0.8},
+        ),
+    ],
+)
+def test_on_the_same_samples_trl_and_grpo_end_in_the_same_weights(family, options):
+    tiny_model(family, attention_dropout=0.0).save_pretrained("tiny")
+    tuned = {"lr_scheduler_type": "cosine", "warmup_steps": 1, "weight_decay": 0.5}
+    tuned |= {"max_grad_norm": 0.05, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-6}
+    sizes = {"num_generations": 4, "max_completion_length": 6, "shuffle_dataset": False}
+    config = GRPOConfig("run", **ON_CPU | tuned | sizes | options, learning_rate=1e-2)
+    rows, sampled = [{"prompt": f"{n}+{n}?"} for n in range(12)], []
+
+    def reward(completion_ids, prompts, **_):
+        sampled.extend(completion_ids if len(prompts) > 1 else [])
+        return [sum(ids) % 5 / 4 for ids in completion_ids]
+
+    own = {"model": USUAL["model"], "data": rows, "eval_data": [{"prompt": "a"}], "reward": reward}
+    ours = grpo.train(**from_trl(config) | own).model.state_dict()
+    assert min(line["grad_norm"] for line in metrics()) > 0.05  # so clipping acts
+    replay, tokenizer = iter(list(sampled)), tiny_tokenizer()
+    tokenizer.pad_token = "</s>"
+
+    def same_samples(prompts, trainer):
+        prompt_ids = tokenizer(prompts)["input_ids"]
+        completion_ids = [next(replay) for _ in prompts]
+        return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": None}
+
+    with warnings.catch_warnings(action="ignore"):
+        theirs = GRPOTrainer(
+            "tiny",
+            reward,
+            config,
+            Dataset.from_list(rows),
+            processing_class=tokenizer,
+            rollout_func=same_samples,
+        )
+        theirs.train()
+    assert next(replay, None) is None
+    start = tiny_model(family).state_dict()
+    for name, weight in theirs.model.state_dict().items():
+        assert (weight - start[name]).abs().max() > 1e-3
+        torch.testing.assert_close(ours[name], weight, atol=2e-5, rtol=0, msg=name)
