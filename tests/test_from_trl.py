@@ -112,7 +112,7 @@ def test_answers_and_optimiser_steps_become_prompts_and_batches():
 
 def test_a_recipe_trains_and_flags_win_over_it():
     Path("recipe.yaml").write_bytes(RECIPE.replace("\n", "\r\n").encode("utf-16"))
-    with pytest.warns(UserWarning, match="push_to_hub|max_prompt_length|accuracy"):
+    with pytest.warns(UserWarning, match="push_to_hub|max_prompt_length|accuracy|save_strategy"):
         found = from_trl("recipe.yaml")
     assert (found["data"], found["epochs"], found["lr"]) == ("hf:some/problems::train", 1, 1e-3)
     assert found["reward"][::2] == ["math", "tag_count"]
@@ -121,6 +121,12 @@ def test_a_recipe_trains_and_flags_win_over_it():
     assert "push_to_hub is not done" in result.stderr
     assert [line["lr"] for line in metrics()] == pytest.approx([0, 1e-3, 5.5e-4])
     assert Path("run/model/chat_template.jinja").read_text() == found["chat_template"]
+
+
+def test_a_flag_leaves_nothing_stale_that_came_from_the_recipe():
+    (file := Path("recipe.yaml")).write_text("loss_type: dr_grpo\nmax_completion_length: 64")
+    assert resolve({"method": "gspo"}, file).make_objective() == Objective.preset("gspo")
+    assert resolve({"max_new_tokens": 512}, file).make_objective().length_constant == 512
 
 
 def test_tag_count_pays_a_quarter_for_each_tag_that_stands_once():
@@ -139,6 +145,8 @@ def test_tag_count_pays_a_quarter_for_each_tag_that_stands_once():
         ("reward_funcs: [code]", "Pass --reward"),
         ("epsilon: -1", "epsilon is -1"),
         ("seed: 1\nseed: 2", "seed twice"),
+        ("eval_strategy: often", "use no, steps or epoch"),
+        ("dtype: float16", "use bfloat16"),
         ("- a", "must hold"),
         ("a: [", "must be YAML"),
         (yaml.safe_dump({"fp16": True, "min_p": 0.1}), "(?s)fp16 is True.*min_p is 0.1"),

@@ -18,6 +18,7 @@ from grpo.core.objective import Objective
 from grpo.core.peers import TRL_DEFAULTS
 from grpo.core.rules import DEFAULTS, is_number
 from grpo.errors import UserError
+from grpo.spelling import flag
 from grpo.trl_options import CONVERTED, DROPPED, NOTED, OPEN_R1_REWARDS, REFUSED, REWARDS
 
 # Options that become one setting of ours, with the same value.
@@ -168,7 +169,17 @@ class _Conversion:
             every = self[f"{kind}_steps"] or self["logging_steps"]
             every *= max(self["max_steps"], 0) if every < 1 else 1
             by_strategy = {"no": 0, "steps": math.ceil(every / updates) or None}
-            self.settings[ours] = by_strategy.get(self[f"{kind}_strategy"])
+            self.settings[ours] = by_strategy.get(strategy := self[f"{kind}_strategy"])
+            if strategy not in (*by_strategy, "epoch", "best"):
+                self.refuse(f"{kind}_strategy", "use no, steps or epoch")
+            elif self.settings[ours] is None and ours not in self.overridden:
+                self.notes.append(f"{kind}_strategy becomes a number of steps: {flag(ours)}.")
+        if (
+            self["load_best_model_at_end"]
+            and self.given.get("greater_is_better") is False
+            and "reward" in str(self.given.get("metric_for_best_model"))
+        ):
+            self.refuse("greater_is_better", "the highest reward is the best. Remove it")
 
     def optimizer(self) -> None:
         kind, extras = self["lr_scheduler_type"], dict(self["lr_scheduler_kwargs"])
@@ -183,7 +194,8 @@ class _Conversion:
             self.refuse("lr_scheduler_kwargs", "only min_lr or min_lr_rate can be set")
         warmup = 0 if kind == "constant" else self["warmup_steps"] or self["warmup_ratio"]
         if warmup >= 1 and (warmup := int(warmup) / self.updates) < 1:
-            if "steps" not in self.settings:
+            has_length = "steps" in self.settings and not {"steps", "epochs"} & {*self.overridden}
+            if not (has_length or "warmup_steps" in self.overridden):
                 self.refuse("warmup_steps", f"use 0, or at least the {self.updates} on one batch")
             warmup /= self.settings.get("steps", 1)
         self.settings |= {"lr_schedule": SCHEDULES.get(kind), "warmup_steps": warmup}
@@ -192,6 +204,8 @@ class _Conversion:
     def model(self) -> None:
         loading, settings = dict(self["model_init_kwargs"]), self.settings
         dtypes = [str(x) for k in ("dtype", "torch_dtype") for x in (self[k], loading.pop(k, ""))]
+        if {"float16", "torch.float16"} & set(dtypes):
+            self.refusals.append("  The dtype is float16: use bfloat16 or float32.")
         if self["bf16"] or any("bfloat16" in dtype for dtype in dtypes):
             settings["precision"] = "bfloat16"
         elif self.given.get("bf16") is False:
@@ -253,8 +267,13 @@ class _Conversion:
             self.refusals.append(f"  {error}.")
             return
         axes = {k: getattr(objective, k) for k in DEFAULTS if k not in ("beta", "reward_weights")}
-        self.settings["objective"] = {k: value for k, value in axes.items() if value != DEFAULTS[k]}
-        self.settings["beta"] = objective.beta
+        if "max_new_tokens" in self.overridden:  # which this then follows
+            del axes["length_constant"]
+        changed = {key: value for key, value in axes.items() if value != DEFAULTS[key]}
+        if "method" in self.overridden:
+            self.notes.append("--method takes the place of its loss and of its beta.")
+        else:
+            self.settings |= {"objective": changed, "beta": objective.beta}
         if set(objective.reward_weights) - {1.0}:
             self.settings["reward_weight"] = list(objective.reward_weights)
 

@@ -7,7 +7,7 @@ import pytest
 from safetensors.torch import load_file
 
 import grpo
-from commands import USUAL, metrics, outcome
+from commands import USUAL, invoke, metrics, outcome
 from grpo.evaluation.best import best_after, halves
 from tiny import group, read_jsonl
 
@@ -38,6 +38,9 @@ def test_the_best_model_is_that_step_s_and_patience_ends_the_run():
     run([0, 0, 0], steps=2, out="two")
     best, two = load_file("run/best/model.safetensors"), load_file("two/model/model.safetensors")
     assert all(best[name].equal(two[name]) for name in two)
+    assert not invoke("export", "run", to="plain", best=True).exit_code
+    assert all(load_file("plain/model.safetensors")[name].equal(two[name]) for name in two)
+    assert "model of step 2" in Path("plain/README.md").read_text()
     assert [line["step"] for line in read_jsonl(Path("run/eval_steps.jsonl"))] == [0, 1, 2, 3, 4]
 
 

@@ -1,5 +1,6 @@
 """A user's own advantage, loss or subclass of Objective."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -122,6 +123,8 @@ class FlatWeights(grpo.Objective):
         ({"loss_fn": lambda logp, *_: logp.sum().item()}, "gives float"),
         ({"loss_fn": lambda logp, *_: logp.detach().sum()}, "no gradient"),
         ({"loss_fn": lambda logp, *_: torch.ones(1, requires_grad=True)}, "no gradient"),
+        ({"loss_fn": lambda logp, old, ref, *_: (logp - ref).square().sum()}, "no gradient"),
+        ({"callbacks": [asyncio.sleep]}, "plain function"),
         ({"loss_fn": lambda logp, *_: logp.log().sqrt().sum()}, "no finite gradient"),
         ({"loss_fn": lambda logp, old, ref, a, mask: (logp * a).sum()}, "raised RuntimeError"),
         ({"loss_fn": lambda logp: logp.sum()}, "cannot be called"),
@@ -145,6 +148,11 @@ def test_a_loss_with_the_wrong_sign_and_settings_that_it_replaces_are_warned_of(
     warned = Path("run/warnings.jsonl").read_text()
     assert "return its negative" in warned
     assert "no effect: clip_high, beta" in warned
+
+
+def test_doctor_gives_an_advantage_function_whole_batches():
+    assert grpo.doctor(**USUAL, advantage_fn=lambda r: r - r.mean(0)).can_learn
+    assert "all 0" in grpo.doctor(**USUAL, advantage_fn=lambda r: 0 * r).problems[0]
 
 
 def test_doctor_audits_the_loss():

@@ -130,3 +130,9 @@ def test_doctor_suggests_it_when_every_group_ties():
     assert not tied.can_learn
     assert "--warm-start-column" in str(tied)
     assert "only if the warm start gives it one" in str(grpo.doctor(**WARM))
+    assert not grpo.doctor(**WARM | {"reward": "rewards.py:unscored"}).can_learn
+
+
+def test_a_whole_number_that_pandas_made_a_float_is_learned_as_written():
+    (turn,) = demonstration(7.0)
+    assert scripted.TOKENIZER.decode(turn.sampled_ids) == "7<|end|>"

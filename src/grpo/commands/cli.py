@@ -189,10 +189,12 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
 @click.option("--to", type=Path, required=True, metavar="FOLDER", help="A new or empty folder.")
 @click.option("--dtype", type=click.Choice(DTYPES), help="Without it: the starting model's.")
 @click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
-def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool) -> None:
+@click.option("--best", is_flag=True, help="The model that --keep-best kept, and not the last.")
+def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best: bool) -> None:
     """Write a run's model as a plain transformers folder, with its adapter merged in."""
     with _messages() as display:
-        display.result(run_export(run.expanduser(), to.expanduser(), dtype, trust_remote_code))
+        run, to = run.expanduser(), to.expanduser()
+        display.result(run_export(run, to, dtype, trust_remote_code, best))
 
 
 @cli.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)

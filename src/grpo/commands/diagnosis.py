@@ -3,9 +3,10 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import repeat
 from statistics import fmean
+
+import numpy as np
 
 from grpo.check.audit import LossFault, check_loss
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
@@ -15,7 +16,7 @@ from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
 from grpo.rollout.collect import Order, require_some_played
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_run_bytes
-from grpo.trainer.method import Method
+from grpo.trainer.method import Method, Table
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner, rewards_and_lengths
@@ -23,6 +24,7 @@ from grpo.trainer.update import Learner, rewards_and_lengths
 SECONDS = 40  # after which no further groups are begun
 WAVE, ENOUGH, MOST = 4, 16, 64  # groups: at a time; in all; in all while none has a signal
 SHOWN_ANSWERS = 4
+NO_SIGNAL = ("no signal", "spread/", "no calls")  # the problems that a warm start is for
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,12 @@ def diagnose(setup: Setup) -> DoctorResult:
             *health.step_problems(trial.metrics),
         ]
     )
-    awaits_warm_start = bool(setup.demonstrations) and not trial.with_signal
+    is_scored = trial.metrics["reward"] is not None
+    awaits_warm_start = bool(setup.demonstrations and is_scored and not trial.with_signal)
     audit, is_known = _audit(setup.method)
-    problems = [*setup.warnings, *([] if awaits_warm_start else found.values())]
+    if awaits_warm_start:
+        found = {kind: text for kind, text in found.items() if not kind.startswith(NO_SIGNAL)}
+    problems = [*setup.warnings, *found.values()]
     problems += [] if is_known else audit
     if not (trial.with_signal or awaits_warm_start) and not {"no signal", "masked"} & found.keys():
         problems.append(
@@ -116,20 +121,20 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
 def _try(setup: Setup, learner: Learner) -> _Trial:
     config, method, start = setup.config, setup.method, time.perf_counter()
     rollouts, with_signal, wave = Rollouts([]), 0, min(WAVE, config.prompts_per_step)
-    has_signal = partial(_has_signal, method)
     while (first := len(rollouts.groups)) < (ENOUGH if with_signal else MOST):
         prompts = setup.take_prompts(first, wave)
         rollouts += setup.collector.collect(
             prompts, Order(config.group_size, setup.state(0, 0), first)
         )
         require_some_played(rollouts.groups)
-        with_signal = sum(map(has_signal, rollouts.groups))
+        with_signal = sum(signals := _signals(setup, rollouts.groups))
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
             break
     sampling_seconds = (time.perf_counter() - start) / len(rollouts.groups)
 
     start = time.perf_counter()
-    timed = sorted(rollouts.groups, key=lambda group: not has_signal(group))[:wave]
+    order = sorted(range(len(signals)), key=lambda place: not signals[place])
+    timed = [rollouts.groups[place] for place in order[:wave]]
     stats = _gradient_stats(setup, learner, timed)
     update_seconds = (time.perf_counter() - start) / wave * config.updates_per_batch
 
@@ -145,18 +150,30 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
     return _Trial(rollouts, with_signal, metrics, per_group * config.prompts_per_step)
 
 
-def _has_signal(method: Method, group: Group) -> bool:
-    """Whether the rewards give an advantage to some episode that counts in the loss."""
-    rewards, lengths = rewards_and_lengths([group])
-    (advantages,) = method.advantages(rewards, lengths, 0 * lengths.astype(float))
-    masked = [method.objective.mask_truncated and episode.truncated for episode in group.episodes]
-    return not group.tied and any(a and not m for a, m in zip(advantages, masked, strict=True))
+def _signals(setup: Setup, groups: list[Group]) -> list[bool]:
+    """For each group: whether the rewards give an advantage to an episode that is in the loss."""
+    masks = setup.method.objective.mask_truncated
+    return [
+        not group.tied
+        and any(a and not (masks and e.truncated) for a, e in zip(row, group.episodes, strict=True))
+        for group, row in zip(groups, _advantages(setup, groups), strict=True)
+    ]
+
+
+def _advantages(setup: Setup, groups: list[Group]) -> Table:
+    """Without any KL cost. They may depend on the whole batch, so each has the run's size."""
+    size, (rewards, lengths) = setup.config.prompts_per_step, rewards_and_lengths(groups)
+    starts = range(0, len(groups), size)
+    batches = [np.arange(start, start + size) % len(groups) for start in starts]
+    no_kl = np.zeros((size, lengths.shape[1]))
+    found = [setup.method.advantages(rewards[own], lengths[own], no_kl) for own in batches]
+    return np.concatenate(found)[: len(groups)]
 
 
 def _gradient_stats(setup: Setup, learner: Learner, groups: list[Group]) -> UpdateStats:
     """Take the gradient with no row skipped, and drop it."""
     batch = learner.prepare(groups, policy_version=0)
-    stats = learner.accumulate_gradient(batch, setup.advantages(batch), skip_zeros=False)
+    stats = learner.accumulate_gradient(batch, _advantages(setup, groups), skip_zeros=False)
     stats.grad_norm = learner.clip_gradient()
     learner.optimizer.zero_grad()
     return stats

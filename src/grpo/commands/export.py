@@ -13,7 +13,7 @@ from grpo.report.card import model_card
 from grpo.runs.checkpoints import read_progress
 from grpo.runs.files import PARTIAL, whole_folder
 from grpo.runs.reading import read_record, read_settings, read_version
-from grpo.runs.schema import HEADER, MODEL, Header
+from grpo.runs.schema import BEST, HEADER, MODEL, Header
 from grpo.system.display import Display
 
 if TYPE_CHECKING:
@@ -26,11 +26,13 @@ if TYPE_CHECKING:
 LEAST_KEPT = 0.9  # of the update, after rounding, below which there is a warning
 
 
-def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool) -> str:
+def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best: bool) -> str:
     require_one_process("export")
     settings = read_settings(run, read_version(run))
     if not (run / MODEL).is_dir():
         raise UserError(f"{run} has no {MODEL}/ yet. Finish it with --resume --out {run}")
+    if best and not (run / BEST).is_dir():
+        raise UserError(f"{run} was trained without --keep-best. Leave out --best.")
     place = Path(os.path.realpath(to))
     for path in (
         place,
@@ -41,12 +43,14 @@ def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool) -> s
             raise UserError(f"{path} is in the way, and nothing is overwritten. Use another --to.")
     if place == Path.cwd():  # it would be replaced, under the user's shell
         raise UserError("--to is the current folder. Name a new one.")
-    card, display = model_card(run, settings), Display()
+    card, display = model_card(run, settings, best), Display()
+    if (run / BEST).is_dir() and not best:
+        display.note("This is the last step's model. For the best one, add --best.")
     with torch_session():
         from grpo.model.saving import save_companions, save_model
         from grpo.model.sources import Source
 
-        source = Source(str((run / MODEL).absolute()), trust_remote_code)
+        source = Source(str((run / (BEST if best else MODEL)).absolute()), trust_remote_code)
         with display.working(f"Exporting {run}"):
             model, warnings = _plain_model(run, source, settings, dtype)
             try:
@@ -85,7 +89,7 @@ def _plain_model(
     else:
         model, warnings = _rounded(source, start, plan, rounding)
     if rounding.kept < LEAST_KEPT:
-        other = f", or serve the adapter in {run / MODEL} unmerged" if is_adapter else ""
+        other = f", or serve the adapter in {source.name} unmerged" if is_adapter else ""
         warnings.append(
             f"Rounding to {str(dtype).removeprefix('torch.')} kept only {rounding.kept:.0%} of "
             f"what training changed. Check it with grpo eval, or use --dtype float32{other}."
@@ -125,7 +129,7 @@ def _merged(run: Path, source: "Source", plan: "Plan", rounding: "Rounding") -> 
         if weights_hash(policy, trained=False) != progress.origin.frozen_weights:
             raise UserError(
                 f"{source.base().name} does not have the weights that this adapter was trained "
-                f"on. Set base_model_name_or_path in {run / MODEL / 'adapter_config.json'} to a "
+                f"on. Set base_model_name_or_path in {Path(source.name, 'adapter_config.json')} to a "
                 "folder that has."
             )
     model = merging.merge(adapter, rounding)

@@ -24,7 +24,7 @@ def read_demonstrations(rows: Sequence[Row], column: str | None) -> dict[int, st
         if _is_empty(cell):
             continue
         if isinstance(cell, int | float) and not isinstance(cell, bool):
-            cell = str(cell)
+            cell = str(cell).removesuffix(".0")  # pandas makes floats of a column with gaps
         found[place] = shown = without_nulls(read_prompt(cell, where))
         if not isinstance(shown, str) and not any(m["role"] == "assistant" for m in shown):
             raise UserError(f"{where} has no message from the assistant to learn. Add one.")

@@ -19,7 +19,7 @@ def fingerprint(rows: Iterable[Row]) -> str:
     """A hash of the rows' values and order, the same in every process and wherever they lie."""
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(_spelling([row.prompt, row.columns]).encode())
+        digest.update(spelling([row.prompt, row.columns]).encode())
     return digest.hexdigest()
 
 
@@ -36,17 +36,17 @@ def _message_text(message: Mapping[str, Any]) -> str:
     if isinstance(content, str):
         return content
     parts = without_nulls([*(content or []), *(message.get("tool_calls") or [])])
-    return " ".join(p["text"] if p.get("type") == "text" else _spelling(p) for p in parts)
+    return " ".join(p["text"] if p.get("type") == "text" else spelling(p) for p in parts)
 
 
-def _spelling(value: Any) -> str:
+def spelling(value: Any) -> str:
     """Like ascii(), but without what varies by process: the order of sets, and addresses."""
     if hasattr(value, "tolist"):  # the repr of a long array leaves out its middle
         value = value.tolist()
     if isinstance(value, str | bytes | int | float | None):
         return ascii(value)
     if isinstance(value, list | tuple):
-        return f"[{','.join(map(_spelling, value))}]"
+        return f"[{','.join(map(spelling, value))}]"
     if isinstance(value, Mapping):
         return _spelling_unordered(value.items())
     if isinstance(value, set | frozenset):
@@ -55,4 +55,4 @@ def _spelling(value: Any) -> str:
 
 
 def _spelling_unordered(items: Iterable[Any]) -> str:
-    return f"{{{','.join(sorted(map(_spelling, items)))}}}"
+    return f"{{{','.join(sorted(map(spelling, items)))}}}"

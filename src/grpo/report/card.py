@@ -23,7 +23,7 @@ SHOWN = (
 )
 
 
-def model_card(run: Path, settings: Mapping[str, Any]) -> str:
+def model_card(run: Path, settings: Mapping[str, Any], best: bool) -> str:
     base = str(settings.get("model", ""))
     on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base)
     header = ["library_name: transformers", "tags: [grpo]"]
@@ -37,7 +37,7 @@ def model_card(run: Path, settings: Mapping[str, Any]) -> str:
         *("---", *header, "---", ""),
         f"# {base if on_hub else 'A language model'}, trained with GRPO",
         "",
-        f"It was trained for {len(read_history(run))} steps. {_result(run)}",
+        f"It was trained for {len(read_history(run))} steps. {_result(run, best)}",
         "",
         # An indented block, in which no text of the user's can become markup.
         *(f"    {key} = {json.dumps(value, default=str)}" for key, value in shown.items()),
@@ -47,13 +47,17 @@ def model_card(run: Path, settings: Mapping[str, Any]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _result(run: Path) -> str:
+def _result(run: Path, best: bool) -> str:
     if not (run / RESULT).is_file():
         return "The run was stopped before its verdict."
-    found = read_record(run / RESULT, Comparison)
-    low, high = found.interval
+    result = read_record(run / RESULT, Comparison)
+    chosen = result.best if best else None
+    opening = f"This is the model of step {chosen.step}, which evaluated best. " if chosen else ""
+    if (found := chosen.judged if chosen else result) is None:
+        return opening
+    (low, high), warm = found.interval, result.warm_start
     return (
-        f"Its mean reward on {found.rows} held-out rows went from {found.before:.3f} to "
+        f"{opening}Its mean reward on {found.rows} held-out rows went from {found.before:.3f} to "
         f"{found.after:.3f} (95% interval of the change: {low:+.3f} to {high:+.3f}): "
         f"{found.verdict}. That was measured before the weights were rounded for export."
-    )
+    ) + (f" A supervised warm start alone gave a change of {warm.change:+.3f}." if warm else "")

@@ -70,7 +70,7 @@ class Codec:
 
     def episode(self, prompt: Prompt, turn: Turn) -> Episode:
         """An episode of one turn, with what the rewards will read."""
-        if not self._parses or self._is_bare(prompt.row):
+        if not self._parses or self.is_bare(prompt.row):
             return Episode((turn,), self.decode(turn))
         reply = parse_reply(self.tokenizer, turn, prompt.options.get("tools"))
         as_content = self._content_only and isinstance(reply["content"], str)
@@ -83,12 +83,12 @@ class Codec:
             return set()
         kinds = {tuple(prompt.options): prompt.options for prompt in prompts}
         ids = {id_ for id_ in map(self.template.end_of_turn, kinds.values()) if id_ is not None}
-        in_use = any(not self._is_bare(p.row) or not ids.isdisjoint(p.ids) for p in prompts)
+        in_use = any(not self.is_bare(p.row) or not ids.isdisjoint(p.ids) for p in prompts)
         return ids if in_use else set()
 
     def is_formatted_by_hand(self, row: Row) -> bool:
         """Whether it is a bare text that its author has put in a template."""
-        return self._is_bare(row) and str(row.prompt).lstrip().startswith(self._special)
+        return self.is_bare(row) and str(row.prompt).lstrip().startswith(self._special)
 
     def _encode_chunk(self, rows: Sequence[Row]) -> list[Prompt]:
         """Rows of one form. The first takes both paths, and the plain one wins if they differ."""
@@ -102,20 +102,20 @@ class Codec:
 
     def _form(self, row: Row) -> tuple[bool, bool, bool, str]:
         begun = not isinstance(row.prompt, str) and is_begun(row.prompt)
-        return self._is_bare(row), self._adds_special(row), begun, repr(self._options(row))
+        return self.is_bare(row), self._adds_special(row), begun, repr(self._options(row))
 
-    def _is_bare(self, row: Row) -> bool:
+    def is_bare(self, row: Row) -> bool:
         return isinstance(row.prompt, str) and not self.wraps_text
 
     def _adds_special(self, row: Row) -> bool:
         """A template writes its own BOS, and so may a bare text."""
-        return self._is_bare(row) and not (self._bos and str(row.prompt).startswith(self._bos))
+        return self.is_bare(row) and not (self._bos and str(row.prompt).startswith(self._bos))
 
     def _options(self, row: Row) -> Options:
         if self._tools_for:
             row = replace(row, columns=row.columns | {"tools": self._tools_for(row)})
         options = self._run_options | ({} if self._legacy else row_options(row))
-        if options and self._is_bare(row):
+        if options and self.is_bare(row):
             cause, fix = "the model has no chat template", "use an instruction-tuned model"
             if self.tokenizer.chat_template:
                 cause, fix = "--no-chat leaves its text bare", "leave out --no-chat"
@@ -126,13 +126,13 @@ class Codec:
         return options
 
     def _texts(self, rows: Sequence[Row], options: Options) -> list[str]:
-        if not self._is_bare(rows[0]):
+        if not self.is_bare(rows[0]):
             with suppress(Exception):  # row by row, the one at fault is named
                 return self.template.render([self._messages(row) for row in rows], options)
         return [self._text(row, options) for row in rows]
 
     def _text(self, row: Row, options: Options) -> str:
-        if self._is_bare(row):
+        if self.is_bare(row):
             return self._bare_text(str(row.prompt), row.source)
         messages = self._messages(row)
         try:

@@ -29,6 +29,8 @@ def demonstrated(
         closing = codec.end_of_turn_ids([prompt]) or {codec.tokenizer.eos_token_id}
         end = min(closing & set(policy.end_ids) or policy.end_ids, default=None)
         try:
+            if codec.is_bare(prompt.row) and not isinstance(cell, str) and len(cell) > 1:
+                raise UserError("a bare prompt takes one reply. Use the chat template, with --chat")
             turns = _turns(prompt, cell, dialect, policy.end_ids, end)
         except Exception as error:  # a template is a program, and can raise anything
             cause = str(error) if isinstance(error, UserError) else describe(error)

@@ -71,6 +71,11 @@ class Job:
                 f"--warmup-steps {config.warmup_steps:g} covers all {config.steps} steps, so the "
                 "rate never reaches --lr. Lower it, or train for longer."
             )
+        if self.config.epochs and task.method.objective.resample_rounds:
+            warnings.append(
+                f"--epochs makes {config.steps} steps, and resampling takes further rows in each. "
+                "So the run may pass over the data more often than that."
+            )
         return replace(self, config=config, warnings=warnings)
 
     def portable_config(self) -> Config:
@@ -200,13 +205,15 @@ def _checked_callbacks(given: Any) -> list[Any]:
     callbacks = given if isinstance(given, list) else [given]
     for callback in callbacks:
         try:
+            if inspect.iscoroutinefunction(callback):
+                raise TypeError
             inspect.signature(callback).bind({})
         except ValueError:  # a built-in may have no signature
             continue
         except TypeError:
             raise UserError(
-                f"callbacks= has {callback!r:.80}. A callback is a function f(metrics), which gets "
-                "each step's metrics as a dict, and returns True to stop."
+                f"callbacks= has {callback!r:.80}. A callback is a plain function f(metrics), "
+                "which gets each step's metrics as a dict, and returns True to stop."
             ) from None
     return callbacks
 

@@ -21,6 +21,7 @@ from grpo.config import Config
 from grpo.core.objective import Objective, net_rewards
 from grpo.core.rules import DEFAULTS
 from grpo.core.weights import KL
+from grpo.data.identity import spelling
 from grpo.errors import UserError
 from grpo.rewards.blame import fault_of
 from grpo.rewards.calling import seeded_generators
@@ -168,10 +169,12 @@ def _require_one_owner(own: list[str], functions: dict[str, Any]) -> None:
 
 
 def _described(objective: Objective) -> str:
-    """With the values of its own fields, as far as they print alike in every process."""
-    values = {name: value for name, value in vars(objective).items() if name not in DEFAULTS}
-    plain = [f"{k}={v!r}" for k, v in values.items() if isinstance(v, str | int | float | None)]
-    return f"{type(objective).__name__}({', '.join(plain)})"
+    """With the values of its own fields. A long one stands as its checksum."""
+    names = [each.name for each in fields(objective)]
+    names += [k for k, value in vars(objective).items() if isinstance(value, str | int | float)]
+    texts = {name: spelling(getattr(objective, name)) for name in names if name not in DEFAULTS}
+    parts = [f"{k}={v if len(v) < 80 else zlib.crc32(v.encode())}" for k, v in texts.items()]
+    return f"{type(objective).__name__}({', '.join(parts)})"
 
 
 def _unused_settings(config: Config, objective: Objective) -> Iterator[str]:
@@ -193,8 +196,10 @@ def _try_advantages(method: Method, config: Config, reward_count: int) -> None:
     shape = min(config.prompts_per_step, TRIAL_GROUPS), config.group_size
     varied = np.random.default_rng(0).random((*shape, reward_count))
     tied = np.concatenate([np.zeros_like(varied[:1]), varied[1:]])
-    for rewards in (varied, tied):
-        method.advantages(rewards, np.ones(shape, np.int64), np.zeros(shape))
+    known = np.ones(shape, np.int64), np.zeros(shape)
+    found = [method.advantages(rewards, *known) for rewards in (varied, tied, varied.round())]
+    if not np.any(found):
+        method.warnings.append("Your advantages were all 0 in a trial, so no reward is learned.")
 
 
 def _try_weights(objective: Objective, size: int) -> None:
@@ -248,7 +253,7 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
     known["entropy"] = -logp if method.objective.entropy_coef else None
 
     def gradient(loss: WholeLoss, ref_logp: Any) -> Any:
-        return loss(logp, logp, ref_logp, advantages, mask, **known)[1][0]
+        return loss(logp, logp, ref_logp, advantages, mask, **known)[1]
 
     faults = []
     for dtypes in [(m or d, d) for m, d in product((None, "bool"), ("float64", "float32"))]:
@@ -262,13 +267,13 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
             f"{faults[0]} It is called as {SIGNATURE}, where advantages is (N,) and the others "
             "are (N, L)."
         )
-    if not (found.isfinite().all() and (found.any() or gradient(loss, logp - 1).any())):
+    if not (found.isfinite().all() and found.any()):
         raise UserError(
-            f"{loss.name} has {'no' if found.isfinite().all() else 'no finite'} gradient in logp, "
-            "so nothing would be learned. Compute it from logp with torch's operators, without "
-            "detach(), item() or numpy()."
+            f"{loss.name} has {'no' if found.isfinite().all() else 'no finite'} gradient in logp "
+            "as a run starts, so nothing would be learned. Compute it from logp with torch's "
+            "operators, without detach(), item() or numpy()."
         )
-    if (found.sum(dim=1) * advantages).sum() > 0:
+    if (found[0].sum(dim=1) * advantages).sum() > 0:
         method.warnings.append(
             f"{loss.name} is minimised, and that makes the better answers less likely. If it is "
             "an objective to maximise, return its negative."
