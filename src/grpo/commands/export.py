@@ -129,7 +129,7 @@ def _merged(run: Path, source: "Source", plan: "Plan", rounding: "Rounding") -> 
         if weights_hash(policy, trained=False) != progress.origin.frozen_weights:
             raise UserError(
                 f"{source.base().name} does not have the weights that this adapter was trained "
-                f"on. Set base_model_name_or_path in {Path(source.name, 'adapter_config.json')} to a "
+                f"on. Set base_model_name_or_path in {source.name}/adapter_config.json to a "
                 "folder that has."
             )
     model = merging.merge(adapter, rounding)
