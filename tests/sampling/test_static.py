@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from grpo.model import kernels
 from grpo.model.stops import StopStrings
 from grpo.sampling import fast as fast_sampling
 from grpo.sampling.fast import FastSampler
@@ -69,6 +70,7 @@ def imitation_graph(step, device):
 @pytest.fixture(autouse=True)
 def static(monkeypatch):
     monkeypatch.setattr(fast_sampling, "STATIC_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(kernels, "work", lambda *_: False)
 
 
 def assert_samples_as_the_plain_path(policy, length=20):

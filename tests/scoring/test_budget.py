@@ -172,7 +172,7 @@ def waves(sampler, lengths, sizes):
         for request in requests([(first,) * length], size, 8):
             sampler.submit(request)
     while sampler._queue:
-        yield list(sampler._take_wave().values())
+        yield list(sampler.take_wave().values())
 
 
 def test_one_long_prompt_does_not_shrink_the_waves_of_the_others():

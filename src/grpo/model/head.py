@@ -28,6 +28,10 @@ class Head:
 
     @classmethod
     def of(cls, policy: Policy) -> Self:
+        return policy.working.get(cls, lambda: cls._made_from(policy))
+
+    @classmethod
+    def _made_from(cls, policy: Policy) -> Self:
         weight, centre = policy.model.get_output_embeddings().weight.detach(), None
         cap = logit_cap(policy.text_config)
         if policy.dtype != torch.float32 and not cap:
@@ -37,7 +41,7 @@ class Head:
                 return cls(weight.to(policy.dtype), None, cap)
             copy = torch.empty_like(weight, dtype=policy.dtype)
             for piece, place in zip(pieces(weight), pieces(copy), strict=True):
-                place.copy_(piece - centre)
+                torch.sub(piece, centre, out=place)
             return cls(copy, None, cap)
         if centre is not None and weight.dtype == policy.dtype:
             return cls(weight, centre.to(policy.dtype), cap, as_stored=True)

@@ -15,6 +15,7 @@ from grpo.model.layers import copy_with
 from grpo.model.memory import activation_bytes, automatic_budget
 from grpo.model.stops import StopStrings
 from grpo.model.storage import Widening, quantised_data
+from grpo.model.working import WorkingCopies
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -76,6 +77,10 @@ class Policy:
     @cached_property
     def widening(self) -> Widening:
         return Widening(self.model, self.dtype)
+
+    @cached_property
+    def working(self) -> WorkingCopies:
+        return WorkingCopies(self.dtype)
 
     @contextmanager
     def computing(self) -> Iterator[None]:

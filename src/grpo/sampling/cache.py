@@ -2,31 +2,31 @@
 
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import partial
-from math import prod
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from grpo.model import kernels
 from grpo.model.layers import ContextFactory
 from grpo.model.policy import Policy
 from grpo.sampling.prefixes import PrefixStore
 from grpo.scoring.attention import Rule, TreeAttention
 from grpo.scoring.tree import Indices, PrefixTree
-from grpo.system.allocator import trim_heap_before
 
 WHOLE_TREE_SHARE, WHOLE_TREE_WIDTHS = 0.6, 4
+GROWTH = 32  # the fewest tokens for which a cache makes room at a time
 
 
 class GroupCache(ABC):
     """`prefill` and `decode` are `Attend` functions. R is the number of rows being decoded.
 
-    It works in float32 at any precision, since bfloat16 scores would blur the softmax. Its products
+    It computes in float32 at any precision, since bfloat16 scores would blur the softmax. Its products
     have one batch axis, for each of the K key heads of each context or row.
     """
 
-    _sampled: Tensor  # [layers, 2, B, K, length, D]: the rows' own keys and values, allocated once
+    _dtype = torch.float32  # of what it holds
 
     def __init__(
         self,
@@ -40,10 +40,13 @@ class GroupCache(ABC):
         self._prefixes = store
         # The nodes that the prefill computes.
         self.fresh = store.begin_wave(contexts) if store else np.arange(len(contexts.tokens))
+        self._last_slots = store.last_slots if store else []
         self._tree_attention = TreeAttention(policy, contexts, self.fresh)
         nodes, ages = _context_table(contexts, length)
         self._context_nodes, self._context_ages = policy.tensor(nodes), policy.tensor(ages)
-        self._contexts: dict[int, tuple[Tensor, Tensor]] = {}  # [P * K, context length, D]
+        # By layer, the keys and values of the contexts and of the rows' own tokens.
+        self._contexts: dict[int, Tensor] = {}  # [2, P, K, context length, D]
+        self._sampled: dict[int, Tensor] = {}  # [2, slots, K, room, D]
         self._policy, self._groups, self._length = policy, groups, length
         self._in_float32: ContextFactory = nullcontext
         if policy.dtype != torch.float32:
@@ -53,26 +56,20 @@ class GroupCache(ABC):
         """Attention over the tree of contexts, whose keys and values it keeps."""
         if self._prefixes:
             key, value = self._prefixes.complete(rule.layer, key, value)
-        if not self._contexts:  # only now are the sizes of the heads known
-            layers, (_, heads, head_size) = self._policy.text_config.num_hidden_layers, key.shape
-            shape = layers, 2, len(self._groups), heads, self._length, head_size
-            self._sampled = self._allocate(shape)
-            self._arrange(self._groups)
-        keys, values = (
-            part.float()[self._context_nodes].transpose(1, 2).contiguous().flatten(0, 1)
-            for part in (key, value)
-        )
-        self._contexts[rule.layer] = keys.mT, values
+        _, self._heads, size = key.shape  # only now are they known
+        self._sampled[rule.layer] = self._allocate(self._heads, size)
+        both = torch.stack([key, value]).to(self._dtype)[:, self._context_nodes]
+        self._contexts[rule.layer] = both.transpose(2, 3).contiguous()
         return self._tree_attention(rule, query, key, value)
 
     def decode(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """One new token for each row: a single softmax over its context and its own tokens."""
-        context_keys, context_values = self._contexts[rule.layer]
+        context_keys, context_values = self._contexts[rule.layer].flatten(1, 2)
         own_keys, own_values = self._store(rule.layer, key, value)
         mask = self._mask(rule.window, own_values.shape[1])
         with self._in_float32():
             scaled = (query.float() * rule.scale).flatten(0, 1)  # [R * K, fold, D]
-            on_context = self._by_row(self._by_group(scaled).bmm(context_keys))
+            on_context = self._by_row(self._by_group(scaled).bmm(context_keys.mT))
             scores = torch.cat([on_context, scaled.bmm(own_keys)], dim=-1)
             if rule.cap:
                 scores.div_(rule.cap).tanh_().mul_(rule.cap)
@@ -84,7 +81,8 @@ class GroupCache(ABC):
     def keep(self, slot: int, group: int, tokens: list[int]) -> None:
         """The row in this slot has ended after these tokens, which a later turn may read."""
         if self._prefixes:
-            self._prefixes.keep(group, tokens, self._sampled[:, :, slot])
+            own = torch.stack([table[:, slot] for table in self._sampled.values()])
+            self._prefixes.keep(self._last_slots[group], tokens, own)
 
     def move_to(self, position: Tensor | int) -> None:
         """The next token goes to this position among the sampled ones."""
@@ -102,7 +100,7 @@ class GroupCache(ABC):
         return self._masks[window]
 
     @abstractmethod
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor: ...
+    def _allocate(self, heads: int, size: int) -> Tensor: ...
 
     @abstractmethod
     def _store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,7 +111,7 @@ class GroupCache(ABC):
 
         One product then serves all the rows of a group. Smaller groups are padded with row 0.
         """
-        heads, contexts = self._sampled.shape[3], len(self._context_nodes)
+        heads, contexts = self._heads, len(self._context_nodes)
         self._row_ages = self._context_ages[self._policy.tensor(groups.repeat(heads))][:, None]
         groups = groups % contexts  # all are one group, if they read the whole tree
         order = np.argsort(groups, kind="stable")
@@ -128,7 +126,7 @@ class GroupCache(ABC):
     def _by_group(self, per_row: Tensor) -> Tensor:
         """[R * K, fold, X] -> [P * K, up to G * fold, X]"""
         cells = per_row.index_select(0, self._row_of_cell)
-        return cells.view(len(self._context_nodes) * self._sampled.shape[3], -1, cells.shape[2])
+        return cells.view(len(self._context_nodes) * self._heads, -1, cells.shape[2])
 
     def _by_row(self, per_group: Tensor) -> Tensor:
         """The inverse of `_by_group`."""
@@ -137,41 +135,81 @@ class GroupCache(ABC):
 
 
 class BranchCache(GroupCache):
-    """Holds only the distinct unfinished rows, the branches, in its first R slots."""
+    """Holds only the distinct unfinished rows, the branches, and room for a few more tokens."""
 
-    _used = 0  # sampled tokens so far
+    _used, _room = 0, GROWTH  # sampled tokens so far, and how many fit
 
-    def branch(self, parents: Indices, groups: Indices) -> Indices:
-        """Make room for the next token, and give each new branch its slot.
+    def branch(self, parents: Indices, groups: Indices, rows: int) -> Indices:
+        """Make room for the next token, and give each new branch its slot, from 0 on.
 
         Branch i continues the one in slot `parents[i]`, in the group `groups[i]`. A parent's first
-        child stays where it is if it can, so that only a fork or an end costs a copy.
+        child stays where it is if it can, so that only a fork or an end costs a copy. There are
+        `rows` unfinished rows, and so there will never be more branches than that.
         """
-        count = len(parents)
+        count, used = len(parents), self._used
         taken, first_children = np.unique(parents, return_index=True)
         moved = np.setdiff1d(np.arange(count), first_children[taken < count])
         slots = parents.copy()
         slots[moved] = np.setdiff1d(np.arange(count), taken)
-        past = self._sampled[..., : self._used, :]
-        for child in moved if self._used else ():  # no parent's slot is written to
-            past[:, :, slots[child]] = past[:, :, parents[child]]
-        self.move_to(self._used)
-        self._used += 1
-        keys, values = self._sampled[:, :, :count, :, : self._used].unbind(dim=1)
-        views = keys[..., -1, :], values[..., -1, :], keys.flatten(1, 2).mT, values.flatten(1, 2)
-        self._views = list(zip(*views, strict=True))  # for each layer
+        if used and len(moved):
+            sources, places = (self._policy.tensor(each[moved]) for each in (parents, slots))
+            for table in self._sampled.values():
+                past = table[..., :used, :]
+                past.index_copy_(1, places, past.index_select(1, sources))
+        if used == self._room:
+            self.resize(rows)
+        self._count, self._used = count, used + 1
+        self.move_to(used)
         self._arrange(groups[np.argsort(slots)])
         return slots
 
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
-        trim_heap_before(4 * prod(shape))
-        return torch.empty(shape, dtype=torch.float32, device=self._policy.device)
+    def resize(self, rows: int) -> None:
+        """Keep only `rows` slots. It copies one layer at a time, so little is held twice."""
+        used, room = self._used, min(self._length, self._used + max(GROWTH, self._used // 4))
+        for layer, old in self._sampled.items():
+            new = self._sampled[layer] = old.new_empty(2, rows, old.shape[2], room, old.shape[4])
+            new[..., :used, :] = old[:, :rows, :, :used]
+        self._room = room
+
+    def _allocate(self, heads: int, size: int) -> Tensor:
+        shape = 2, len(self._groups), heads, min(self._length, GROWTH), size
+        return torch.empty(shape, dtype=self._dtype, device=self._policy.device)
 
     def _store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        new_keys, new_values, keys, values = self._views[layer]
-        new_keys.copy_(key)
-        new_values.copy_(value)
-        return keys, values
+        keys, values = self._sampled[layer][:, : self._count, :, : self._used]
+        keys[:, :, -1], values[:, :, -1] = key, value
+        return keys.flatten(0, 1).mT, values.flatten(0, 1)
+
+
+class KernelCache(BranchCache):
+    """The same at the policy's precision, with `decode` as one call of a CPU kernel."""
+
+    @property
+    def _dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._policy.dtype
+
+    def decode(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        context, own, dtype = self._contexts[rule.layer], self._sampled[rule.layer], self._dtype
+        output, inputs = torch.empty(query.shape, dtype=dtype), list[Tensor | int]()
+        for part in (query, key, value):
+            is_ready = part.dtype == dtype and part.stride()[1:] == _strides(part.shape[1:])
+            part = part if is_ready else part.to(dtype).contiguous()
+            inputs += [part, part.stride(0)]
+        kernels.call(
+            *("decode", dtype, *query.shape, float(rule.scale), float(rule.cap or 0)),
+            *(rule.window or 2**62, *inputs, self._row_groups),
+            *(context, context.shape[1], context.shape[3], self._context_ages),
+            *(own, own.shape[1], own.shape[3], self._used - 1, output),
+        )
+        return output
+
+    def _arrange(self, groups: Indices) -> None:
+        self._row_groups = self._policy.tensor(groups)
+
+
+@cache
+def _strides(shape: torch.Size) -> tuple[int, ...]:
+    return torch.empty(shape, device="meta").stride()
 
 
 class StaticCache(GroupCache):
@@ -179,9 +217,11 @@ class StaticCache(GroupCache):
 
     _position: Tensor  # [1]
 
-    def _allocate(self, shape: tuple[int, ...]) -> Tensor:
+    def _allocate(self, heads: int, size: int) -> Tensor:
+        self._arrange(self._groups)
+        shape = 2, len(self._groups), heads, self._length, size
         # Places that are not filled yet are read with a weight of 0, so they must hold no NaN.
-        return torch.zeros(shape, dtype=torch.float32, device=self._policy.device)
+        return torch.zeros(shape, dtype=self._dtype, device=self._policy.device)
 
     def _store(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self._sampled[layer].unbind()

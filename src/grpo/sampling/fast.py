@@ -1,6 +1,8 @@
 """The fast sampler: one prefill over the prefix tree of the contexts, then a token at a time."""
 
-import numpy as np
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -9,48 +11,93 @@ from grpo.model.head import Head
 from grpo.model.layers import Forwards, replaced_forwards
 from grpo.model.memory import BatchSize, cache_bytes, logit_bytes, working_bytes
 from grpo.model.policy import Policy
-from grpo.records import TokenIds, Turn
+from grpo.records import Request, Turn
 from grpo.sampling import decoder
-from grpo.sampling.cache import BranchCache, GroupCache, StaticCache
+from grpo.sampling.cache import StaticCache
 from grpo.sampling.draws import Draws
 from grpo.sampling.graphs import as_cuda_graph
 from grpo.sampling.linears import Linears
 from grpo.sampling.prefixes import PrefixStore
-from grpo.sampling.sampler import TOKEN_BYTES, Wave, WaveSampler
+from grpo.sampling.running import RunningWave, contexts_of, prefill, step_together
+from grpo.sampling.sampler import MAX_WAVE_ROWS, TOKEN_BYTES, Room, Wave, WaveSampler
 from grpo.scoring.attention import hidden_states, shared_prefix_attention
-from grpo.scoring.tree import Indices, PrefixTree, build_tree
+from grpo.scoring.tree import Indices, PrefixTree
 
 STATIC_DEVICES = ("cuda", "mps")  # MPS compiles and keeps a graph for each new shape
 TOKENS_BETWEEN_WAITS = 16
+LEAST_FREE_SHARE = (
+    1 / 4
+)  # for a wave to join. Each has its own attention call, so they must be few.
 LOGIT_COPIES = 5  # the logits, and the steps from them to a token
 SCORE_COPIES = 4  # of a row's attention scores, in `GroupCache.decode`
 
 
 class FastSampler(WaveSampler):
+    """On a CPU, several waves decode together, and a new one joins once enough rows have ended."""
+
     _forwards: Forwards | None = None  # made once for all the waves
     _prefixes: PrefixStore | None = None
+    running: list[RunningWave]
 
-    @torch.inference_mode()
+    def advance(self) -> dict[int, Turn]:
+        if self.policy.device.type in STATIC_DEVICES or not (self.is_waiting or self.running):
+            return super().advance()
+        with self.advancing(), self._decoding():
+            while not (ended := [run for run in self.running if not run.rows.size]):
+                if requests := self._admitted():
+                    wave = Wave(list(requests.values()), self.version)
+                    self.running.append(RunningWave(self.policy, wave, requests, self._prefixes))
+                else:
+                    step_together(self.policy, self.running)
+            self.running.remove(ended[0])
+            return dict(zip(ended[0].requests, ended[0].draws.turns(), strict=True))
+
     def decode(self, wave: Wave) -> list[Turn]:
-        policy, draws = self.policy, Draws(self.policy, wave)
-        self._forwards = self._forwards or _decoding_forwards(policy)
-        places: dict[TokenIds, int] = {}
-        groups = np.array([places.setdefault(r.context_ids, len(places)) for r in wave.requests])
-        if self.is_keeping:
-            self._prefixes = self._prefixes or PrefixStore(policy)
-        decode = _decode_static if policy.device.type in STATIC_DEVICES else _decode_branches
-        with shared_prefix_attention(policy), replaced_forwards(self._forwards):
-            contexts = build_tree(list(places))
-            decode(policy, contexts, groups, wave.max_new_tokens, draws, self._prefixes)
+        draws = Draws(self.policy, wave)
+        with self._decoding():
+            _decode_static(
+                self.policy, *contexts_of(wave), wave.max_new_tokens, draws, self._prefixes
+            )
         return draws.turns()
+
+    def _admitted(self) -> dict[int, Request]:
+        """The next wave, if the running ones leave room for it with their answers at full length."""
+        if not (self.is_waiting and self.running):
+            return self.take_wave() if self.is_waiting else {}
+        sizes, budget = [run.size for run in self.running], self.policy.budget_bytes
+        rows = MAX_WAVE_ROWS - sum(run.rows.size for run in self.running)
+        room = budget - sum(
+            self.wave_bytes(size) - ended * self._row_bytes(size)
+            for size, ended in zip(sizes, (run.ended for run in self.running), strict=True)
+        )
+        groups = self.max_groups - sum(size.prompts for size in sizes)
+        if min(rows / MAX_WAVE_ROWS, room / budget) < LEAST_FREE_SHARE:
+            return {}
+        if requests := self.take_wave(Room(groups, rows, room)):
+            for run in self.running:
+                run.release_ended()
+        return requests
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
+        with torch.inference_mode():
+            self._forwards = self._forwards or _decoding_forwards(self.policy)
+            if self.is_keeping:
+                self._prefixes = self._prefixes or PrefixStore(self.policy)
+            with shared_prefix_attention(self.policy), replaced_forwards(self._forwards):
+                yield
 
     def wave_bytes(self, size: BatchSize) -> int:
         config = self.policy.text_config
         cached, working = cache_bytes(config), working_bytes(config)
         contexts = size.prompts * size.prompt_tokens * (cached + working)  # a group shares one
+        return contexts + size.rows * self._row_bytes(size)
+
+    def _row_bytes(self, size: BatchSize) -> int:
+        config = self.policy.text_config
         scores = SCORE_COPIES * 4 * sizes_of(config).heads * size.width
-        step = working + scores + LOGIT_COPIES * logit_bytes(config)
-        return contexts + size.rows * (size.new_tokens * (cached + TOKEN_BYTES) + step)
+        step = working_bytes(config) + scores + LOGIT_COPIES * logit_bytes(config)
+        return size.new_tokens * (cache_bytes(config) + TOKEN_BYTES) + step
 
     def release_weights(self) -> None:
         self._forwards = self._prefixes = None
@@ -62,56 +109,8 @@ def _decoding_forwards(policy: Policy) -> Forwards:
     linears = Linears(policy)
     forwards: Forwards = {head: linears.head(Head.of(policy))}
     if decoder.fits(model, linears):
-        return forwards | {model: decoder.Decoder(model, linears)}
+        return forwards | {model: decoder.Decoder(model, linears, policy.dtype)}
     return forwards | {layer: linears.fused(layer) for layer in linears.within(model)}
-
-
-def _prefill(policy: Policy, contexts: PrefixTree, cache: GroupCache) -> Tensor:
-    """Fill the cache. The result is [P, H]: each context's last hidden state."""
-    tokens, positions = (policy.tensor(x[cache.fresh]) for x in (contexts.tokens, contexts.depths))
-    hidden = hidden_states(policy, tokens, positions, cache.prefill)
-    return hidden[policy.tensor(np.searchsorted(cache.fresh, [p[-1] for p in contexts.paths]))]
-
-
-def _decode_branches(
-    policy: Policy,
-    contexts: PrefixTree,
-    groups: Indices,
-    length: int,
-    draws: Draws,
-    store: PrefixStore | None,
-) -> None:
-    """For CPUs, where arithmetic is the cost. Row r continues context `groups[r]`.
-
-    Finished rows leave the batch, and rows that are equal so far, a branch, are computed once.
-    """
-    head = policy.model.get_output_embeddings()
-    context_lengths = np.array([len(path) for path in contexts.paths])
-    cache = BranchCache(policy, contexts, groups, length, store)
-    hidden = _prefill(policy, contexts, cache)
-    rows = np.arange(len(groups))  # the unfinished ones
-    slots = groups  # of each of those rows' branch, in `hidden` and in the cache
-    for position in range(length):
-        logits = head(hidden).index_select(0, policy.tensor(slots))
-        tokens = draws.draw(logits, policy.tensor(rows), position).cpu().numpy()
-        going = ~draws.ended.cpu().numpy()[rows] & (position + 1 < length)
-        for row, slot in zip(rows[~going], slots[~going], strict=True) if store else ():
-            cache.keep(slot, groups[row], draws.tokens_before(row, position))
-        rows, parents, tokens = rows[going], slots[going], tokens[going]
-        if len(rows) == 0:
-            break
-        leaders, branches = _branches(parents, tokens)
-        branch_slots = cache.branch(parents[leaders], groups[rows[leaders]])
-        slots, leaders = branch_slots[branches], leaders[np.argsort(branch_slots)]
-        positions = policy.tensor(context_lengths[groups[rows[leaders]]] + position)
-        hidden = hidden_states(policy, policy.tensor(tokens[leaders]), positions, cache.decode)
-
-
-def _branches(parents: Indices, tokens: Indices) -> tuple[Indices, Indices]:
-    """(the first row of each distinct pair of parent and token, each row's place among those)"""
-    pairs = parents * (tokens.max() + 1) + tokens
-    _, leaders, branches = np.unique(pairs, return_index=True, return_inverse=True)
-    return leaders, branches
 
 
 def _decode_static(
@@ -130,7 +129,7 @@ def _decode_static(
     context_lengths = policy.tensor([len(contexts.paths[group]) for group in groups])
     cache = StaticCache(policy, contexts, groups, length, store)
     rows = policy.tensor(range(len(groups)))
-    logits = head(_prefill(policy, contexts, cache))[policy.tensor(groups)]
+    logits = head(prefill(policy, contexts, cache))[policy.tensor(groups)]
     tokens, place = torch.zeros_like(rows), policy.tensor([0])  # all that changes between tokens
 
     def next_logits() -> Tensor:

@@ -25,6 +25,7 @@ class Linears:
 
     def __init__(self, policy: Policy) -> None:
         self._dtype, self._on_cpu = policy.dtype, policy.device.type == "cpu"
+        self._working = policy.working
         pack = self._on_cpu and packing_works(policy.dtype)
         self._copy = partial(_packed if pack else _cast, policy.dtype)
         self._adapted = lora.adapted_linears(policy.model) if policy.is_adapter else set()
@@ -62,6 +63,9 @@ class Linears:
     def fused(self, *layers: nn.Module) -> Linear:
         """One function, which gives the layers' outputs side by side."""
         if all(map(self._is_copied, layers)):
+            if self._dtype != torch.float32:  # so none is adapted
+                weights = [(linear_weight(layer), layer.bias) for layer in layers]
+                return self._copy(self._working.joined(layers), _joined_bias(weights))
             return self._copy(*_joined([self._weights(layer) for layer in layers]))
         bases = [layer.get_base_layer() if layer in self._adapted else layer for layer in layers]  # type: ignore[operator]
         if all(map(self._is_copied, bases)):
@@ -110,10 +114,13 @@ class Linears:
 def _joined(parts: list[tuple[Tensor, Tensor | None]]) -> tuple[Tensor, Tensor | None]:
     if len(parts) == 1:
         return parts[0]
-    bias = None
-    if any(b is not None for _, b in parts):  # an adapter may give only some of them one
-        bias = torch.cat([w.new_zeros(len(w)) if b is None else b for w, b in parts])
-    return torch.cat([weight for weight, _ in parts]), bias
+    return torch.cat([weight for weight, _ in parts]), _joined_bias(parts)
+
+
+def _joined_bias(parts: Sequence[tuple[Tensor, Any]]) -> Tensor | None:
+    if all(bias is None for _, bias in parts):  # an adapter may give only some of them one
+        return None
+    return torch.cat([w.new_zeros(len(w)) if bias is None else bias for w, bias in parts])
 
 
 def _side_by_side(parts: list[Linear]) -> Linear:

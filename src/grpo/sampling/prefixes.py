@@ -35,7 +35,7 @@ class PrefixStore:
         lasts = [path[-1] for path in contexts.paths]
         known, new = (slots >= 0) & (slots < filled), slots >= filled
         known[lasts] = False  # their hidden states give the first tokens
-        self._last_slots, fresh = slots[lasts].tolist(), np.flatnonzero(~known)
+        self.last_slots, fresh = slots[lasts].tolist(), np.flatnonzero(~known)
         tensor = self._policy.tensor
         self._fresh = tensor(fresh)
         self._known, self._new = (
@@ -56,9 +56,9 @@ class PrefixStore:
         table[:, new_slots] = both[:, new]
         return both[0], both[1]
 
-    def keep(self, context: int, tokens: Sequence[int], sampled: Tensor) -> None:
-        """Add tokens after a context of this wave. `sampled` is [layers, 2, K, length, D]."""
-        filled, slot, old = len(self._slots), self._last_slots[context], 0
+    def keep(self, slot: int, tokens: Sequence[int], sampled: Tensor) -> None:
+        """Add tokens after the one in `slot`. `sampled` is [layers, 2, K, length, D]."""
+        filled, old = len(self._slots), 0
         for token in tokens:
             slot = self._slot(slot, token)
             old += 0 <= slot < filled

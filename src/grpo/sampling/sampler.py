@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from math import ceil
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from grpo.model.memory import LEAST_GROWTH, BatchSize
 from grpo.model.policy import Policy
@@ -64,6 +64,14 @@ class Wave:
         return self.requests[0].greedy
 
 
+class Room(NamedTuple):
+    """The most that a wave may have."""
+
+    groups: int
+    rows: int
+    size: int  # in bytes
+
+
 class WaveSampler(ABC):
     """A Sampler whose `advance` decodes one wave to its end.
 
@@ -75,27 +83,42 @@ class WaveSampler(ABC):
         self.policy, self.max_groups = policy, max_groups
         # By (max_new_tokens, greedy), then by context, then by id.
         self._queue: dict[tuple[int, bool], dict[TokenIds, dict[int, Request]]] = {}
-        self._ids, self._version = count(), 0
+        self._ids, self.version = count(), 0
+        self.running: list[Any] = []  # waves that `advance` has begun, each with its `requests`
         self.is_keeping = False
 
     def submit(self, request: Request) -> int:
-        groups = self._queue.setdefault((request.max_new_tokens, request.greedy), {})
-        groups.setdefault(request.context_ids, {})[id_ := next(self._ids)] = request
+        self._enqueue(id_ := next(self._ids), request)
         return id_
+
+    def _enqueue(self, id_: int, request: Request) -> None:
+        groups = self._queue.setdefault((request.max_new_tokens, request.greedy), {})
+        groups.setdefault(request.context_ids, {})[id_] = request
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some request has not begun."""
+        return bool(self._queue)
 
     def advance(self) -> dict[int, Turn]:
         if not self._queue:
             return {}
-        requests = self._take_wave()
+        with self.advancing():
+            requests = self.take_wave()
+            turns = self.decode(Wave(list(requests.values()), self.version))
+        return dict(zip(requests, turns, strict=True))
+
+    @contextmanager
+    def advancing(self) -> Iterator[None]:
         try:
-            turns = self.decode(Wave(list(requests.values()), self._version))
+            yield
         except BaseException:
             self._queue.clear()  # the caller has given up on them too
+            self.running.clear()
             raise
         finally:
-            if not (self._queue or self.is_keeping):
+            if not (self._queue or self.running or self.is_keeping):
                 self.release_weights()
-        return dict(zip(requests, turns, strict=True))
 
     @contextmanager
     def keeping(self) -> Iterator[None]:
@@ -107,7 +130,10 @@ class WaveSampler(ABC):
             self.release_weights()
 
     def sync(self, version: int) -> None:
-        self._version = version
+        self.version = version
+        while self.running:  # they begin again: a turn comes from one version of the weights
+            for id_, request in self.running.pop(0).requests.items():
+                self._enqueue(id_, request)
         self.release_weights()
 
     @abstractmethod
@@ -128,11 +154,14 @@ class WaveSampler(ABC):
     def release_weights(self) -> None:  # noqa: B027
         """Drop any copy of the weights, and any cache: it is out of date, or in the way."""
 
-    def _take_wave(self) -> dict[int, Request]:
-        """Remove the next wave's requests from the queue, and give them by id."""
+    def take_wave(self, room: Room | None = None) -> dict[int, Request]:
+        """Remove the next wave's requests from the queue, and give them by id.
+
+        With `room`, which other waves have left, it is whole groups or nothing.
+        """
         kind, groups = next(iter(self._queue.items()))
         wave: dict[int, Request] = {}
-        rows = self._rows_of_next_wave(groups, new_tokens=kind[0])
+        rows = self._rows_of_next_wave(groups, kind[0], room)
         for context, group in list(groups.items()):
             wave |= {id_: group.pop(id_) for id_ in list(islice(group, rows - len(wave)))}
             if group:
@@ -143,20 +172,22 @@ class WaveSampler(ABC):
         return wave
 
     def _rows_of_next_wave(
-        self, groups: dict[TokenIds, dict[int, Request]], new_tokens: int
+        self, groups: dict[TokenIds, dict[int, Request]], new_tokens: int, room: Room | None
     ) -> int:
         """The rows of as many whole groups as fit, or else of a part of the first."""
         sizes: list[int] = []
-        longest = 0
-        for context, group in islice(groups.items(), self.max_groups):
+        longest, most = 0, room or Room(self.max_groups, MAX_WAVE_ROWS, self.policy.budget_bytes)
+        for context, group in islice(groups.items(), most.groups):
             sizes.append(len(group))
             longest = max(longest, len(context))
             padded = BatchSize(len(sizes), max(sizes), longest, new_tokens)
-            if sum(sizes) > MAX_WAVE_ROWS or self.wave_bytes(padded) > self.policy.budget_bytes:
+            if sum(sizes) > most.rows or self.wave_bytes(padded) > most.size:
                 sizes.pop()
                 if sizes and len(context) > 2 * max(map(len, islice(groups, len(sizes)))):
                     return sum(sizes)  # it says nothing of how many fit in the later waves
                 break
+        if room:
+            return sum(sizes)
         if sizes:
             return sum(sizes[: _even_share(len(groups), len(sizes))])
         parts = [replace(padded, group_size=rows) for rows in range(1, MAX_WAVE_ROWS + 1)]

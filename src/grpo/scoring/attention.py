@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from grpo.model import kernels
 from grpo.model.families import family_of, text_model
 from grpo.model.layers import replaced_attention
 from grpo.model.policy import Policy
@@ -188,10 +189,7 @@ class _SmallBlock(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, mask = ctx.saved_tensors
         query, key, value, out_grad = (x.float().flatten(1, 2) for x in (*inputs, grad))
-        scores = (query @ key.mT).view(len(query), -1, *mask.shape)  # [K, fold, queries, keys]
-        weights = scores.mul_(ctx.scale).add_(mask).softmax(dim=-1).flatten(1, 2)
-        # d scores = weights * (d weights - sum(d weights * weights))
-        score_grad = (out_grad @ value.mT).mul_(weights)
-        score_grad.addcmul_(weights, score_grad.sum(dim=-1, keepdim=True), value=-1).mul_(ctx.scale)
+        weights, score_grad = query @ key.mT, out_grad @ value.mT  # [K, fold * queries, keys]
+        kernels.softmax_back(weights, score_grad, mask, ctx.scale)
         grads = score_grad @ key, score_grad.mT @ query, weights.mT @ out_grad
         return *(g.view(x.shape) for g, x in zip(grads, inputs, strict=True)), None, None

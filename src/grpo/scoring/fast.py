@@ -12,14 +12,16 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
 from grpo.model.head import Head
-from grpo.model.layers import checkpointed
+from grpo.model.layers import Forwards, checkpointed, replaced_forwards
 from grpo.model.memory import LEAST_GROWTH, BatchSize, logit_bytes
 from grpo.model.policy import Policy
 from grpo.model.storage import pieces, project_back
 from grpo.records import Episode
 from grpo.scoring.attention import MASK_SHARE, TreeAttention, hidden_states, shared_prefix_attention
+from grpo.scoring.block import scoring_forwards
 from grpo.scoring.recompute import recomputing
 from grpo.scoring.scorer import TokenScores, by_episode
 from grpo.scoring.tree import PrefixTree, build_tree, split_by_nodes
@@ -95,12 +97,22 @@ def _other_bytes(policy: Policy, sampled_tokens: int | None = None) -> int:
 def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:
     """[N, H]"""
     tree_attention = partial(shared_prefix_attention, policy)
-    saving_memory = recomputing()
+    saving_memory = recomputing
     if policy.gradient_checkpointing:
-        saving_memory = checkpointed(policy.model, True, tree_attention)
-    with tree_attention(), saving_memory:
+        saving_memory = partial(checkpointed, policy.model, True, tree_attention)
+    with tree_attention(), replaced_forwards(_forwards(policy)), saving_memory():
         tokens, positions = policy.tensor(tree.tokens), policy.tensor(tree.depths)
         return hidden_states(policy, tokens, positions, TreeAttention(policy, tree))
+
+
+def _forwards(policy: Policy) -> Forwards:
+    """A tied embedding adds its few rows to the output layer's gradient, and fills no second one."""
+    table, head = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
+    is_plain = type(table) is torch.nn.Embedding and "forward" not in vars(table)
+    if not (is_plain and table.weight is head.weight and policy.device.type == "cpu"):
+        return scoring_forwards(policy)
+    sparse = partial(embedding, padding_idx=table.padding_idx, sparse=True)
+    return scoring_forwards(policy) | {table: lambda tokens: sparse(tokens, table.weight)}
 
 
 class _ChunkedLogp(torch.autograd.Function):

@@ -48,6 +48,8 @@ def _from_its_inputs(node: Any, output: int) -> Compute | None:
             return lambda: silu(node._saved_self)
         case "GeluBackward0":
             return lambda: gelu(node._saved_self, approximate=node._saved_approximate)
+        case "_NormBackward" | "_GatedBackward":  # in model/kernels.py
+            return lambda: node.again(*node.saved_tensors, *node.options)
         case "GatherRowsBackward":
             return lambda: node.saved_tensors[0].index_select(0, node.places[output])
     return None

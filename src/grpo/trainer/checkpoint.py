@@ -43,6 +43,7 @@ class Checkpointer:
                 save_tensors(_training_state(self._learner), self._learner, folder)
 
     def load(self, step: int) -> None:
+        self._learner.placement.weights_change()
         load_tensors(
             _training_state(self._learner), self._learner, checkpoint_at(self.folder, step)
         )

@@ -35,6 +35,11 @@ class Replicas:
     def __init__(self, policy: Policy, with_reference: bool, world: World) -> None:
         self.policy, self.world = policy, world
         self.reference = policy.frozen_copy() if with_reference else None
+        self.weights_change()
+
+    def weights_change(self) -> None:
+        """Call it when the policy's weights are about to."""
+        self.policy.working.clear()
 
     def forward(self, policy: Policy, score: Callable[[], T]) -> T:
         """Run `score`, a forward pass of `policy`, which is ours or the reference."""

@@ -39,6 +39,9 @@ class Shards(Replicas):
         result: T = self._roots[id(policy)](score)
         return result
 
+    def weights_change(self) -> None:
+        """No copy of them is ever kept: it would be whole."""
+
     def filler_passes(self, own: int) -> int:
         """Every layer of every pass is gathered from all the processes."""
         return max(self.world.gather(own)) - own

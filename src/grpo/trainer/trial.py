@@ -1,7 +1,7 @@
 """The trial at load: does a sampler with a scorer compute what the model's own `forward` does?"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -57,7 +57,8 @@ def trial_fault(policy: Policy, parts: Parts, longest: int) -> str | None:
 
 def _try(policy: Policy, parts: Parts, lengths: Sequence[int], with_gradient: bool) -> None:
     (sampler, scorer), vocabulary = parts(policy), policy.text_config.vocab_size
-    contexts = [tuple(7 * i % vocabulary for i in range(1, 1 + n)) for n in lengths]
+    # Past the control tokens at the start, on which a real model's rounding errors are large.
+    contexts = [tuple((1000 + 701 * i) % vocabulary for i in range(1, 1 + n)) for n in lengths]
     seeds = np.random.SeedSequence(0).spawn(len(contexts))
     requests = [Request(ids, NEW_TOKENS, seed) for ids, seed in zip(contexts, seeds, strict=True)]
     episodes = [Episode((turn,)) for turn in sample_all(sampler, requests)]
@@ -66,7 +67,11 @@ def _try(policy: Policy, parts: Parts, lengths: Sequence[int], with_gradient: bo
 
     trained, gradients = policy.trainable() if with_gradient else {}, []
     for score in dict.fromkeys([PlainScorer.score, scorer.score]):
-        with torch.set_grad_enabled(bool(trained)), _watching_gradients(policy.model):
+        # A hook would keep the fast scorer from running its own block.
+        watching = (
+            _watching_gradients(policy.model) if score is PlainScorer.score else nullcontext()
+        )
+        with torch.set_grad_enabled(bool(trained)), watching:
             logp = score(policy, episodes).logp
             gaps = sampler_gap(logp, episodes)
             if not (gap := gaps.max() if is_exact else gaps.median()) <= most_gap:

@@ -146,6 +146,7 @@ class Learner:
         stats = self.accumulate_gradient(batch, advantages)
         self._stopwatch.lap("gradient")
         self._before_weights_change()
+        self.placement.weights_change()
         stats.lr, stats.grad_norm = lr, self.clip_gradient()
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -232,7 +233,7 @@ class Learner:
             gradients.append(parameter.grad)
         self.placement.all_reduce(gradients)
         norm, most = torch.nn.utils.get_total_norm(gradients), self._config.max_grad_norm
-        if most:
+        if most and norm > most:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, most, norm)
         return norm.item()
 
