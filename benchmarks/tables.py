@@ -54,6 +54,9 @@ def report(runs: Runs) -> str:
                 [*names, len(seconds), spread, f"{speed(trainers, trainer):.1f}x", *sizes]
             )
             times = [f"{mean(seeds, f'{phase}_seconds'):.2f}" for phase in PHASES]
+            if trainer == "grpo":
+                least = [fmean(step[p] for step in values(seeds, "floors")) for p in PHASES]
+                times = [f"{own} ({floor:.2f})" for own, floor in zip(times, least, strict=True)]
             start_up = f"{fmean(result['start_up_seconds'] for result in seeds):.0f}"
             share = mean(seeds, "flop") / fmean(seconds) / peak if trainer == "grpo" else None
             phases.append([*names, *times, start_up, f"{share:.0%}" if share else ""])
@@ -63,7 +66,7 @@ def report(runs: Runs) -> str:
                 curves.append([*names, " ".join(f"{reward:.2f}" for reward in curve), by_seed])
     names = ["Workload", "Trainer"]
     measures = ["Steps", "Seconds per step", "Speed", "Peak GB", "Tokens sampled per step"]
-    parts = [*(phase.title() for phase in PHASES), "Start-up", "Share of peak"]
+    parts = [*(f"{phase.title()} (floor)" for phase in PHASES), "Start-up", "Share of peak"]
     tables = [table(names + measures, totals), table(names + parts, phases)]
     if peak:
         tables.append(f"Peak: {peak / 1e9:.0f} GFLOP/s")

@@ -22,8 +22,10 @@ from grpo.system.allocator import tune_allocator
 tune_allocator()  # before torch is imported
 
 import numpy as np  # noqa: E402
+import torch  # noqa: E402
 
-from grpo.sampling import cache, decoder, linears  # noqa: E402
+from grpo.model import kernels, working  # noqa: E402
+from grpo.sampling import cache, decoder, linears, running  # noqa: E402
 from grpo.sampling import fast as sampling  # noqa: E402
 from grpo.scoring import attention  # noqa: E402
 from grpo.scoring import fast as scoring  # noqa: E402
@@ -37,7 +39,7 @@ SHORT, LEARN = WORKLOADS["short"], WORKLOADS["learn"]
 CASES: dict[str, tuple[str, Workload]] = {
     **{name: (MODEL, WORKLOADS[name]) for name in ("short", "long", "learn")},
     "lora": (MODEL, replace(LEARN, lora_rank=16)),
-    "ragged": (MODEL, replace(LEARN, max_new_tokens=128)),
+    "uneven": (MODEL, replace(LEARN, max_new_tokens=128)),
     "wide": ("random-8m", replace(SHORT, prompts_per_step=20)),
 }
 
@@ -64,14 +66,19 @@ def no_merging() -> AbstractContextManager[Any]:
 # phase -> technique -> what switches it off
 TECHNIQUES: dict[str, dict[str, Switch]] = {
     "sampling": {
-        "equal rows": off(sampling, "_branches", no_branches),
+        "equal rows": off(running, "_branches", no_branches),
         "finished rows": off(sampling, "STATIC_DEVICES", ("cpu",)),  # with equal rows off too
         "whole tree": off(cache, "WHOLE_TREE_WIDTHS", 0),
+        "kernels": off(kernels, "work", lambda *_: False),
         "Llama block": off(decoder, "fits", lambda *_: False),
         "prepacking": off(linears, "packing_works", lambda _: False),
         "merged adapter": no_merging,
     },
     "gradient": {
+        "kernels": off(kernels, "work", lambda *_: False),
+        "working copies": off(
+            working.WorkingCopies, "get", lambda _, __, make: torch.no_grad()(make)()
+        ),
         "attention blocks": off(attention, "BLOCK_NODES", 2**20),
         "small blocks": off(attention, "SMALL_BLOCK_SCORES", 0),
         "one gather": off(attention.GatherRows, "apply", separate_gathers),
@@ -95,9 +102,9 @@ def measured(work: Callable[[], Any], switch: Switch) -> tuple[float, float]:
     return seconds, 1024.0 * int(peak)
 
 
-def compare(name: str, wanted: list[str] | None, rounds: int) -> None:
+def compare(name: str, wanted: list[str] | None, rounds: int, precision: str) -> None:
     model, workload = CASES[name]
-    setup = load_grpo(Case("grpo", name, model, "cpu", "float32"), workload)
+    setup = load_grpo(Case("grpo", name, model, "cpu", precision), workload)
     learner = setup.make_learner()
     for _ in range(2):  # the first step makes the optimiser's state, and the second is timed
         setup.stopwatch.start_step()
@@ -133,7 +140,8 @@ def compare(name: str, wanted: list[str] | None, rounds: int) -> None:
                 max(size / peak - 1, 0),
             )
             print(
-                f"  {technique:18} time {more_time:+4.0%}  memory {more_memory:+4.0%}", flush=True
+                f"  {phase:9} {technique:18} time {more_time:+4.0%}  memory {more_memory:+4.0%}",
+                flush=True,
             )
 
 
@@ -143,9 +151,10 @@ def main() -> None:
     parser.add_argument("--workload", action="append", choices=CASES, help="default: all")
     parser.add_argument("--technique", action="append", choices=names, help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precision", default="float32", choices=("float32", "bfloat16"))
     options = parser.parse_args()
     for name in options.workload or CASES:
-        compare(name, options.technique, options.rounds)
+        compare(name, options.technique, options.rounds, options.precision)
 
 
 if __name__ == "__main__":

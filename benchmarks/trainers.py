@@ -113,6 +113,7 @@ class TimedRun:
 
     def __init__(self, setup: Any, workload: Workload) -> None:
         self._setup, self._workload, self.cursor, self.results = setup, workload, 0, list[Step]()
+        self.groups: list[Any] = []
 
     def steps(self) -> Iterator[int]:
         for step in range(1, self._workload.warm_up + self._workload.steps + 1):
@@ -130,16 +131,20 @@ class TimedRun:
         peak = peak_bytes(self._setup.config.device)
         self.results.append(metrics | {"began": self._began, "flop": flop, "peak_bytes": peak})
         self.cursor += len(rollouts.groups)
+        self.groups.append(rollouts.groups)
 
 
 def run_grpo(case: Case, workload: Workload) -> list[Step]:
+    from floors import floors
     from grpo.trainer.estimate import estimate_run_bytes
     from grpo.trainer.loop import train
 
     setup = load_grpo(case, workload)
     estimate = estimate_run_bytes(setup)
-    train(setup, setup.make_learner(), run := TimedRun(setup, workload))
-    return [step | {"estimate_bytes": estimate} for step in run.results]
+    train(setup, learner := setup.make_learner(), run := TimedRun(setup, workload))
+    middle = run.groups[workload.warm_up + workload.steps // 2]
+    least = floors(learner, middle) if case.trainer == "grpo" else None
+    return [step | {"estimate_bytes": estimate, "floors": least} for step in run.results]
 
 
 class Stopwatch:
@@ -289,7 +294,7 @@ def main() -> None:
     workload = replace(WORKLOADS[case.workload], **case.changes)
     steps = TRAINERS[case.trainer](case, workload)
     kept = ["seconds", *(f"{phase}_seconds" for phase in PHASES), "reward", "answer_tokens"]
-    counts = "flop", "peak_bytes", "estimate_bytes"
+    counts = "flop", "peak_bytes", "estimate_bytes", "floors"
     timed = steps[workload.warm_up :]
     result = asdict(case) | {
         "start_up_seconds": round(steps[0]["began"], 1),

@@ -1,5 +1,7 @@
 """The entry point of `grpo` and `python -m grpo`. It must start without the `train` extra."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -20,6 +22,9 @@ def main() -> None:
     from grpo.commands.cli import cli
 
     tune_allocator()
+    # Collections would walk all of torch and transformers, again and again on import, and at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     with handled(signal.SIGTERM, signal.default_int_handler):  # stop as on Ctrl-C
         cli(prog_name="grpo")
 

@@ -46,6 +46,19 @@ def test_after_sync_queued_requests_get_the_new_weights_and_their_version(kind):
         assert (sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4) == (version == 7)
 
 
+def test_a_sync_restarts_answers_that_had_begun(kind):
+    policy = replace(tiny_policy(), end_ids=())
+    sampler, asked = kind(policy), requests(PROMPTS[:1], 2, 9) + requests(PROMPTS, 1, 2)
+    for request in asked:
+        sampler.submit(request)
+    first = sampler.advance()
+    nudge(policy.model)
+    sampler.sync(1)
+    later = [Episode((turn,)) for ended in iter(sampler.advance, {}) for turn in ended.values()]
+    assert len(first) + len(later) == len(asked)
+    assert sampler_gap(padded_logp(policy, later), later).max() < 2e-4
+
+
 def test_it_leaves_the_global_generator_to_the_rewards(kind):
     sampler, state = kind(tiny_policy()), torch.get_rng_state()
     sample_all(sampler, requests(PROMPTS, 2, 6))

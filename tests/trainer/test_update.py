@@ -292,3 +292,15 @@ def test_a_turn_from_older_weights_is_weighed_against_what_its_sampler_recorded(
         assert (old_logp[:n] - now[row, :n]).abs().max() > 0.01
         assert (old_logp[n:] - now[row, n:]).abs().max() < 1e-4
     assert stats.ratio_max - stats.ratio_min > 0.01
+
+
+def test_weights_are_cast_once_for_an_update_and_never_outlive_it():
+    learner = learner_for(dtype=torch.bfloat16, lr=0.05)
+    policy, layers = learner.policy, [learner.policy.model.model.layers[0].mlp.down_proj]
+    kept = policy.working.joined(layers)
+    learner.accumulate_gradient(*prepare(learner, GROUPS))
+    assert policy.working.joined(layers) is kept
+    learn(learner, GROUPS, 1)
+    fresh = replace(policy)  # which keeps no copies
+    assert torch.equal(*(FastScorer.score(each, EPISODES).logp for each in (policy, fresh)))
+    assert not torch.equal(policy.working.joined(layers), kept)

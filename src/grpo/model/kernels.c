@@ -11,7 +11,7 @@
 #define PRAGMA(text) _Pragma(#text)
 #define PARALLEL PRAGMA(omp parallel for schedule(dynamic, grain) num_threads(threads))
 #define EACH(i, count) PRAGMA(omp simd) for (int64_t i = 0; i < (count); i++)
-#define SUM(i, count) for (int64_t i = 0; i < (count); i++) /* the flags let it be reordered */
+#define SUM(i, count) for (int64_t i = 0; i < (count); i++) /* our flags let it be vectorised */
 
 typedef union { float value; uint32_t bits; } word;
 

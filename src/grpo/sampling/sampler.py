@@ -73,7 +73,7 @@ class Room(NamedTuple):
 
 
 class WaveSampler(ABC):
-    """A Sampler whose `advance` decodes one wave to its end.
+    """A Sampler whose `advance` decodes until one wave has ended.
 
     A wave holds whole groups, which here are the requests with equal contexts, as far as they fit
     in the policy's memory budget.

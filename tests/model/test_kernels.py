@@ -1,0 +1,103 @@
+"""The C kernels, each held to its twin in torch."""
+
+import shutil
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from grpo.model import kernels
+from grpo.sampling.fast import FastSampler
+from grpo.scoring.block import scoring_forwards
+from grpo.scoring.scorer import sampler_gap
+from tiny import BOS, nudge, padded_logp, ragged_episodes, sample, tiny_policy, tree_logp
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.skipif(
+    not (sys.platform == "linux" and shutil.which("gcc")), reason="they need a compiler"
+)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_they_build(dtype):
+    assert kernels.work(CPU, dtype)
+
+
+def test_without_a_compiler_there_are_none(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert kernels._library.__wrapped__(torch.float32) is None
+
+
+@given(
+    st.sampled_from(["norm", "rotate", "gated", "softmax"]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.integers(1, 150),
+    st.integers(1, 40),
+    st.sampled_from([0.01, 1, 50]),
+)
+def test_values_and_gradients_are_torch_s(name, dtype, rows, half, size):
+    def results(dtype):
+        generator = torch.Generator().manual_seed(rows)
+
+        def random(*shape):
+            return torch.randn(shape, generator=generator).bfloat16().float()
+
+        x, weight = (size * random(rows, 2 * half)).bfloat16().float(), random(2 * half)
+        leaves = [x.requires_grad_(), weight.requires_grad_()]
+        if name == "softmax":
+            mask = torch.where(random(rows, 2 * half) > 0, -torch.inf, 0).to(dtype)
+            mask[:, 0], both = 0, [x.detach().repeat(2, 1), random(2 * rows, 2 * half)]
+            kernels.softmax_back(*both, mask, 0.5)
+            return both
+        if name == "norm":
+            output = kernels.rms_norm(x, weight, 1e-4, dtype)
+        elif name == "gated":
+            output = kernels.silu_gated(x.to(dtype))
+        else:
+            angles = random(rows, half).repeat(1, 2)
+            heads = torch.stack([x, x.flip(0), x.flip(1)], dim=1).to(dtype)
+            output = kernels.rotate(heads, 2, angles.cos(), angles.sin())
+        grad = random(*output.shape).to(dtype)
+        return [output, *torch.autograd.grad(output, leaves, grad, materialize_grads=True)]
+
+    found = results(dtype)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "work", lambda *_: False)
+        expected = results(torch.float32)
+    rounding = 2e-5 if dtype == torch.float32 else 1e-2
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(
+            ours.float(), theirs, rtol=0, atol=rounding * max(1, theirs.abs().max().item())
+        )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_nan_is_passed_on(dtype):
+    x = torch.tensor([[torch.nan, 1.0]])
+    assert kernels.rms_norm(x, torch.ones(2), 1e-6, dtype).isnan().all()
+    assert kernels.silu_gated(x.to(dtype)).isnan().all()
+
+
+@pytest.mark.parametrize("size", [40, 64, 128])  # with a remainder, unrolled, and neither
+@pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
+def test_decoding_with_heads_of_real_sizes(size, dtype, gap):
+    policy = tiny_policy("mistral", dtype=dtype, device="cpu", head_dim=size, initializer_range=0.1)
+    episodes = sample(FastSampler(policy), [(BOS, 4), (BOS, *range(3, 20))], 3, 40)
+    assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < gap
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite4"])
+def test_the_block_s_gradient_in_bfloat16_is_the_plain_path_s(family):
+    policy = tiny_policy(family, dtype=torch.bfloat16, device="cpu")
+    nudge(policy.model)
+    assert len(scoring_forwards(policy)) == 2
+    weights = list(policy.model.parameters())
+    fast, plain = (
+        torch.autograd.grad(logp(policy, ragged_episodes()).sum(), weights)
+        for logp in (tree_logp, padded_logp)
+    )
+    for ours, theirs in zip(fast, plain, strict=True):
+        assert (ours - theirs).norm() < 0.1 * theirs.norm()
