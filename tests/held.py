@@ -18,7 +18,7 @@ class Held(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if torch.is_tensor(tensor) and not tensor.is_mkldnn:  # packed weights have no storage
+            if torch.is_tensor(tensor) and tensor.layout == torch.strided:  # others have no storage
                 self._count(tensor.untyped_storage())
         return result
 

@@ -1,6 +1,7 @@
 """Start real processes on loopback. Run as a script, this is what each of them does."""
 
 import contextlib
+import gc
 import json
 import os
 import socket
@@ -89,6 +90,7 @@ def _train(settings, rank):
 
 
 if __name__ == "__main__":
-    rank = int(os.environ["RANK"])
+    rank, os.fsync = int(os.environ["RANK"]), lambda descriptor: None
+    gc.set_threshold(20_000)
     for settings in json.loads(sys.argv[1]):
         Path(f"{settings['out']}.{rank}.txt").write_text(_train(settings, rank))

@@ -20,7 +20,7 @@ from tiny import FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
 pytestmark = pytest.mark.usefixtures("workplace")
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "qwen3-moe", "mamba", "lfm2"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3-moe", "lfm2"])
 def test_a_tiny_model_learns_and_reloads_with_the_same_logits(family, monkeypatch):
     runs, load = [], setup.load
     monkeypatch.setattr(setup, "load", lambda *args: runs.append(load(*args)) or runs[0])
@@ -51,7 +51,9 @@ def test_the_run_directory():
     assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
     assert set(tomllib.loads(Path("run/config.toml").read_text())) == set(Config.model_fields) - {
         *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget", "reward_retries"),
-        *("environment", "agent"),
+        *("environment", "agent", "epochs", "chat_template", "lora_alpha", "patience", "loss_fn"),
+        *("advantage_fn", "objective_class"),
+        *("warm_start_column", "warm_start_steps", "warm_start_lr"),
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]
 

@@ -118,11 +118,11 @@ class Config(BaseModel):
         "constant", description="How the rate falls after the warm-up."
     )
     warmup_steps: float = Field(
-        0, ge=0, le=1e9, description="The rate rises from 0 over these. Below 1: a share of all."
+        0.0, ge=0, le=1e9, description="The rate rises from 0 over these. Below 1: a share of all."
     )
-    min_lr_share: float = Field(0, ge=0, le=1, description="Of --lr, where a schedule ends.")
-    weight_decay: float = Field(0, ge=0, description="AdamW's. Not for biases and norms.")
-    max_grad_norm: float = Field(1, ge=0, description="Clip the gradient to this. 0: never.")
+    min_lr_share: float = Field(0.0, ge=0, le=1, description="Of --lr, where a schedule ends.")
+    weight_decay: float = Field(0.0, ge=0, description="AdamW's. Not for biases and norms.")
+    max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this. 0: never.")
     adam_betas: list[float] = Field([0.9, 0.999], description="AdamW's two decay rates.")
     adam_epsilon: float = Field(1e-8, gt=0, description="AdamW's epsilon.")
     updates_per_batch: int = Field(1, ge=1, description="Passes over each sampled batch.")

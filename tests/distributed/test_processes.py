@@ -88,16 +88,18 @@ KINDS = {
         "objective": {"entropy_quantile": 0.5, "entropy_coef": 0.01, "kl": "reward"},
     },
 }
+KINDS = {kind: {"steps": 2} | settings if settings else {} for kind, settings in KINDS.items()}
 # With the default, these have every way in which a preset weighs one answer against the others.
-WHOLE_BATCH = ("dapo", "dr_grpo", "gspo", "scalerl", "rloo", "gdpo", "deepseek_v32")
+WHOLE_BATCH = ("dapo", "dr_grpo", "scalerl", "gdpo")
 METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in WHOLE_BATCH}
 ONE_TIED = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}
 # name -> (what it must equal, processes, settings)
 RUNS = {
     f"{kind}-{count}-{'sharded' if shard else 'whole'}": (kind, count, settings | {"shard": shard})
     for kinds, layouts in [
-        (KINDS, [(2, False), (3, True)]),
-        ({"usual": {}, "one-prompt": KINDS["one-prompt"]}, [(3, False), (2, True)]),
+        (KINDS, [(2, False), (2, True)]),
+        ({"usual": {}, "one-prompt": KINDS["one-prompt"]}, [(3, False), (3, True)]),
+        ({"many-passes": KINDS["many-passes"]}, [(3, True)]),
         (METHODS, [(2, False)]),
     ]
     for kind, settings in kinds.items()

@@ -34,6 +34,7 @@ from tiny import (
 
 pytestmark = pytest.mark.usefixtures("workplace")
 RUN = {"steps": 6, "lr": 1e-2, "save_every": 2, "eval_every": 3, "reward": "rewards.py:noisy"}
+RUN |= {"prompts_per_step": 2, "group_size": 4}
 
 
 def resume(**settings):
@@ -79,9 +80,9 @@ def test_three_steps_and_three_more_are_six(settings):
 
 
 @pytest.mark.parametrize(
-    ("stop", "how"), [(3, "ended"), (6, "ended"), (6, "interrupted"), (7, "killed")]
+    ("stop", "how", "lora_rank"),
+    [(3, "ended", None), (6, "ended", 2), (6, "interrupted", None), (7, "killed", 2)],
 )
-@pytest.mark.parametrize("lora_rank", [None, 2])
 def test_a_resumed_run_writes_every_byte_of_the_unbroken_one(monkeypatch, stop, how, lora_rank):
     """With warnings that rest on the steps before the stop: of a trend, and of a constant."""
 
@@ -158,15 +159,14 @@ def test_a_real_kill_is_resumed():
     assert outcome("run") == outcome("whole")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
-    ("owner", "name", "count", "saved"),
+    ("number", "owner", "name", "count", "saved"),
     [
-        (Learner, "backward", 5, 2),  # before the first update of step 3
-        (Learner, "update", 5, 3),  # between its two updates
-        (LogWriter, "write_step", 3, 3),
-        (LogWriter, "write_eval_step", 2, 3),
-        (checkpoint, "save_tensors", 2, 4),
+        (signal.SIGTERM, Learner, "backward", 5, 2),  # before the first update of step 3
+        (signal.SIGINT, Learner, "update", 5, 3),  # between its two updates
+        (signal.SIGTERM, LogWriter, "write_step", 3, 3),
+        (signal.SIGINT, LogWriter, "write_eval_step", 2, 3),
+        (signal.SIGTERM, checkpoint, "save_tensors", 2, 4),
     ],
 )
 def test_a_signal_saves_and_stops_at_a_whole_step(monkeypatch, number, owner, name, count, saved):

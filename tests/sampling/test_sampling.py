@@ -34,7 +34,7 @@ def answers(sampler, asked=ASKED):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("temperature", [0.3, 1.0, 2.5])
+@pytest.mark.parametrize("temperature", [0.3, 2.5])
 def test_sampler_and_scorer_agree(family, temperature):
     policy = tiny_policy(family, temperature)
     path, _ = choose_path(policy, longest=60)

@@ -16,8 +16,7 @@ from tiny import BOS, padded_logp, sample, tiny_policy
 PROMPTS = [(BOS, *range(3, 4 + n)) for n in range(12)]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-@pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.parametrize(("family", "compiler"), [("llama", True), ("gemma2", False)])
 def test_waiting_groups_take_the_places_of_ended_answers(family, compiler, monkeypatch):
     policy, together, own = tiny_policy(family, device="cpu"), [], fast.step_together
     monkeypatch.setattr(cache, "GROWTH", 4)

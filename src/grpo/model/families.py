@@ -21,7 +21,7 @@ class Family:
     """
 
     logit_scale: Callable[[Any], float] = lambda config: 1.0  # the factor after the output layer
-    # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. sampling/decoder.py
+    # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. scoring/block.py
     # then runs them in fewer operators. Without it, the model's own layers run.
     llama_block: bool = False
     query_key_norm: bool = False  # that block also has an RMS norm on each query and key head

@@ -28,7 +28,7 @@ class Head:
 
     @classmethod
     def of(cls, policy: Policy) -> Self:
-        return policy.working.get(cls, lambda: cls._made_from(policy))
+        return policy.working.get("head", lambda: cls._made_from(policy))
 
     @classmethod
     def _made_from(cls, policy: Policy) -> Self:

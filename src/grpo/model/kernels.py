@@ -26,12 +26,13 @@ FLAGS = [
     *("-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"),
 ]
 WIDE_VECTORS = ["-mprefer-vector-width=512"]
+DTYPES = (torch.float32, torch.bfloat16)
 NORM_GRAIN = 64  # as in the C
 
 
 def work(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether there are kernels for matrix work in this type."""
-    return device.type == "cpu" and _library(dtype) is not None
+    return device.type == "cpu" and dtype in DTYPES and _library(dtype) is not None
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Tensor | int | float) -> None:
@@ -105,7 +106,7 @@ def softmax_back(scores: Tensor, grads: Tensor, mask: Tensor, scale: float) -> N
 
     `scores` become w = softmax(scale * scores + mask), and `grads` go from w's to theirs.
     """
-    if work(scores.device, mask.dtype):
+    if scores.dtype == grads.dtype == torch.float32 and work(scores.device, mask.dtype):
         rows = scores.numel() // mask.shape[1]
         call("softmax_back", mask.dtype, rows, *mask.shape, float(scale), mask, scores, grads)
         return

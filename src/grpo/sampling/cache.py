@@ -22,8 +22,8 @@ GROWTH = 32  # the fewest tokens for which a cache makes room at a time
 class GroupCache(ABC):
     """`prefill` and `decode` are `Attend` functions. R is the number of rows being decoded.
 
-    It computes in float32 at any precision, since bfloat16 scores would blur the softmax. Its products
-    have one batch axis, for each of the K key heads of each context or row.
+    It computes in float32 at any precision, since bfloat16 scores would blur the softmax. Its
+    products have one batch axis, for each of the K key heads of each context or row.
     """
 
     _dtype = torch.float32  # of what it holds
@@ -195,12 +195,10 @@ class KernelCache(BranchCache):
             is_ready = part.dtype == dtype and part.stride()[1:] == _strides(part.shape[1:])
             part = part if is_ready else part.to(dtype).contiguous()
             inputs += [part, part.stride(0)]
-        kernels.call(
-            *("decode", dtype, *query.shape, float(rule.scale), float(rule.cap or 0)),
-            *(rule.window or 2**62, *inputs, self._row_groups),
-            *(context, context.shape[1], context.shape[3], self._context_ages),
-            *(own, own.shape[1], own.shape[3], self._used - 1, output),
-        )
+        weighing = float(rule.scale), float(rule.cap or 0), rule.window or 2**62
+        shared = self._row_groups, context, context.shape[1], context.shape[3], self._context_ages
+        sampled = own, own.shape[1], own.shape[3], self._used - 1
+        kernels.call("decode", dtype, *query.shape, *weighing, *inputs, *shared, *sampled, output)
         return output
 
     def _arrange(self, groups: Indices) -> None:

@@ -61,7 +61,7 @@ class FastSampler(WaveSampler):
         return draws.turns()
 
     def _admitted(self) -> dict[int, Request]:
-        """The next wave, if the running ones leave room for it with their answers at full length."""
+        """The next wave, if the running ones would leave room for it even at full length."""
         if not (self.is_waiting and self.running):
             return self.take_wave() if self.is_waiting else {}
         sizes, budget = [run.size for run in self.running], self.policy.budget_bytes

@@ -12,6 +12,8 @@ from grpo.model.families import LINEAR_LAYERS, linear_weight
 from grpo.model.head import Head
 from grpo.model.policy import Policy
 from grpo.model.storage import Linear, is_4bit, is_narrow, stand_in
+from grpo.model.working import WorkingCopies
+from grpo.scoring.block import is_used_to_score
 
 TYPICAL_ROWS = 16  # a hint for the layout; any number of rows works
 
@@ -25,7 +27,8 @@ class Linears:
 
     def __init__(self, policy: Policy) -> None:
         self._dtype, self._on_cpu = policy.dtype, policy.device.type == "cpu"
-        self._working = policy.working
+        is_shared = is_used_to_score(policy) and not policy.is_adapter
+        self._working = policy.working if is_shared else WorkingCopies(policy.dtype)
         pack = self._on_cpu and packing_works(policy.dtype)
         self._copy = partial(_packed if pack else _cast, policy.dtype)
         self._adapted = lora.adapted_linears(policy.model) if policy.is_adapter else set()

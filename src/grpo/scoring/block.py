@@ -102,9 +102,14 @@ class Block:
         return kernels.rms_norm(inputs, norm.weight, norm.variance_epsilon, self._dtype)
 
 
+def is_used_to_score(policy: Policy) -> bool:
+    """On many rows it pays only with kernels."""
+    return has_llama_block(policy.text_config) and kernels.work(policy.device, policy.dtype)
+
+
 def scoring_forwards(policy: Policy) -> Forwards:
-    """Stand-ins that can be differentiated, for the blocks that fit. They pay only with kernels."""
-    if not (has_llama_block(policy.text_config) and kernels.work(policy.device, policy.dtype)):
+    """Stand-ins that can be differentiated, for the blocks that fit."""
+    if not is_used_to_score(policy):
         return {}
 
     def fused(*layers: Any) -> Linear:

@@ -106,8 +106,9 @@ def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:
 
 
 def _forwards(policy: Policy) -> Forwards:
-    """A tied embedding adds its few rows to the output layer's gradient, and fills no second one."""
-    table, head = policy.model.get_input_embeddings(), policy.model.get_output_embeddings()
+    """A tied embedding adds its few rows to the output layer's gradient, and fills no other."""
+    table: Any = policy.model.get_input_embeddings()
+    head = policy.model.get_output_embeddings()
     is_plain = type(table) is torch.nn.Embedding and "forward" not in vars(table)
     if not (is_plain and table.weight is head.weight and policy.device.type == "cpu"):
         return scoring_forwards(policy)

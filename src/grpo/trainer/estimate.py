@@ -47,7 +47,7 @@ def estimate_bytes(
     wide = [weight.numel() for weight in weights if weight.dtype == torch.float32]
     working_copy = policy.dtype.itemsize * sum(wide)
     cast = working_copy if policy.dtype.itemsize < 4 else 0
-    sampling = (working_copy if path.name == "fast" else cast) + wave  # the gradients are freed
+    sampling = working_copy * (path.name == "fast") + cast + wave  # the gradients are freed
     training = gradients + cast + path.scorer.pass_bytes(policy, step)
     # The largest weight exists twice more while it is cast, or while its gradient is added up.
     spare = 2 * 4 * max(wide, default=0)
