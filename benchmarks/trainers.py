@@ -204,6 +204,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
                 "generation_kwargs": {"max_new_tokens": workload.max_new_tokens},
                 "max_tool_calling_iterations": workload.max_turns - 1,
             }
+        answers = workload.prompts_per_step * workload.group_size
         config = GRPOConfig(
             output_dir=folder,
             use_cpu=case.device == "cpu",
@@ -212,7 +213,8 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             bf16=False,
             model_init_kwargs={"dtype": dtype},
             # The same work as ours.
-            per_device_train_batch_size=workload.prompts_per_step * workload.group_size,
+            per_device_train_batch_size=answers // workload.trl_passes,
+            gradient_accumulation_steps=workload.trl_passes,
             num_generations=workload.group_size,
             **turns,
             max_steps=workload.warm_up + workload.steps,
@@ -240,7 +242,10 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             tools=list(workload.tools) or None,
             peft_config=adapter if workload.lora_rank else None,
         )
-        for phase, name in [("sampling", "_generate"), ("reference", "_prepare_inputs")]:
+        for phase, name in {
+            "sampling": "_generate",
+            "reference": "_generate_and_score_completions",
+        }.items():
             setattr(trainer, name, partial(watch.marking, phase, getattr(trainer, name)))
         trainer.train()
     logs = [log for log in trainer.state.log_history if "reward" in log]

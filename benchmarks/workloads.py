@@ -113,6 +113,7 @@ class Workload:
     model: str = MODEL
     tools: tuple[Callable[..., Any], ...] = ()
     max_turns: int = 1
+    trl_passes: int = 1  # over which TRL accumulates a gradient, where one would not fit in 24 GB
 
     def settings(self) -> dict[str, Any]:
         """As keywords of `grpo.train`."""
@@ -137,7 +138,9 @@ WORKLOADS = {
     "learn": Workload(
         small_sum, last_number, 4, 12, beta=0.0, lr=2e-5, steps=10, warm_up=0, seeds=3
     ),
-    "ragged": Workload(word_problem, text_hash, 6, 384, beta=0.0, lr=1e-6, steps=1, warm_up=0),
+    "ragged": Workload(
+        word_problem, text_hash, 6, 384, beta=0.0, lr=1e-6, steps=1, warm_up=0, trl_passes=6
+    ),
     "tools": Workload(
         *(order_question, text_hash, 2, 48),
         **{"beta": 0.0, "lr": 1e-6, "steps": 3, "warm_up": 1, "max_turns": 3},
