@@ -40,6 +40,7 @@ CASES: dict[str, tuple[str, Workload]] = {
     **{name: (MODEL, WORKLOADS[name]) for name in ("short", "long", "learn")},
     "lora": (MODEL, replace(LEARN, lora_rank=16)),
     "uneven": (MODEL, replace(LEARN, max_new_tokens=128)),
+    "tools": (WORKLOADS["tools"].model, WORKLOADS["tools"]),
     "wide": ("random-8m", replace(SHORT, prompts_per_step=20)),
 }
 
