@@ -45,12 +45,17 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
 
 
+def taken_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that it names, or all if it takes any."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
+
+
 def keywords_for(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that it names, or all if it takes any. TypeError if it needs another."""
-    signature = inspect.signature(function)
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    chosen = {k: value for k, value in offered.items() if takes_all or k in signature.parameters}
-    signature.bind(**chosen)
+    """As `taken_by`, with a TypeError if it needs another."""
+    chosen = taken_by(function, offered)
+    inspect.signature(function).bind(**chosen)
     return chosen
 
 

@@ -101,7 +101,7 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
     if not trial.with_signal:
         return "No group has a signal yet, so GRPO can learn only if the warm start gives it one."
     groups = [group for group in trial.rollouts.groups if not group.tied]
-    masks_cut_offs = setup.config.make_objective().mask_truncated
+    masks_cut_offs = setup.method.objective.mask_truncated
     groups = [g for g in groups if not (masks_cut_offs and all(e.truncated for e in g.episodes))]
     first = groups[0].episodes[0]
     weights = zip(first.rewards, first.reward_weights or repeat(1), strict=False)
@@ -142,9 +142,7 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
         {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], method.needs_reference)
     )
     tied = metrics["tied_fraction"] or 0
-    rounds = sum(
-        tied**n for n in range(method.objective.resample_rounds + 1)
-    )  # the expected number
+    rounds = sum(tied**n for n in range(method.objective.resample_rounds + 1))  # on average
     with_pass = 1 if method.needs_reference else (1 - tied) * rounds
     per_group = sampling_seconds * rounds + update_seconds * with_pass
     return _Trial(rollouts, with_signal, metrics, per_group * config.prompts_per_step)

@@ -1,7 +1,7 @@
 """Which rows are held out, and which ones each step trains on."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     A hash picks them, so that every run on the same rows is judged on the same prompts.
     """
     keys = [prompt_key(row) for row in rows]
-    distinct = sorted(set(keys), key=lambda key: hashlib.sha256(key.encode()).digest())
+    distinct = in_hash_order(keys)
     if len(distinct) < 2:
         raise UserError(
             "The data has only one distinct prompt, so none can be held out. "
@@ -29,6 +29,11 @@ def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
         [row for row, key in zip(rows, keys, strict=True) if key not in held],
         [row for row, key in zip(rows, keys, strict=True) if key in held],
     )
+
+
+def in_hash_order(keys: Iterable[str]) -> list[str]:
+    """The distinct ones, in an order that depends on no seed and on no place in a file."""
+    return sorted(set(keys), key=lambda key: hashlib.sha256(key.encode()).digest())
 
 
 def row_order(row_count: int, seed: int, cursors: range) -> list[int]:

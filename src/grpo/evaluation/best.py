@@ -3,10 +3,10 @@
 The rows that choose a model flatter it, since a lucky score is part of why it won.
 """
 
-import hashlib
 from collections.abc import Sequence
 
 from grpo.data import prompt_key
+from grpo.data.selection import in_hash_order
 from grpo.errors import UserError
 from grpo.evaluation.comparison import change_between, rewards_of
 from grpo.evaluation.scores import mean_reward
@@ -25,8 +25,7 @@ def require_halves(rows: Sequence[Row]) -> None:
 def halves(groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
     """(those that choose, those that judge)"""
     keys = [prompt_key(group.row) for group in groups]
-    order = sorted(set(keys), key=lambda key: hashlib.sha256(key.encode()).digest())
-    choosing, found = set(order[::2]), (list[Group](), list[Group]())
+    choosing, found = set(in_hash_order(keys)[::2]), (list[Group](), list[Group]())
     for key, group in zip(keys, groups, strict=True):
         found[key not in choosing].append(group)
     return found

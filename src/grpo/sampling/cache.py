@@ -216,7 +216,8 @@ class StaticCache(GroupCache):
     _position: Tensor  # [1]
 
     def _allocate(self, heads: int, size: int) -> Tensor:
-        self._arrange(self._groups)
+        if not self._sampled:  # the same for every layer
+            self._arrange(self._groups)
         shape = 2, len(self._groups), heads, self._length, size
         # Places that are not filled yet are read with a weight of 0, so they must hold no NaN.
         return torch.zeros(shape, dtype=self._dtype, device=self._policy.device)

@@ -25,9 +25,7 @@ from grpo.scoring.tree import Indices, PrefixTree
 
 STATIC_DEVICES = ("cuda", "mps")  # MPS compiles and keeps a graph for each new shape
 TOKENS_BETWEEN_WAITS = 16
-LEAST_FREE_SHARE = (
-    1 / 4
-)  # for a wave to join. Each has its own attention call, so they must be few.
+LEAST_FREE_SHARE = 1 / 4  # for a wave to join. Each has its own attention call, so few may run.
 LOGIT_COPIES = 5  # the logits, and the steps from them to a token
 SCORE_COPIES = 4  # of a row's attention scores, in `GroupCache.decode`
 
@@ -64,13 +62,13 @@ class FastSampler(WaveSampler):
         """The next wave, if the running ones would leave room for it even at full length."""
         if not (self.is_waiting and self.running):
             return self.take_wave() if self.is_waiting else {}
-        sizes, budget = [run.size for run in self.running], self.policy.budget_bytes
+        budget = self.policy.budget_bytes
         rows = MAX_WAVE_ROWS - sum(run.rows.size for run in self.running)
         room = budget - sum(
-            self.wave_bytes(size) - ended * self._row_bytes(size)
-            for size, ended in zip(sizes, (run.ended for run in self.running), strict=True)
+            self.wave_bytes(run.size) - run.ended * self._row_bytes(run.size)
+            for run in self.running
         )
-        groups = self.max_groups - sum(size.prompts for size in sizes)
+        groups = self.max_groups - sum(run.size.prompts for run in self.running)
         if min(rows / MAX_WAVE_ROWS, room / budget) < LEAST_FREE_SHARE:
             return {}
         if requests := self.take_wave(Room(groups, rows, room)):

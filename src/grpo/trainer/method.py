@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.agents.harness import name_of
+from grpo.agents.harness import name_of, taken_by
 from grpo.check.subject import SIGNATURE, loss_in, positional
-from grpo.config import Config
+from grpo.config import Config, flag
 from grpo.core.objective import Objective, net_rewards
 from grpo.core.rules import DEFAULTS
 from grpo.core.weights import KL
@@ -58,7 +58,7 @@ class WholeLoss:
         with torch.enable_grad(), _users_code(self.name, seeds):
             # Copies, since it may change them in place.
             inputs = [x if x is None else x.to(dtype, copy=True) for x in (leaves[0], *tables)]
-            taken = _taken_by(self.function, extras) if self.takes_extras else {}
+            taken = taken_by(self.function, extras) if self.takes_extras else {}
             loss = loss_in(self.function(*inputs, mask.to(mask_type, copy=True), **taken))
             if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
                 shape = tuple(getattr(loss, "shape", ()))
@@ -100,7 +100,7 @@ class Method:
                 found = self.advantage_fn(np.where(net.present > 0, net.total, np.nan))
             else:
                 given = rewards[..., 0] if rewards.shape[2] == 1 else rewards
-                taken = _taken_by(objective.advantages, known | {"kl": kl})
+                taken = taken_by(objective.advantages, known | {"kl": kl})
                 found = objective.advantages(given.copy(), **taken)
             return _checked_advantages(name, found, rewards)
 
@@ -154,7 +154,7 @@ def load_method(
 
 def _require_one_owner(own: list[str], functions: dict[str, Any]) -> None:
     for (key, function), member in zip(functions.items(), ("advantages", "loss"), strict=True):
-        option = "--" + key.replace("_", "-")
+        option = flag(key)
         if function is not None and not callable(function):
             raise UserError(f"{option} is {function!r:.80}. Name a function.")
         if function is not None and member in own:
@@ -216,7 +216,7 @@ def _try_weights(objective: Objective, size: int) -> None:
             )
     with _users_code(f"{name}.diagnostics", [0]):
         float(objective.diagnostics(-mask, -mask, -mask, mask[:, 0], mask)["ratio_min"])
-    if "weights" in own_members(objective) and not _taken_by(objective.loss, {"weights": weights}):
+    if "weights" in own_members(objective) and not taken_by(objective.loss, {"weights": weights}):
         raise UserError(f"{name}.loss must take **extras, or its weights would not reach it.")
 
 
@@ -283,12 +283,6 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
         gradient(loss, None)
         reads_reference = False
     return replace(method, whole_loss=loss, loss_reads_reference=reads_reference)
-
-
-def _taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def _seeds(seed: int, *tables: Any) -> list[int]:

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from grpo.config import PYTHON_OBJECT
 from grpo.data import fingerprint
 from grpo.errors import UserError
-from grpo.evaluation.comparison import compare
+from grpo.evaluation.comparison import compare, rewards_of
 from grpo.records import Group, varies
 from grpo.runs.changes import FREE, differences, refusal
 from grpo.runs.checkpoints import rewind_best
@@ -103,8 +103,7 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     warm = _score_again(setup, progress.warm) if progress.warm else None
     run = Run(setup, learner, checkpointer, progress, before, warm)
     setup.display.note(f"Resuming after step {progress.step}.")
-    rewards = [group.episodes[0].reward for group in before]
-    pairs = zip(rewards, [old.reward for old in progress.before], strict=True)
+    pairs = zip(rewards_of(before), [old.reward for old in progress.before], strict=True)
     if changed := sum(varies(pair) or pair.count(None) == 1 for pair in pairs):
         text = f"The rewards now give {changed} of the held-out answers from before training"
         run.warn([f"{text} other scores. The verdict uses the new ones."])
