@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from grpo.model import amx
 from grpo.records import Group, episodes_of
 from grpo.sampling.linears import Linears
 from grpo.scoring.tree import count_nodes
@@ -36,6 +37,10 @@ def floors(learner: Any, groups: Sequence[Group]) -> dict[str, float]:
     timed = partial(best_seconds, device=policy.device)
     stand_ins = [(Linears(policy).fused(x), x.in_features) for x in (*layers, head)]
 
+    multiply: Any = torch.mm
+    if amx.works(policy.device, policy.dtype):
+        multiply = partial(amx.product, dtype=policy.dtype)
+
     def inputs(rows: int, width: int) -> torch.Tensor:
         return torch.ones(rows, width, dtype=policy.dtype, device=policy.device)
 
@@ -50,7 +55,7 @@ def floors(learner: Any, groups: Sequence[Group]) -> dict[str, float]:
         for shape in set(shapes) if tokens else ():
             weight, x, grad = inputs(*shape), inputs(rows, shape[1]), inputs(rows, shape[0])
             products = [(x, weight.T), (grad, weight), (grad.T, x)][: 3 - policy.is_adapter]
-            first, *rest = (timed(partial(torch.mm, *pair)) for pair in products)
+            first, *rest = (timed(partial(multiply, *pair)) for pair in products)
             total += np.array([first, sum(rest)]) * shapes.count(shape) * tokens / rows
         return total
 

@@ -24,7 +24,7 @@ tune_allocator()  # before torch is imported
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
-from grpo.model import kernels, working  # noqa: E402
+from grpo.model import amx, kernels, working  # noqa: E402
 from grpo.sampling import cache, decoder, linears, running  # noqa: E402
 from grpo.sampling import fast as sampling  # noqa: E402
 from grpo.scoring import attention  # noqa: E402
@@ -72,11 +72,14 @@ TECHNIQUES: dict[str, dict[str, Switch]] = {
         "whole tree": off(cache, "WHOLE_TREE_WIDTHS", 0),
         "kernels": off(kernels, "work", lambda *_: False),
         "Llama block": off(decoder, "fits", lambda *_: False),
+        "AMX": off(amx, "works", lambda *_: False),
+        "block in C": off(decoder, "_is_native", lambda _: False),
         "prepacking": off(linears, "packing_works", lambda _: False),
         "merged adapter": no_merging,
     },
     "gradient": {
         "kernels": off(kernels, "work", lambda *_: False),
+        "AMX": off(amx, "works", lambda *_: False),
         "working copies": off(
             working.WorkingCopies, "get", lambda _, __, make: torch.no_grad()(make)()
         ),

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from grpo.model import kernels
+from grpo.model import kernels, native
 from grpo.sampling.fast import FastSampler
 from grpo.scoring.block import scoring_forwards
 from grpo.scoring.scorer import sampler_gap
@@ -28,11 +28,11 @@ def test_they_build(dtype):
 
 def test_without_a_compiler_there_are_none(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert kernels._library.__wrapped__(torch.float32) is None
+    assert native.build.__wrapped__(kernels.SOURCES, torch.float32) is None
 
 
 @given(
-    st.sampled_from(["norm", "rotate", "gated", "softmax"]),
+    st.sampled_from(["add", "norm", "rotate", "gated", "softmax"]),
     st.sampled_from([torch.float32, torch.bfloat16]),
     st.integers(1, 150),
     st.integers(1, 40),
@@ -54,6 +54,8 @@ def test_values_and_gradients_are_torch_s(name, dtype, rows, half, size):
             return both
         if name == "norm":
             output = kernels.rms_norm(x, weight, 1e-4, dtype)
+        elif name == "add":
+            output = kernels.add(x, (x.flip(0) * weight).to(dtype), 0.3)
         elif name == "gated":
             output = kernels.silu_gated(x.to(dtype))
         else:
@@ -81,10 +83,12 @@ def test_a_nan_is_passed_on(dtype):
     assert kernels.silu_gated(x.to(dtype)).isnan().all()
 
 
-@pytest.mark.parametrize("size", [40, 64, 128])  # with a remainder, unrolled, and neither
+@pytest.mark.parametrize(("size", "fold"), [(40, 1), (64, 3), (128, 6)])  # heads go in fours
 @pytest.mark.parametrize(("dtype", "gap"), [(torch.float32, 1e-4), (torch.bfloat16, 0.03)])
-def test_decoding_with_heads_of_real_sizes(size, dtype, gap):
-    policy = tiny_policy("mistral", dtype=dtype, device="cpu", head_dim=size, initializer_range=0.1)
+def test_decoding_with_heads_of_real_sizes(size, fold, dtype, gap):
+    heads = {"head_dim": size, "num_attention_heads": 2 * fold, "num_key_value_heads": 2}
+    sizes = heads | {"hidden_size": 36, "initializer_range": 0.1}
+    policy = tiny_policy("mistral", dtype=dtype, device="cpu", **sizes)
     episodes = sample(FastSampler(policy), [(BOS, 4), (BOS, *range(3, 20))], 3, 40)
     assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < gap
 

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from grpo.errors import UserError
-from grpo.model import families
+from grpo.model import families, head
 from grpo.sampling import linears
 from grpo.sampling.plain import PlainSampler
-from grpo.scoring import fast as fast_scoring
 from grpo.system import hardware
 from grpo.trainer.paths import choose_path
 from tiny import (
@@ -67,7 +66,7 @@ def test_the_trial_goes_past_a_window_that_the_run_will_reach(monkeypatch):
 
 
 def test_the_trial_catches_a_wrong_gradient_on_the_fast_path(monkeypatch):
-    monkeypatch.setattr(fast_scoring, "project_back", lambda grad, weight: 1.2 * grad @ weight)
+    monkeypatch.setattr(head, "project_back", lambda grad, weight: 1.2 * grad @ weight)
     assert "gradient" in choose_path(tiny_policy(), longest=20)[1]
 
 

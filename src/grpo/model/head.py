@@ -6,11 +6,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from grpo.model import amx
 from grpo.model.families import logit_cap
 from grpo.model.policy import Policy
-from grpo.model.storage import is_narrow, pieces, project
+from grpo.model.storage import is_narrow, pieces, project, project_back
 
 CENTRE_ROWS = 256
+CACHED_VALUES = 2**18  # in float32, they stay in the CPU's cache
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,8 @@ class Head:
             if centre is None:
                 return cls(weight.to(policy.dtype), None, cap)
             copy = torch.empty_like(weight, dtype=policy.dtype)
-            for piece, place in zip(pieces(weight), pieces(copy), strict=True):
+            rows = max(1, CACHED_VALUES // weight.shape[1])
+            for piece, place in zip(weight.split(rows), copy.split(rows), strict=True):
                 torch.sub(piece, centre, out=place)
             return cls(copy, None, cap)
         if centre is not None and weight.dtype == policy.dtype:
@@ -49,9 +52,31 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, H], at the policy's precision -> [N, V] in float32"""
+        if self.is_on_amx(hidden.dtype):  # whose sums are float32, with digits to spare
+            return self.capped(amx.product(hidden, self.weight.T, torch.float32))
         if self.centre is None:
             return self.capped(project(hidden, self.weight))
         return self.capped(torch.addmm(self.offset(hidden)[:, None], hidden, self.weight.T))
+
+    def back(self, grad: Tensor, hidden: Tensor, weight_grad: Tensor | None) -> Tensor:
+        """From the float32 gradient of the uncapped logits to `hidden`'s. It adds the weight's."""
+        if self.is_on_amx(hidden.dtype):
+            if weight_grad is not None:
+                amx.product(grad.T, hidden, torch.float32, onto=weight_grad)
+            return amx.product(grad, self.weight, hidden.dtype)
+        grad = grad.to(hidden.dtype)
+        if weight_grad is not None and hidden.dtype == torch.float32:
+            weight_grad.addmm_(grad.T, hidden)
+        elif (
+            weight_grad is not None
+        ):  # the product is bfloat16, but the sum over chunks must not be
+            blocks = pieces(weight_grad)
+            for block, part in zip(blocks, grad.split(len(blocks[0]), dim=1), strict=True):
+                block += part.T @ hidden
+        return project_back(grad, self.weight)
+
+    def is_on_amx(self, dtype: torch.dtype) -> bool:
+        return self.weight.dtype == dtype and amx.works(self.weight.device, dtype)
 
     def offset(self, hidden: Tensor) -> Tensor:
         """[N]: what to add to all the logits of a row."""

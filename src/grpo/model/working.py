@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from grpo.model import amx
 from grpo.model.families import linear_weight
 
 T = TypeVar("T")
@@ -65,12 +66,16 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.joined, ctx.sizes = joined, list(map(len, weights))
         ctx.save_for_backward(inputs)
+        if amx.works(joined.device, joined.dtype):
+            return amx.TileLinear(joined.dtype, joined, bias)(inputs)
         return nn.functional.linear(inputs, joined, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         _, _, has_bias, *trained = ctx.needs_input_grad
         parts: Sequence[Tensor | None] = [None] * len(trained)
+        product = amx.product if amx.works(grad.device, grad.dtype) else lambda a, b, _: a @ b
         if any(trained):
-            parts = (grad.T @ ctx.saved_tensors[0]).split(ctx.sizes)
-        return grad @ ctx.joined, None, grad.sum(dim=0) if has_bias else None, *parts
+            parts = product(grad.T, ctx.saved_tensors[0], torch.float32).split(ctx.sizes)
+        bias_grad = grad.sum(dim=0) if has_bias else None
+        return product(grad, ctx.joined, grad.dtype), None, bias_grad, *parts

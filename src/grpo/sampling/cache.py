@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -192,8 +192,7 @@ class KernelCache(BranchCache):
         context, own, dtype = self._contexts[rule.layer], self._sampled[rule.layer], self._dtype
         output, inputs = torch.empty(query.shape, dtype=dtype), list[Tensor | int]()
         for part in (query, key, value):
-            is_ready = part.dtype == dtype and part.stride()[1:] == _strides(part.shape[1:])
-            part = part if is_ready else part.to(dtype).contiguous()
+            part = kernels.with_whole_rows(part, dtype)
             inputs += [part, part.stride(0)]
         weighing = float(rule.scale), float(rule.cap or 0), rule.window or 2**62
         shared = self._row_groups, context, context.shape[1], context.shape[3], self._context_ages
@@ -203,11 +202,6 @@ class KernelCache(BranchCache):
 
     def _arrange(self, groups: Indices) -> None:
         self._row_groups = self._policy.tensor(groups)
-
-
-@cache
-def _strides(shape: torch.Size) -> tuple[int, ...]:
-    return torch.empty(shape, device="meta").stride()
 
 
 class StaticCache(GroupCache):

@@ -24,7 +24,9 @@ def pick(weights: Tensor, uniforms: Tensor) -> Tensor:
     """
     rows, levels = torch.arange(len(weights), device=weights.device), []
     for _ in range(uniforms.shape[1] - 1):
-        levels.append(pad(weights, (0, -weights.shape[1] % BASE)).unflatten(1, (-1, BASE)))
+        if missing := -weights.shape[1] % BASE:
+            weights = pad(weights, (0, missing))
+        levels.append(weights.unflatten(1, (-1, BASE)))
         weights = levels[-1].sum(dim=-1)
     index = torch.zeros_like(rows)
     for level, uniform in zip([weights[:, None], *reversed(levels)], uniforms.T, strict=True):
@@ -67,14 +69,15 @@ class Draws:
 
     def draw(self, logits: Tensor, rows: Tensor, position: int) -> Tensor:
         """[R, V] logits of the given rows -> their [R] tokens at this position in the turn."""
-        logp = (logits.float() / self._policy.temperature).log_softmax(dim=-1)
+        logits, temperature = logits.float(), self._policy.temperature
+        chances = (logits if temperature == 1 else logits / temperature).softmax(dim=-1)
         if self._wave.greedy:
-            tokens = logp.argmax(dim=-1, keepdim=True)
+            tokens = logits.argmax(dim=-1, keepdim=True)
         else:  # NaN logits give token 0, and `turns` says so
-            weights = most_likely(logp.exp(), self._policy.top_k, self._policy.top_p)
+            weights = most_likely(chances, self._policy.top_k, self._policy.top_p)
             tokens = pick(weights, self._uniforms[rows, position])[:, None]
         self._tokens[rows, position] = tokens[:, 0]
-        self._logp[rows, position] = logp.gather(1, tokens)[:, 0]
+        self._logp[rows, position] = chances.gather(1, tokens)[:, 0].log()
         self.ended[rows] |= torch.isin(tokens[:, 0], self._end_ids)
         if any(self._watchers):
             self._watch(rows, tokens[:, 0], position)

@@ -1,13 +1,13 @@
 """Linear layers for decoding, where a few rows meet the same weights again and again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from grpo.model import lora
+from grpo.model import amx, lora
 from grpo.model.families import LINEAR_LAYERS, linear_weight
 from grpo.model.head import Head
 from grpo.model.policy import Policy
@@ -29,8 +29,10 @@ class Linears:
         self._dtype, self._on_cpu = policy.dtype, policy.device.type == "cpu"
         is_shared = is_used_to_score(policy) and not policy.is_adapter
         self._working = policy.working if is_shared else WorkingCopies(policy.dtype)
-        pack = self._on_cpu and packing_works(policy.dtype)
-        self._copy = partial(_packed if pack else _cast, policy.dtype)
+        self._on_amx = amx.works(policy.device, policy.dtype)
+        packs = self._on_cpu and not self._on_amx and packing_works(policy.dtype)
+        kind: Any = amx.TileLinear if self._on_amx else _packed if packs else _cast
+        self._copy: Callable[..., Linear] = partial(kind, policy.dtype)
         self._adapted = lora.adapted_linears(policy.model) if policy.is_adapter else set()
 
     def covers(self, module: Any) -> bool:
@@ -49,6 +51,8 @@ class Linears:
 
     def head(self, head: Head) -> Linear:
         """[R, H] -> [R, V] logits in float32"""
+        if head.is_on_amx(self._dtype):
+            return lambda hidden: head.logits(hidden.to(self._dtype))
         if not head.as_stored:
             product = self._copy(head.weight, None)
             return lambda hidden: head.capped(product(hidden))
@@ -94,7 +98,8 @@ class Linears:
 
     def _uncopied(self, layer: Any) -> Linear:
         if type(layer) in LINEAR_LAYERS and self._reads_in_place(layer.weight):
-            return partial(_weight_first, linear_weight(layer), layer.bias)
+            weights = linear_weight(layer), layer.bias
+            return self._copy(*weights) if self._on_amx else partial(_weight_first, *weights)
         return stand_in(layer, self._dtype) or self.fused(layer)
 
     def _with_adapters(self, base: Linear, layers: Sequence[Any]) -> Linear:

@@ -6,7 +6,7 @@ Query heads that share a key head lie along an axis of their own, the fold.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from grpo.model import kernels
+from grpo.model import amx, kernels
 from grpo.model.families import family_of, text_model
 from grpo.model.layers import replaced_attention
 from grpo.model.policy import Policy
@@ -40,6 +40,7 @@ CUDA_BLOCK_NODES = 1024  # there a call costs more than the masked pairs of a la
 LEAN_BLOCK_NODES = 256
 SMALL_BLOCK_SCORES = 2**21
 MASK_SHARE = 1 / 32  # of the memory budget, for the masks that all layers share
+AMX_BLOCK_ROWS = 192  # of queries, with their fold
 KEY_ALIGNMENT = 16  # CUDA's fused kernel would copy a mask of another width, in every layer
 _IMPLEMENTATION = "grpo_shared_prefix"
 
@@ -109,6 +110,10 @@ class TreeAttention:
 
     def __call__(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         dtype, window = self._policy.dtype, min(rule.window or self._depth, self._depth)
+        if amx.works(query.device, dtype) and not rule.cap:
+            parts = (kernels.with_whole_rows(part, dtype) for part in (query, key, value))
+            found: Tensor = _OnAmx.apply(*parts, float(rule.scale), window, self._tables)  # type: ignore[no-untyped-call]
+            return found
         query, key, value = (part.to(dtype).contiguous() for part in (query, key, value))
         queries = query.split(self._block)
         if self._lean:
@@ -125,6 +130,11 @@ class TreeAttention:
         if rule.cap:  # no fused kernel applies it, and the scores are too many to keep
             attend = partial(without_keeping, attend)
         return torch.cat(list(map(attend, queries, keys, values, masks)))
+
+    @cached_property
+    def _tables(self) -> list[Tensor]:
+        tables = self._queries, self._tree.depths, self._tree.ends
+        return [self._policy.tensor(table).contiguous() for table in tables]
 
     def _attend_alone(
         self, rule: Rule, place: int, window: int, query: Tensor, key: Tensor, value: Tensor
@@ -193,3 +203,36 @@ class _SmallBlock(torch.autograd.Function):
         kernels.softmax_back(weights, score_grad, mask, ctx.scale)
         grads = score_grad @ key, score_grad.mT @ query, weights.mT @ out_grad
         return *(g.view(x.shape) for g, x in zip(grads, inputs, strict=True)), None, None
+
+
+class _OnAmx(torch.autograd.Function):
+    """All of `TreeAttention` as one call of c/tree.c, which needs no masks and keeps no copies."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int,
+        tables: list[Tensor],
+    ) -> Tensor:
+        block = max(1, AMX_BLOCK_ROWS // query.shape[2])
+        ctx.options = *query.shape, scale, window, block, len(key), *tables
+        ctx.save_for_backward(query, key, value)
+        return _OnAmx.run(ctx.options, (query, key, value), 0, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        grads = torch.zeros(2, *inputs[1].shape, dtype=torch.float32)
+        return _OnAmx.run(ctx.options, inputs, grad.contiguous(), grads), *grads, None, None, None
+
+    @staticmethod
+    def run(options: Any, inputs: tuple[Tensor, ...], *gradients: Tensor | int) -> Tensor:
+        output = inputs[0].new_empty(inputs[0].shape)
+        strided = (each for part in inputs for each in (part, part.stride(0)))
+        if amx.call("tree_attention", *options, *strided, output, *gradients):
+            raise MemoryError("attention ran out of memory")
+        return output

@@ -57,16 +57,16 @@ class Block:
         attention, config = layer.self_attn, layer.self_attn.config
         gate_up, self._activation, down = gated_mlp(layer)
         family, self._dtype = family_of(config), dtype
-        self._share = config.residual_multiplier if family.multipliers else 1
+        self.share = config.residual_multiplier if family.multipliers else 1
         window = sliding_window(config if family.window_in_config else attention)
-        self._rule = Rule(attention.layer_idx, attention.scaling, window)
-        self._heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
-        self._qkv = fused(attention.q_proj, attention.k_proj, attention.v_proj)
-        self._out, self._gate_up, self._down = fused(attention.o_proj), fused(*gate_up), fused(down)
-        self._norms = layer.input_layernorm, layer.post_attention_layernorm
-        self._head_norms = (attention.q_norm, attention.k_norm) if family.query_key_norm else ()
+        self.rule = Rule(attention.layer_idx, attention.scaling, window)
+        self.heads = config.num_attention_heads, *[config.num_key_value_heads] * 2
+        self.qkv = fused(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.out, self.gate_up, self.down = fused(attention.o_proj), fused(*gate_up), fused(down)
+        self.norms = layer.input_layernorm, layer.post_attention_layernorm
+        self.head_norms = (attention.q_norm, attention.k_norm) if family.query_key_norm else ()
         is_patched = "forward" in vars(self._activation)
-        self._is_silu = type(self._activation).__name__ in SILU and not is_patched
+        self.is_silu = type(self._activation).__name__ in SILU and not is_patched
 
     def __call__(
         self, hidden: Tensor, *, position_embeddings: Any, grpo_attend: Attend, **_: Any
@@ -76,27 +76,27 @@ class Block:
 
     def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
         """[N, H] in float32, and [N, D] -> [N, H]"""
-        attended = self._attention(self._norm(self._norms[0], hidden), cos, sin, attend)
-        hidden = hidden.add(attended, alpha=self._share)
-        return hidden.add(self._mlp(self._norm(self._norms[1], hidden)), alpha=self._share)
+        attended = self._attention(self._norm(self.norms[0], hidden), cos, sin, attend)
+        hidden = kernels.add(hidden, attended, self.share)
+        return kernels.add(hidden, self._mlp(self._norm(self.norms[1], hidden)), self.share)
 
     def _attention(self, inputs: Tensor, cos: Tensor, sin: Tensor, attend: Attend) -> Tensor:
-        (queries, keys, _), rows = self._heads, len(inputs)
-        heads = self._qkv(inputs).view(rows, queries + 2 * keys, -1)
-        if self._head_norms:
-            *normed, value = heads.split_with_sizes(self._heads, dim=1)
-            heads = torch.cat([*map(self._norm, self._head_norms, normed), value], dim=1)
+        (queries, keys, _), rows = self.heads, len(inputs)
+        heads = self.qkv(inputs).view(rows, queries + 2 * keys, -1)
+        if self.head_norms:
+            *normed, value = heads.split_with_sizes(self.heads, dim=1)
+            heads = torch.cat([*map(self._norm, self.head_norms, normed), value], dim=1)
         heads = kernels.rotate(heads, queries + keys, cos, sin)
-        query, key, value = heads.split_with_sizes(self._heads, dim=1)
-        output = attend(self._rule, query.view(rows, keys, queries // keys, -1), key, value)
-        return self._out(output.reshape(rows, -1).to(self._dtype))
+        query, key, value = heads.split_with_sizes(self.heads, dim=1)
+        output = attend(self.rule, query.view(rows, keys, queries // keys, -1), key, value)
+        return self.out(output.reshape(rows, -1).to(self._dtype))
 
     def _mlp(self, inputs: Tensor) -> Tensor:
-        gate_up = self._gate_up(inputs)
-        if self._is_silu:
-            return self._down(kernels.silu_gated(gate_up))
+        gate_up = self.gate_up(inputs)
+        if self.is_silu:
+            return self.down(kernels.silu_gated(gate_up))
         gate, up = gate_up.chunk(2, dim=-1)
-        return self._down(self._activation.forward(gate) * up)
+        return self.down(self._activation.forward(gate) * up)
 
     def _norm(self, norm: Any, inputs: Tensor) -> Tensor:
         return kernels.rms_norm(inputs, norm.weight, norm.variance_epsilon, self._dtype)

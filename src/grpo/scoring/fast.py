@@ -18,7 +18,6 @@ from grpo.model.head import Head
 from grpo.model.layers import Forwards, checkpointed, replaced_forwards
 from grpo.model.memory import LEAST_GROWTH, BatchSize, logit_bytes
 from grpo.model.policy import Policy
-from grpo.model.storage import pieces, project_back
 from grpo.records import Episode
 from grpo.scoring.attention import MASK_SHARE, TreeAttention, hidden_states, shared_prefix_attention
 from grpo.scoring.block import scoring_forwards
@@ -176,17 +175,8 @@ class _ChunkedLogp(torch.autograd.Function):
             logit_grad = table.exp_().mul_(factor)  # so a second backward pass raises an error
             places = rows[picked] - chunk.start, targets[picked]
             logit_grad = logit_grad.index_put_(places, grad[picked], True)
-            logit_grad = (logit_grad if slope is None else logit_grad.mul_(slope)).to(hidden.dtype)
-            hidden_grad[chunk] = project_back(logit_grad, ctx.head.weight)
-            if weight_grad is None:
-                continue
-            if hidden.dtype == torch.float32:
-                weight_grad.addmm_(logit_grad.T, hidden[chunk])
-                continue
-            # The product is bfloat16, but the sum over chunks must not be.
-            blocks = pieces(weight_grad)
-            for block, part in zip(blocks, logit_grad.split(len(blocks[0]), dim=1), strict=True):
-                block += part.T @ hidden[chunk]
+            logit_grad = logit_grad if slope is None else logit_grad.mul_(slope)
+            hidden_grad[chunk] = ctx.head.back(logit_grad, hidden[chunk], weight_grad)
         return hidden_grad, weight_grad, None, None, None, None, None, None
 
 
