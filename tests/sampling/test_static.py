@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from grpo.model import kernels
+from grpo.model import amx, kernels
 from grpo.model.stops import StopStrings
 from grpo.sampling import fast as fast_sampling
 from grpo.sampling.fast import FastSampler
@@ -71,6 +71,7 @@ def imitation_graph(step, device):
 def static(monkeypatch):
     monkeypatch.setattr(fast_sampling, "STATIC_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(kernels, "work", lambda *_: False)
+    monkeypatch.setattr(amx, "works", lambda *_: False)
 
 
 def assert_samples_as_the_plain_path(policy, length=20):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from grpo.errors import UserError
-from grpo.model import families, head
+from grpo.model import amx, families, head
 from grpo.sampling import linears
 from grpo.sampling.plain import PlainSampler
 from grpo.system import hardware
@@ -81,6 +81,7 @@ def test_a_layer_that_passes_no_gradient_is_refused_though_both_paths_agree(cut)
 
 def test_the_trial_also_runs_at_the_runs_own_precision(monkeypatch):
     own = linears._weight_first
+    monkeypatch.setattr(amx, "works", lambda *_: False)
     monkeypatch.setattr(linears, "_weight_first", lambda *parts: -own(*parts))
     policy = load_tiny(tiny_model().bfloat16(), lora_rank=2, dtype=torch.bfloat16)
     assert "differ" in choose_path(policy, longest=20)[1]

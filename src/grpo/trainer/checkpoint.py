@@ -161,4 +161,4 @@ def _cause(error: Any) -> str:
 
 def _is_finite(tensor: Any) -> bool:
     own = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return bool(own.isfinite().all())
+    return not own.numel() or all(end.isfinite() for end in own.detach().aminmax())  # with no copy
