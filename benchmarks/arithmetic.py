@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from grpo.model.families import text_model
 from grpo.records import Group, episodes_of
 from grpo.scoring.tree import build_tree
 
@@ -23,10 +24,10 @@ def _forward_flop(model: Any, groups: Sequence[Group]) -> float:
     turns = [turn for episode in episodes_of(groups) for turn in episode.turns]
     if not turns:
         return 0.0
-    tree, config = build_tree([turn.input_ids for turn in turns]), model.config
+    tree, config = build_tree([turn.input_ids for turn in turns]), model.config.get_text_config()
     predictors = [path[-len(t.sampled_ids) :] for path, t in zip(tree.paths, turns, strict=True)]
     embedding = model.get_input_embeddings().weight
-    matrices = [p for p in model.base_model.parameters() if p.ndim == 2 and p is not embedding]
+    matrices = [p for p in text_model(model).parameters() if p.ndim == 2 and p is not embedding]
     head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
     per_pair = 2 * config.num_hidden_layers * config.num_attention_heads * head_size
     return 2.0 * (

@@ -6,7 +6,11 @@ from tables import Runs, mean, speed
 
 NAMES = {"trl": "TRL", "loop": "plain loop", "grpo": "grpo"}
 CAPTIONS = {"short": "Short prompts", "long": "Long prompts", "learn": "Learning sums"}
-CAPTIONS |= {"ragged": "Long answers", "tools": "Tools, on Granite"}
+CAPTIONS |= {
+    "ragged": "Long answers",
+    "tools": "Tools, on Granite",
+    "vision": "Pictures, on SmolVLM",
+}
 WIDTH, LEFT, LONGEST_BAR, ROW, GAP = 720, 210, 400, 24, 18
 STYLE = (
     "text{font:14px system-ui,sans-serif;fill:#1f2328}.strong{font-weight:600}"

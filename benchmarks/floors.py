@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from grpo.model import amx
+from grpo.model.families import text_model
 from grpo.records import Group, episodes_of
 from grpo.sampling.linears import Linears
 from grpo.scoring.tree import count_nodes
@@ -30,10 +31,10 @@ def best_seconds(work: Callable[[], Any], device: torch.device) -> float:
 def floors(learner: Any, groups: Sequence[Group]) -> dict[str, float]:
     """Seconds by phase for a step on these groups, each shared prefix counting once.
 
-    Attention is left out. The optimiser takes real steps, so call this last.
+    Attention and a vision tower are left out. The optimiser takes real steps, so call this last.
     """
     policy, head = learner.policy, learner.policy.model.get_output_embeddings()
-    layers = [m for m in policy.model.base_model.modules() if type(m) is torch.nn.Linear]
+    layers = [m for m in text_model(policy.model).modules() if type(m) is torch.nn.Linear]
     timed = partial(best_seconds, device=policy.device)
     stand_ins = [(Linears(policy).fused(x), x.in_features) for x in (*layers, head)]
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from grpo.system.allocator import trim_heap_if_due, tune_allocator
 from models import RANDOM_MODELS, random_model
-from workloads import WORKLOADS, Workload
+from workloads import WHOLE_PICTURES, WORKLOADS, Workload
 
 STARTED = time.perf_counter()
 PHASES = ("sampling", "reference", "gradient", "optimizer")
@@ -181,7 +181,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
     import torch
     from datasets import Dataset
     from peft import LoraConfig
-    from transformers import AutoTokenizer, TrainerCallback
+    from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     watch, callback = Stopwatch(case), TrainerCallback()
@@ -204,6 +204,8 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
                 "generation_kwargs": {"max_new_tokens": workload.max_new_tokens},
                 "max_tool_calling_iterations": workload.max_turns - 1,
             }
+        if workload.picture:
+            tokenizer = AutoProcessor.from_pretrained(model, padding_side="left", **WHOLE_PICTURES)
         answers = workload.prompts_per_step * workload.group_size
         config = GRPOConfig(
             output_dir=folder,
@@ -242,6 +244,9 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             tools=list(workload.tools) or None,
             peft_config=adapter if workload.lora_rank else None,
         )
+        if workload.picture:  # as ours is
+            for part in (trainer.model.model.vision_model, trainer.model.model.connector):
+                part.requires_grad_(False)
         for phase, name in {
             "sampling": "_generate",
             "reference": "_generate_and_score_completions",

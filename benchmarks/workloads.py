@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHOLE_PICTURES = {"do_image_splitting": False}
 
 WORKED_EXAMPLES = """\
 Here are two problems with their solutions, and then one more problem. Solve the last problem in \
@@ -96,6 +97,21 @@ def order_question(rng: random.Random) -> tuple[str, int]:
     return f"Look up order O{number}. Once you have its details, look up the {fact}.", number
 
 
+def picture_question(rng: random.Random) -> tuple[str, int]:
+    colour = rng.choice(["red", "green", "blue"])
+    return f"Describe this picture. How many {colour} circles does it show?", 0
+
+
+def circles(rng: random.Random) -> Any:
+    from PIL import Image, ImageDraw
+
+    picture = Image.new("RGB", (512, 512), "white")
+    for _ in range(rng.randint(2, 7)):
+        centre = rng.randint(40, 472), rng.randint(40, 472)
+        ImageDraw.Draw(picture).circle(centre, 36, rng.choice(["red", "green", "blue"]))
+    return picture
+
+
 @dataclass(frozen=True)
 class Workload:
     problem: Callable[[random.Random], tuple[str, int]]
@@ -113,13 +129,15 @@ class Workload:
     model: str = MODEL
     tools: tuple[Callable[..., Any], ...] = ()
     max_turns: int = 1
+    picture: Callable[[random.Random], Any] | None = None
     trl_passes: int = 1  # over which TRL accumulates a gradient, where one would not fit in 24 GB
 
     def settings(self) -> dict[str, Any]:
         """As keywords of `grpo.train`."""
         names = "prompts_per_step", "group_size", "max_new_tokens", "beta", "lr", "reward"
         names += ("lora_rank", "tools", "max_turns") if self.tools else ("lora_rank",)
-        return {name: getattr(self, name) for name in names}
+        tables = {"processor_kwargs": WHOLE_PICTURES} if self.picture else {}
+        return {name: getattr(self, name) for name in names} | tables
 
     def rows(self, seed: int, count: int | None = None) -> list[dict[str, Any]]:
         rng = random.Random(seed)
@@ -129,6 +147,7 @@ class Workload:
             problems = [self.problem(rng) for _ in range(self.prompt_repeats)]
             message = {"role": "user", "content": "\n".join(text for text, _ in problems)}
             rows.append({"prompt": [message], "answer": str(problems[-1][1])})
+            rows[-1] |= {"image": self.picture(rng)} if self.picture else {}
         return rows
 
 
@@ -146,5 +165,11 @@ WORKLOADS = {
         **{"beta": 0.0, "lr": 1e-6, "steps": 3, "warm_up": 1, "max_turns": 3},
         model="ibm-granite/granite-4.0-350m",
         tools=(get_order, get_customer, get_product),
+    ),
+    "vision": Workload(
+        *(picture_question, text_hash, 2, 16),
+        **{"beta": 0.04, "lr": 1e-6, "steps": 3, "warm_up": 1},
+        model="HuggingFaceTB/SmolVLM-256M-Instruct",
+        picture=circles,
     ),
 }

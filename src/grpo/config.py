@@ -24,6 +24,7 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 
 RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its settings
 PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
+NO_IMAGES = "none"  # as --image-column
 FULL_LR, LORA_LR = 5e-6, 5e-5
 WARM_START_LR_FACTOR = 4
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
@@ -33,7 +34,7 @@ BUILT_IN_TASK = {
     "max_new_tokens": 16,
     "eval_every": 12,
 }
-TABLES = ("objective", "chat_template_kwargs")
+TABLES = ("objective", "chat_template_kwargs", "processor_kwargs")
 NO_FLAG = (*TABLES, "objective_class")
 SEVERAL_WORDS = ("adam_betas", "lora_targets")  # given as "a b" or "a,b", or by repeating the flag
 # Settings that would have no effect without another.
@@ -65,6 +66,9 @@ class Config(BaseModel):
     prompt_column: str = Field("prompt", description="The column with text or chat messages.")
     answer_column: str = Field(
         "answer", description="Where built-in rewards find the answer. A.B reaches into a column."
+    )
+    image_column: str | None = Field(
+        None, description=f"The column with images, or {NO_IMAGES}. Without it: image, or images."
     )
     chat: bool = Field(
         True, description="Put text prompts in the model's chat template, if it has one."
@@ -173,6 +177,7 @@ class Config(BaseModel):
     log_to: list[str] = Field([], description="tensorboard or wandb. Repeatable.")
     resume: bool = Field(False, description="Continue the run in --out, with its own settings.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Options for the chat template.")
+    processor_kwargs: dict[str, Any] = Field({}, description="Options for the image processor.")
     objective: dict[str, Any] = Field({}, description="Changes to the method's axes.")
     objective_class: Literal["<Python object>"] | None = None  # a subclass with code of its own
 
@@ -199,7 +204,7 @@ class Config(BaseModel):
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | float | int) else value
 
-    @field_validator("chat_template_kwargs")
+    @field_validator("chat_template_kwargs", "processor_kwargs")
     @classmethod
     def _storable(cls, options: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -215,7 +220,9 @@ class Config(BaseModel):
             raise ValueError(f"use one of {', '.join(PRESETS)}")
         return method
 
-    @field_validator("model", "data", "eval_data", "out", "chat_template", "warm_start_column")
+    @field_validator(
+        "model", "data", "eval_data", "out", "chat_template", "warm_start_column", "image_column"
+    )
     @classmethod
     def _expand_home(cls, name: str | None) -> str | None:
         if name == "":

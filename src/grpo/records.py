@@ -26,6 +26,21 @@ Ending = Literal["finished", "length", "context", "max_turns", "failed"]
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image that has been checked. Its pixels are read again when they are needed."""
+
+    digest: str  # of those pixels
+    size: tuple[int, int]
+    source: Any = field(repr=False, compare=False)  # a path, bytes or a PIL image
+    where: str = field(repr=False, compare=False)  # for messages
+
+    @property
+    def key(self) -> int:
+        """Below 0. In a prompt's ids, it stands at each of this picture's placeholders."""
+        return -1 - int(self.digest[:15], 16)
+
+
+@dataclass(frozen=True)
 class Row:
     """One example of the data."""
 
@@ -33,6 +48,7 @@ class Row:
     columns: dict[str, Any]  # all the others
     source: str  # for messages: "train.jsonl, line 7"
     identity: str = ""  # tells apart tasks with one prompt, which an environment or an agent plays
+    images: tuple[Picture, ...] = ()  # in the order of the prompt
 
 
 class AmbiguousNumber(str):
@@ -207,8 +223,14 @@ def message_text(message: dict[str, Any]) -> str:
     """For showing a message, whose content may be text, a list of parts, or only tool calls."""
     content = message.get("content") or message.get("tool_calls") or ""
     if isinstance(content, list):
-        return " ".join(str(p.get("text", p) if isinstance(p, dict) else p) for p in content)
+        return " ".join(map(_part_text, content))
     return str(content)
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict):
+        return str(part)
+    return "[image]" if part.get("type") == "image" else str(part.get("text", part))
 
 
 def transcript_line(message: dict[str, Any]) -> str:
@@ -220,6 +242,10 @@ def transcript_line(message: dict[str, Any]) -> str:
             f"{function.get('name')}({json.dumps(function.get('arguments'), ensure_ascii=False)})"
         )
     return " ".join(filter(None, parts))
+
+
+def has_pictures(ids: TokenIds) -> bool:
+    return min(ids, default=0) < 0
 
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:

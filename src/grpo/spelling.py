@@ -10,6 +10,8 @@ KNOWN_AS = {
     "data": ("dataset", "dataset_name", "train_dataset", "train_files", "train_file"),
     "eval_data": ("eval_dataset", "val_files", "validation_file"),
     "prompt_column": ("prompt_key", "dataset_prompt_column"),
+    "image_column": ("image_key", "images_column"),
+    "processor_kwargs": ("max_pixels", "min_pixels", "mm_processor_kwargs"),
     "reward": ("reward_funcs", "reward_fn", "reward_function", "reward_model_name_or_path"),
     "environment": ("environment_factory", "env"),
     "max_turns": ("max_tool_calling_iterations", "max_assistant_turns"),

@@ -30,7 +30,7 @@ EVALUATION_KEYS = [
     *("reward", "reward_weight", "reward_retries", "group_size", "max_new_tokens", "stop"),
     *("tools", "environment", "agent", "max_turns", "tool_timeout", "temperature", "seed"),
     *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
-    *("top_p", "top_k", "chat_template", "eval_by"),
+    *("top_p", "top_k", "chat_template", "eval_by", "image_column"),
 ]
 
 

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from grpo.commands.common import torch_session, training_job
 from grpo.commands.results import TrainResult
 from grpo.commands.summary import summary
+from grpo.config import NO_IMAGES
 from grpo.records import Group
 from grpo.runs.changes import check_resume
 from grpo.runs.checkpoints import read_progress, require_intact
@@ -28,6 +30,8 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
     ):
         folder = named.absolute()  # now, since users' code may change the working directory
         progress = world.on_leader(lambda: read_progress(folder))
+        if progress and progress.origin.predates_images and not job.config.image_column:
+            job = replace(job, config=job.config.model_copy(update={"image_column": NO_IMAGES}))
         earlier_code = progress.origin.reward_code if progress else None
         task = world.everywhere(lambda: training_task(job, earlier_code))
         job = job.for_task(task)

@@ -12,14 +12,14 @@ from grpo.records import Row
 def prompt_key(row: Row) -> str:
     """Equal for two rows that ask the same, whatever their spacing and case."""
     texts = [row.prompt] if isinstance(row.prompt, str) else map(_message_text, row.prompt)
-    return " ".join(" ".join(texts).casefold().split()) + row.identity
+    return " ".join(" ".join(texts).casefold().split()) + row.identity + _images(row)
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
     """A hash of the rows' values and order, the same in every process and wherever they lie."""
     digest = hashlib.sha256()
     for row in rows:
-        digest.update(spelling([row.prompt, row.columns]).encode())
+        digest.update(spelling([row.prompt, row.columns]).encode() + _images(row).encode())
     return digest.hexdigest()
 
 
@@ -29,6 +29,10 @@ def distinct_rows(rows: Iterable[Row]) -> list[Row]:
     for row in rows:
         first.setdefault(fingerprint([row]) + row.identity, row)
     return list(first.values())
+
+
+def _images(row: Row) -> str:
+    return "".join(f" {picture.digest}" for picture in row.images)
 
 
 def _message_text(message: Mapping[str, Any]) -> str:
@@ -43,6 +47,8 @@ def spelling(value: Any) -> str:
     """Like ascii(), but without what varies by process: the order of sets, and addresses."""
     if hasattr(value, "tolist"):  # the repr of a long array leaves out its middle
         value = value.tolist()
+    if hasattr(value, "to_pybytes"):  # an image that was left in Arrow's table
+        value = value.to_pybytes()
     if isinstance(value, str | bytes | int | float | None):
         return ascii(value)
     if isinstance(value, list | tuple):

@@ -15,6 +15,7 @@ from grpo.records import Messages
 _OPENS_OBJECT = re.compile(r"""\s*"?[\[(]*\s*\{\s*\\?["']""")
 _OPENS_CHAT = re.compile(r"""\s*\[\s*\{([^{}]*?,)?\s*["'](role|content)["']\s*:""")
 _PROSE_AFTER_LIST = re.compile(r"""\}\s*\]\s*[^\s,}\]"'\\]""")
+IMAGE_PARTS = "image", "image_url"
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 # The keys of a message here and in other tools. Theirs are known so that they can be refused.
 _MESSAGE_KEYS = [{"role", key} for key in ("content", "tool_calls", "parts", "text")]
@@ -41,10 +42,21 @@ def read_prompt(value: Any, where: str) -> str | Messages:
             'or a list of {"role": "...", "content": "..."} messages.'
         )
     try:  # tokenizers crash on lone surrogates, and the logs hold prompts as JSON
-        (prompt if isinstance(prompt, str) else json.dumps(prompt, ensure_ascii=False)).encode()
+        (prompt if isinstance(prompt, str) else _as_json(prompt)).encode()
     except (TypeError, ValueError) as error:
         raise UserError(f"{where}: {error}. Mend or remove the row.") from None
     return prompt
+
+
+def _as_json(chat: Messages) -> str:
+    """An image part may hold a PIL image, which images.py takes out."""
+
+    def storable(message: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(parts := message.get("content"), list):
+            return message
+        return message | {"content": [part for part in parts if part["type"] not in IMAGE_PARTS]}
+
+    return json.dumps(list(map(storable, chat)), ensure_ascii=False)
 
 
 def plain(value: Any) -> Any:

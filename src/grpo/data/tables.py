@@ -64,16 +64,16 @@ def hub_records(name: str) -> list[Record]:
 
 
 def object_records(data: Any) -> list[Record]:
-    if _is_a(data, "datasets", "Dataset"):
+    if is_a(data, "datasets", "Dataset"):
         return _dataset_records(data, "the Dataset")
-    if _is_a(data, "datasets", "DatasetDict") or _is_a(data, "datasets", "IterableDatasetDict"):
+    if is_a(data, "datasets", "DatasetDict") or is_a(data, "datasets", "IterableDatasetDict"):
         raise UserError(f'The data holds the splits {list(data)}. Pass one, as in data["train"].')
-    if _is_a(data, "datasets", "IterableDataset") or isinstance(data, Iterator):
+    if is_a(data, "datasets", "IterableDataset") or isinstance(data, Iterator):
         raise UserError(
             "The data is a stream, which may never end, and training needs all its rows at once. "
             "Pass a list of them, as in list(itertools.islice(data, 10_000))."
         )
-    if _is_a(data, "pandas", "DataFrame"):
+    if is_a(data, "pandas", "DataFrame"):
         require_distinct(list(data.columns), "the DataFrame")
         records = data.astype(object).where(data.notna(), None).to_dict("records")
         return _numbered(map(plain, records), "the DataFrame")
@@ -87,18 +87,38 @@ def object_records(data: Any) -> list[Record]:
 
 
 def _dataset_records(dataset: Any, name: str) -> list[Record]:
+    import datasets
+
+    is_custom = dataset.format["type"] == "custom"  # with_transform, which to_list would ignore
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in dataset.features.items()}
+    images = [column for column, kind in kinds.items() if isinstance(kind, datasets.Image)]
+    images = [] if is_custom or len(images) == len(kinds) else images
+    rest = dataset.remove_columns(images) if images else dataset
     # After select() or filter(), `data` still holds every row.
-    require_size(dataset.data.nbytes * len(dataset) / max(len(dataset.data), 1), name)
-    if dataset.format["type"] == "custom":  # with_transform, which to_list would ignore
-        return _numbered(map(plain, dataset), name)
-    return _numbered(dataset.to_list(), name)
+    require_size(rest.data.nbytes * len(rest) / max(len(rest.data), 1), name)
+    records = list(map(plain, dataset)) if is_custom else rest.to_list()
+    if images:
+        tables = dataset.with_format("arrow", columns=images).iter(batch_size=1)
+        for record, table in zip(records, tables, strict=True):
+            record |= {column: _left_in_place(table[column][0]) for column in images}
+    return _numbered(records, name)
+
+
+def _left_in_place(cell: Any) -> Any:
+    """An image's bytes as a view of the table, which is a mapped file, and so not yet read."""
+    if not cell.is_valid:
+        return None
+    if hasattr(cell.type, "value_type"):
+        return list(map(_left_in_place, cell))
+    content = cell["bytes"].as_buffer() if cell["bytes"].is_valid else None
+    return {"bytes": content, "path": cell["path"].as_py()}
 
 
 def _numbered(records: Iterable[Any], name: str) -> list[Record]:
     return [(f"{name}, row {number}", record) for number, record in enumerate(records, start=1)]
 
 
-def _is_a(value: object, module: str, kind: str) -> bool:
+def is_a(value: object, module: str, kind: str) -> bool:
     """isinstance without the slow import: if the module is not loaded, nothing is of its kind."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], kind))
 

@@ -50,12 +50,17 @@ FAMILIES = {
     "olmo3": Family(),
     "phi3": Family(),
     "qwen2": Family(llama_block=True),
+    "qwen2_5_vl_text": Family(),
+    "qwen2_vl_text": Family(),
     "qwen3": Family(llama_block=True, query_key_norm=True),
     "qwen3_moe": Family(),
     "qwen3_vl_text": Family(),
     "smollm3": Family(),
     "starcoder2": Family(),
 }
+# By the `model_type` of the whole model. In these, a picture only gives its placeholders their
+# embeddings and positions, whatever else is in the prompt, and attention stays causal.
+IMAGE_FAMILIES = {"idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm"}
 ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}  # in `config.layer_types`
 LINEAR_LAYERS = (nn.Linear, Conv1D)  # GPT-2 has the second, which stores its weight transposed
 
@@ -94,6 +99,10 @@ def _other_layers(config: Any) -> set[str]:
 
 def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
+
+
+def reads_images(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
 
 
 def text_model(model: Any) -> Any:

@@ -71,9 +71,9 @@ class ShownStep:
 def read_start(path: Path) -> Start | None:
     prompts = answers = rewards = 0
     for row in _held_out(path, "before"):
-        prompts += row.prompt.digest
-        answers += digest([row.prompt.digest, row.completion.digest])
-        rewards += digest([row.prompt.digest, row.reward])
+        prompts += row.question
+        answers += digest([row.question, row.completion.digest])
+        rewards += digest([row.question, row.reward])
     return Start(prompts, answers, rewards) if prompts else None
 
 
@@ -83,7 +83,7 @@ def read_pairs(path: Path) -> Pairs:
     candidates: dict[str, dict[int, Pair]] = {outcome: {} for outcome in OUTCOMES}
     for before in _held_out(path, "before"):
         after = next(afters, None)
-        if after is None or after.prompt != before.prompt:
+        if after is None or after.question != before.question:
             raise damaged(path, f"held-out row {before.group} has no answer after training")
         pair = Pair(before, after)
         pairs.counts[pair.outcome] += 1
@@ -93,7 +93,7 @@ def read_pairs(path: Path) -> Pairs:
             pairs.same_ending += 1
         kept = candidates[pair.outcome]
         # An environment's tasks may share one prompt.
-        kept.setdefault(before.prompt.digest + bool(before.ending) * digest(before.group), pair)
+        kept.setdefault(before.question + bool(before.ending) * digest(before.group), pair)
         if len(kept) > PAIRS:
             del kept[max(kept)]
     if next(afters, None):

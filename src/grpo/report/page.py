@@ -3,7 +3,7 @@
 import os
 import uuid
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -18,6 +18,7 @@ from grpo.report.summary import MAX_NAMED_CURVES, RunSummary, read_run
 from grpo.report.texts import shorten
 from grpo.runs.files import PARTIAL, replace_file
 from grpo.runs.schema import EVAL_SAMPLES, SAMPLES
+from grpo.runs.thumbnails import read_thumbnail
 from grpo.system.terminal import printable
 
 MAX_RUNS = 24  # the styles have 8 colours and 3 kinds of line
@@ -81,6 +82,7 @@ def _render(runs: Sequence[RunSummary]) -> str:
         common,
         run=run,
         outcomes=OUTCOMES,
+        thumbnail=partial(read_thumbnail, run.folder),
         pairs=read_pairs(run.folder / EVAL_SAMPLES) if run.evaluation else None,
         steps=read_steps(run.folder / SAMPLES, run.last_step, run.format_version > 1),
     )

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, PlainValidator, model_validator
 
 from grpo.records import message_text, transcript_line
-from grpo.runs.schema import HeldOutSample, TrainingSample
+from grpo.runs.schema import Digest, HeldOutSample, TrainingSample
 
 MAX_CHARACTERS = 1_000  # of one text on the page
 MAX_MESSAGES = 24  # of one episode
@@ -52,6 +52,12 @@ class _Shown(BaseModel):
     completion: ShownCompletion
     # Of an episode of several turns: (role, text) for each message after the row's prompt.
     transcript: tuple[tuple[str, ShownCompletion], ...] = ()
+    images: list[Digest] = []
+
+    @property
+    def question(self) -> int:
+        """A digest of the prompt with its images."""
+        return digest([self.prompt.digest, self.images]) if self.images else self.prompt.digest
 
     @model_validator(mode="before")
     @classmethod

@@ -5,10 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from grpo.data.images import MARK, with_image_parts
 from grpo.data.prompts import without_nulls
 from grpo.errors import UserError
 from grpo.model.stops import special_tokens
@@ -16,6 +17,9 @@ from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn
 from grpo.rollout.options import Options, checked_options, row_options
 from grpo.rollout.replies import marks_fields_invisibly, parse_reply
 from grpo.rollout.template import ChatTemplate, as_parts, as_text, is_begun
+
+if TYPE_CHECKING:
+    from grpo.model.processor import Processor
 
 _CHUNK_ROWS = 512  # tokenised in one call, which runs on every core
 
@@ -36,9 +40,10 @@ class Codec:
         time: datetime | None = None,
         legacy: bool = False,
         tools_for: Callable[[Row], list[Any]] | None = None,
+        processor: "Processor | None" = None,
     ) -> None:
         """`tools_for` gives the tools of a row's episode, in place of its column `tools`."""
-        self._tools_for = tools_for
+        self._tools_for, self._processor = tools_for, processor
         self.tokenizer, self.system_prompt = tokenizer, system_prompt
         self.template = ChatTemplate(tokenizer, time or datetime.now())
         self.wraps_text = chat and bool(tokenizer.chat_template)
@@ -54,6 +59,9 @@ class Codec:
         """The plain path, and the oracle for encode_all."""
         options = self._options(row)
         text = self._text(row, options)
+        if self._processor and (row.images or self._processor.mark in text):
+            seen = self._processor.encode(text, self._adds_special(row), row.images, row.source)
+            return Prompt(row, seen, options)
         ids = self.tokenizer.encode(text, add_special_tokens=self._adds_special(row))
         return _prompt(row, tuple(ids), options)
 
@@ -93,7 +101,7 @@ class Codec:
     def _encode_chunk(self, rows: Sequence[Row]) -> list[Prompt]:
         """Rows of one form. The first takes both paths, and the plain one wins if they differ."""
         first = self.encode(rows[0])  # this also clears the truncation that a tokenizer may ship
-        if len(rows) > 1 and _is_stock(self.tokenizer):
+        if len(rows) > 1 and not self._processor and _is_stock(self.tokenizer):
             texts = self._texts(rows, first.options)
             ids = _batch_ids(self.tokenizer, texts, self._adds_special(rows[0]))
             if ids[0] == first.ids:
@@ -163,14 +171,19 @@ class Codec:
             )
         if not isinstance(row.prompt, str):
             messages = row.prompt if self._legacy else without_nulls(row.prompt)
-            _require_text(messages, row.source)
-        elif row.prompt.lstrip().startswith(self._markers):
+            _require_known_parts(messages, row)
+        elif (
+            (row.prompt.replace(MARK, "") if row.images else row.prompt)
+            .lstrip()
+            .startswith(self._markers)
+        ):
             raise UserError(
                 f"{row.source} starts with a special token, so it seems to be in a chat template "
                 "already. Pass --no-chat to use the text as it is."
             )
         else:
             messages = [{"role": "user", "content": row.prompt}]
+        messages = with_image_parts(messages, len(row.images))
         return with_system(self.system_prompt, messages) if self.system_prompt else messages
 
 
@@ -192,19 +205,23 @@ def _prompt(row: Row, ids: TokenIds, options: Options) -> Prompt:
     return Prompt(row, ids, options)
 
 
-def _require_text(messages: Messages, source: str) -> None:
-    """A template would write a placeholder for an image, and the model would see nothing there."""
+def _require_known_parts(messages: Messages, row: Row) -> None:
+    """A template would write a placeholder for a video, and the model would see nothing there."""
     for part in (part for message in messages for part in as_parts(message.get("content"))):
-        if part["type"] != "text":
+        if part["type"] != "text" and not (part["type"] == "image" and row.images):
             raise UserError(
-                f"{source} has a content part of the type {part['type']!r:.40}, and only text "
-                "can be trained on. Remove that part or the row."
+                f"{row.source} has a content part of the type {part['type']!r:.40}, and only text "
+                "and images can be trained on. Remove that part or the row."
             )
 
 
 def with_system(text: str, messages: Messages) -> Messages:
     """Many templates take only one system message, so a chat's own is joined to it."""
     first, *rest = messages
+    if first["role"] == "system" and any(
+        p["type"] != "text" for p in as_parts(first.get("content"))
+    ):
+        return [first | {"content": [*as_parts(f"{text}\n\n"), *first["content"]]}, *rest]
     if first["role"] == "system":
         return [first | {"content": f"{text}\n\n{as_text(first.get('content'))}"}, *rest]
     return [{"role": "system", "content": text}, *messages]

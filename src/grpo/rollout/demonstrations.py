@@ -57,6 +57,8 @@ def _turns(
         shown = shown[len(opening) :]
     elif shown[0]["role"] != "assistant":
         opening = []
+    if prompt.row.images and (len(shown) > 1 or not opening):
+        raise UserError("a prompt with images takes one reply. Give only that")
     tools = prompt.options.get("tools") or row_options(prompt.row).get("tools") or []
     messages, history, turns = list(opening), History(dialect), []
     for message in map(_with_parsed_calls, shown):

@@ -11,7 +11,9 @@ def parse_reply(tokenizer: Any, turn: Turn, tools: list[Any] | None) -> dict[str
     ids = list(turn.sampled_ids)
     try:
         # The prompt may have opened a field, as `<think>` does.
-        reply = tokenizer.parse_response(ids, prefix=list(turn.context_ids), tools=tools)
+        reply = tokenizer.parse_response(
+            ids, prefix=[t for t in turn.context_ids if t >= 0], tools=tools
+        )
         content = reply.get("content") or ""
         is_text = isinstance(content, str)  # a template may ask for JSON
         reply["content"] = content.removesuffix(tokenizer.eos_token or "") if is_text else content

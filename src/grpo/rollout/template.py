@@ -62,10 +62,11 @@ class ChatTemplate:
     def _reshape_for(self, chat: Messages, options: Options) -> Reshape:
         """Some templates read content only as text, and some only as parts. Many pass over the
         other form, or a role that they do not know, in silence. So each is tried with marks."""
-        outline = (*options, *((m["role"], type(m.get("content")), *m) for m in chat))
+        has_images = any(p["type"] == "image" for m in chat for p in as_parts(m.get("content")))
+        outline = (has_images, *options, *((m["role"], type(m.get("content")), *m) for m in chat))
         if outline not in self._reshapes:
             faults = []
-            for reshape in (_as_given, as_text, as_parts):
+            for reshape in (as_parts, _as_given) if has_images else (_as_given, as_text, as_parts):
                 try:
                     self._require_kept(chat, reshape, options)
                 except Exception as fault:

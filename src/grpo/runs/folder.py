@@ -27,6 +27,7 @@ from grpo.runs.schema import (
     HEADER,
     METRICS,
     MODEL,
+    THUMBNAILS,
     WARM_START,
     Header,
 )
@@ -34,7 +35,7 @@ from grpo.runs.schema import (
 LOCK = ".lock"
 # What a run may write before its first step. Its mark, run.json, is the last to be removed.
 _OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER)
-_OWN_FOLDERS = (CHECKPOINTS, BEST, "tensorboard", "wandb")
+_OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, "tensorboard", "wandb")
 
 
 @contextmanager

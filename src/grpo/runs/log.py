@@ -13,6 +13,7 @@ from grpo.runs import schema
 from grpo.runs.files import PARTIAL, crc32, sync, write_whole, writing
 from grpo.runs.reading import MAX_LINE_BYTES
 from grpo.runs.schema import Comparison, EvalStep, Progress, RunWarning, sample_lines
+from grpo.runs.thumbnails import write_thumbnails
 
 
 class LogWriter:
@@ -43,6 +44,7 @@ class LogWriter:
         rows = iter(advantages)
         each = [a for g in groups for a in ([None] * len(g.episodes) if g.replaced else next(rows))]
         samples = zip(sample_lines(groups, step=metrics["step"]), each, strict=True)
+        write_thumbnails(self.folder, groups)
         self._append(schema.SAMPLES, [sample | {"advantage": a} for sample, a in samples])
         self._append(schema.METRICS, [metrics])
 
@@ -62,6 +64,7 @@ class LogWriter:
 
     def write_held_out(self, before: Sequence[Group], after: Sequence[Group] = ()) -> None:
         samples = sample_lines(before, when="before") + sample_lines(after, when="after")
+        write_thumbnails(self.folder, before)
         write_whole(self.folder / schema.EVAL_SAMPLES, _lines(samples))
 
     def write_result(self, comparison: Comparison) -> None:

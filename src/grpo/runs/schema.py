@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from grpo.config import RUN_CONFIG
+from grpo.config import NO_IMAGES, RUN_CONFIG
 from grpo.records import (
     Conversation,
     Ending,
@@ -38,6 +38,7 @@ REPORT = "report.html"
 MODEL = "model"
 BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
 WARM_START = "warm_start.jsonl"  # StepMetrics
+THUMBNAILS = "thumbnails"  # a JPEG file for each picture that a sample names
 CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
@@ -54,6 +55,7 @@ def _if_finite(number: float | None) -> float | None:
 Measure = Annotated[float | None, AfterValidator(_if_finite)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Stop = Literal["patience", "callback"]  # what ended a run before its last step
 Verdict = Literal["better", "worse", "no clear change"]
 
@@ -86,6 +88,7 @@ class Sample(BaseModel):
 
     group: int
     prompt: Any  # text or messages
+    images: list[Digest] = []
     completion: Any
     reward: Measure
     truncated: bool
@@ -211,7 +214,12 @@ class Origin(BaseModel):
 
     def all_settings(self) -> dict[str, Any]:
         """With those that the run is too old to know, where today's default is not what it did."""
-        return {"base_precision": "float32"} | self.settings
+        blind = {"image_column": NO_IMAGES} if self.predates_images else {}
+        return {"base_precision": "float32"} | blind | self.settings
+
+    @property
+    def predates_images(self) -> bool:
+        return "processor_kwargs" not in self.settings
 
 
 class PlayedEpisode(BaseModel):
@@ -311,6 +319,7 @@ def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, An
             **labels,
             "group": place,
             "prompt": group.row.prompt,
+            **_image_fields(group.row),
             "completion": episode.completion,
             **({"messages": _plain(episode.messages)} if episode.messages else {}),
             "reward": episode.reward,
@@ -322,6 +331,10 @@ def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, An
         for place, group in enumerate(groups)
         for episode in group.episodes
     ]
+
+
+def _image_fields(row: Row) -> dict[str, Any]:
+    return {"images": [picture.digest for picture in row.images]} if row.images else {}
 
 
 def _conversation_fields(episode: Episode) -> dict[str, Any]:

@@ -30,9 +30,15 @@ class Decoder:
         self._is_native = all(map(_is_native, self._blocks))
 
     def __call__(
-        self, *, input_ids: Tensor, position_ids: Tensor, grpo_attend: Attend, **_: Any
+        self,
+        *,
+        position_ids: Tensor,
+        grpo_attend: Attend,
+        input_ids: Any = None,
+        inputs_embeds: Any = None,
+        **_: Any,
     ) -> BaseModelOutput:
-        hidden = self._model.embed_tokens(input_ids[0])  # [N, H]
+        hidden = (inputs_embeds if input_ids is None else self._model.embed_tokens(input_ids))[0]
         if family_of(config := self._model.config).multipliers:
             hidden = hidden * config.embedding_multiplier
         (cos,), (sin,) = self._model.rotary_emb(hidden, position_ids)

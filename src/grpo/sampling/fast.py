@@ -20,7 +20,7 @@ from grpo.sampling.linears import Linears
 from grpo.sampling.prefixes import PrefixStore
 from grpo.sampling.running import RunningWave, contexts_of, prefill, step_together
 from grpo.sampling.sampler import MAX_WAVE_ROWS, TOKEN_BYTES, Room, Wave, WaveSampler
-from grpo.scoring.attention import hidden_states, shared_prefix_attention
+from grpo.scoring.attention import at_positions, hidden_states, shared_prefix_attention
 from grpo.scoring.tree import Indices, PrefixTree
 
 STATIC_DEVICES = ("cuda", "mps")  # MPS compiles and keeps a graph for each new shape
@@ -124,15 +124,17 @@ def _decode_static(
     All rows stay in the batch, so that one graph serves every token, and the host seldom waits.
     """
     head = policy.model.get_output_embeddings()
-    context_lengths = policy.tensor([len(contexts.paths[group]) for group in groups])
     cache = StaticCache(policy, contexts, groups, length, store)
     rows = policy.tensor(range(len(groups)))
-    logits = head(prefill(policy, contexts, cache))[policy.tensor(groups)]
+    hidden, next_positions = prefill(policy, contexts, cache)
+    logits, first = head(hidden)[policy.tensor(groups)], policy.tensor(next_positions[groups])
     tokens, place = torch.zeros_like(rows), policy.tensor([0])  # all that changes between tokens
 
     def next_logits() -> Tensor:
         cache.move_to(place)
-        found: Tensor = head(hidden_states(policy, tokens, context_lengths + place, cache.decode))
+        found: Tensor = head(
+            hidden_states(policy, at_positions(tokens, first + place), cache.decode)
+        )
         return found
 
     step = None

@@ -5,6 +5,7 @@ It is the oracle of the fast sampler, and serves the models that the fast one ca
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ from transformers import (
 from grpo.model.families import can_skip_logits, sizes_of
 from grpo.model.memory import BatchSize, cache_bytes, logit_bytes, working_bytes
 from grpo.model.policy import Policy, blank_generation_config
-from grpo.records import Turn
+from grpo.records import TokenIds, Turn, has_pictures
 from grpo.sampling.draws import Draws
 from grpo.sampling.sampler import MAX_WAVE_ROWS, TOKEN_BYTES, Wave, WaveSampler
 from grpo.scoring.blockwise import attention_bytes
-from grpo.scoring.plain import pad_rows, plain_pass
+from grpo.scoring.plain import pad_rows, picture_inputs, plain_pass
 
 LOGIT_COPIES = 8  # the model's logits, `generate`'s copies, and the steps from them to a token
 
@@ -44,16 +45,45 @@ class PlainSampler(WaveSampler):
 
     @torch.no_grad()
     def decode(self, wave: Wave) -> list[Turn]:
-        policy, draws = self.policy, Draws(self.policy, wave)
-        ids, mask = pad_rows(policy, [request.context_ids for request in wave.requests], "left")
+        """A prompt with pictures is decoded apart from all others."""
+        parts: dict[TokenIds, list[int]] = {}
+        for row, request in enumerate(wave.requests):
+            context = request.context_ids
+            parts.setdefault(context if has_pictures(context) else (), []).append(row)
+        turns: dict[int, Turn] = {}
+        for context, rows in parts.items():
+            part = replace(wave, requests=[wave.requests[row] for row in rows])
+            decode = self._with_pictures if context else self._of_text
+            turns |= dict(zip(rows, decode(part), strict=True))
+        return [turns[row] for row in range(len(turns))]
+
+    def _of_text(self, wave: Wave) -> list[Turn]:
+        ids, mask = pad_rows(
+            self.policy, [request.context_ids for request in wave.requests], "left"
+        )
+        with _prefill_once(self.policy, wave, {}) if self.shares_prefill else nullcontext():
+            return self._generate(wave, {"input_ids": ids, "attention_mask": mask})
+
+    def _with_pictures(self, wave: Wave) -> list[Turn]:
+        policy, context = self.policy, wave.requests[0].context_ids
+        tables, others = picture_inputs(policy, context)
+        rows = {
+            name: torch.cat([part] * len(wave.requests)) for name, part in (tables | others).items()
+        }
+        if not self.shares_prefill:
+            return self._generate(wave, rows)
+        tower: Any = policy.tower
+        with tower.remembered(policy.model, context), _prefill_once(policy, wave, others):
+            return self._generate(wave, rows)
+
+    def _generate(self, wave: Wave, inputs: dict[str, Tensor]) -> list[Turn]:
+        policy, draws, ids = self.policy, Draws(self.policy, wave), inputs["input_ids"]
         model: Any = policy.model
         width = self._pass_width(ids.shape[1], wave.max_new_tokens)
-        prefill = _prefill_once(policy, wave) if self.shares_prefill else nullcontext()
         # A model's own defaults, such as a repetition penalty, would bend the distribution.
-        with blank_generation_config(model), plain_pass(policy, width), prefill:
+        with blank_generation_config(model), plain_pass(policy, width):
             model.generate(
-                input_ids=ids,
-                attention_mask=mask,
+                **inputs,
                 logits_processor=LogitsProcessorList([_ForceDraws(draws, ids.shape[1])]),
                 stopping_criteria=StoppingCriteriaList([_Ended(draws)]),
                 do_sample=False,
@@ -81,10 +111,11 @@ class PlainSampler(WaveSampler):
 
 
 @contextmanager
-def _prefill_once(policy: Policy, wave: Wave) -> Iterator[None]:
+def _prefill_once(policy: Policy, wave: Wave, pictures: dict[str, Tensor]) -> Iterator[None]:
     """Within this, the model's first call reads each distinct context once.
 
     Its cache is then spread over the rows, as beam search does. That also suits recurrent layers.
+    `pictures` has the inputs for those of a single context.
     """
     contexts = [request.context_ids for request in wave.requests]
     distinct = list(dict.fromkeys(contexts))
@@ -93,7 +124,10 @@ def _prefill_once(policy: Policy, wave: Wave) -> Iterator[None]:
 
     def narrow(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         tables = {name: part for name, part in inputs.items() if getattr(part, "ndim", 0) > 1}
-        return args, inputs | {n: part.index_select(-2, leaders) for n, part in tables.items()}
+        return args, inputs | {
+            name: pictures[name] if name in pictures else part.index_select(-2, leaders)
+            for name, part in tables.items()
+        }
 
     def spread(_: Any, __: Any, output: Any) -> None:
         before.remove()

@@ -18,7 +18,8 @@ from grpo.sampling.cache import BranchCache, GroupCache, KernelCache
 from grpo.sampling.draws import Draws
 from grpo.sampling.prefixes import PrefixStore
 from grpo.sampling.sampler import Wave
-from grpo.scoring.attention import Rule, hidden_states
+from grpo.scoring.attention import Rule, at_positions, hidden_states
+from grpo.scoring.inputs import TreeInputs
 from grpo.scoring.tree import Indices, PrefixTree, build_tree
 
 
@@ -29,11 +30,12 @@ def contexts_of(wave: Wave) -> tuple[PrefixTree, Indices]:
     return build_tree(list(places)), groups
 
 
-def prefill(policy: Policy, contexts: PrefixTree, cache: GroupCache) -> Tensor:
-    """Fill the cache. The result is [P, H]: each context's last hidden state."""
-    tokens, positions = (policy.tensor(x[cache.fresh]) for x in (contexts.tokens, contexts.depths))
-    hidden = hidden_states(policy, tokens, positions, cache.prefill)
-    return hidden[policy.tensor(np.searchsorted(cache.fresh, [p[-1] for p in contexts.paths]))]
+def prefill(policy: Policy, contexts: PrefixTree, cache: GroupCache) -> tuple[Tensor, Indices]:
+    """Fill the cache. For each context: (its [H] last hidden state, the position that follows)"""
+    inputs = TreeInputs(policy, contexts)
+    hidden = hidden_states(policy, inputs.keywords(cache.fresh), cache.prefill)
+    lasts = np.searchsorted(cache.fresh, [path[-1] for path in contexts.paths])
+    return hidden[policy.tensor(lasts)], inputs.next_positions()
 
 
 class RunningWave:
@@ -45,16 +47,16 @@ class RunningWave:
         """It prefills the contexts, and draws the first tokens."""
         contexts, groups = contexts_of(wave)
         self._policy, self._groups, self._keeps = policy, groups, store is not None
-        self._context_lengths = np.array([len(path) for path in contexts.paths])
         self.requests, self.draws, length = requests, Draws(policy, wave), wave.max_new_tokens
-        widest, longest = int(np.bincount(groups).max()), int(self._context_lengths.max())
+        widest, longest = int(np.bincount(groups).max()), max(map(len, contexts.paths))
         self.size = BatchSize(len(contexts.paths), widest, longest, length)
         kind = KernelCache if kernels.work(policy.device, policy.dtype) else BranchCache
         self.cache = kind(policy, contexts, groups, length, store)
         self.rows = np.arange(len(groups))  # the unfinished ones
         self._slots = groups  # of each of those rows' branch, in the logits and in the cache
         self._position = 0
-        self.draw(policy.model.get_output_embeddings()(prefill(policy, contexts, self.cache)))
+        hidden, self._first_positions = prefill(policy, contexts, self.cache)
+        self.draw(policy.model.get_output_embeddings()(hidden))
 
     @property
     def ended(self) -> int:
@@ -75,7 +77,7 @@ class RunningWave:
         branch_slots = self.cache.branch(parents[leaders], groups, len(self.rows))
         self._slots, order = branch_slots[branches], np.argsort(branch_slots)
         self.tokens = drawn[leaders[order]]
-        self.positions = self._context_lengths[groups[order]] + position
+        self.positions = self._first_positions[groups[order]] + position
         self._position += 1
 
     def release_ended(self) -> None:
@@ -93,7 +95,7 @@ def step_together(policy: Policy, waves: Sequence[RunningWave]) -> None:
     tokens = policy.tensor(np.concatenate([wave.tokens for wave in waves]))
     positions = policy.tensor(np.concatenate([wave.positions for wave in waves]))
     hidden = hidden_states(
-        policy, tokens, positions, attend if waves[1:] else waves[0].cache.decode
+        policy, at_positions(tokens, positions), attend if waves[1:] else waves[0].cache.decode
     )
     logits = policy.model.get_output_embeddings()(hidden)
     for wave, own in zip(waves, logits.split(counts), strict=True):

@@ -53,11 +53,14 @@ def shared_prefix_attention(policy: Policy) -> Iterator[None]:
         yield
 
 
-def hidden_states(policy: Policy, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """[N] tokens and positions -> [N, H], the input of the output layer, with the logits' scale."""
-    output = text_model(policy.model)(
-        input_ids=tokens[None], position_ids=positions[None], use_cache=False, grpo_attend=attend
-    )
+def at_positions(tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
+    """[N] tokens and positions, as the text model's keywords."""
+    return {"input_ids": tokens[None], "position_ids": positions[None]}
+
+
+def hidden_states(policy: Policy, inputs: dict[str, Any], attend: Attend) -> Tensor:
+    """[N, H]: the input of the output layer, with the logits' scale."""
+    output = text_model(policy.model)(**inputs, use_cache=False, grpo_attend=attend)
     hidden: Tensor = output.last_hidden_state[0]
     scale = family_of(policy.text_config).logit_scale(policy.text_config)
     return hidden if scale == 1 else hidden * scale

@@ -21,6 +21,7 @@ from grpo.model.policy import Policy
 from grpo.records import Episode
 from grpo.scoring.attention import MASK_SHARE, TreeAttention, hidden_states, shared_prefix_attention
 from grpo.scoring.block import scoring_forwards
+from grpo.scoring.inputs import TreeInputs
 from grpo.scoring.recompute import recomputing
 from grpo.scoring.scorer import TokenScores, by_episode
 from grpo.scoring.tree import PrefixTree, build_tree, split_by_nodes
@@ -96,12 +97,11 @@ def _other_bytes(policy: Policy, sampled_tokens: int | None = None) -> int:
 def _tree_hidden_states(policy: Policy, tree: PrefixTree) -> Tensor:
     """[N, H]"""
     tree_attention = partial(shared_prefix_attention, policy)
-    saving_memory = recomputing
+    inputs, saving_memory = TreeInputs(policy, tree), recomputing
     if policy.gradient_checkpointing:
         saving_memory = partial(checkpointed, policy.model, True, tree_attention)
     with tree_attention(), replaced_forwards(_forwards(policy)), saving_memory():
-        tokens, positions = policy.tensor(tree.tokens), policy.tensor(tree.depths)
-        return hidden_states(policy, tokens, positions, TreeAttention(policy, tree))
+        return hidden_states(policy, inputs.keywords(), TreeAttention(policy, tree))
 
 
 def _forwards(policy: Policy) -> Forwards:

@@ -6,11 +6,12 @@ It is the oracle of the fast scorer, and serves the models that the fast one can
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
@@ -18,11 +19,12 @@ from grpo.model.families import can_skip_logits
 from grpo.model.layers import checkpointed
 from grpo.model.memory import BatchSize, logit_bytes
 from grpo.model.policy import Policy
-from grpo.records import Episode, TokenIds, Turn
+from grpo.records import Episode, TokenIds, Turn, has_pictures
 from grpo.scoring.blockwise import attention_bytes, blockwise_attention
 from grpo.scoring.scorer import TokenScores, by_episode
 
 LOGIT_COPIES = 5  # the logits, their log-softmax and the gradients on the way back
+TOKEN_TABLES = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"
 LOWEST_LOGP = -200.0  # its probability is 0 in float32
 
 
@@ -68,7 +70,16 @@ class PlainScorer:
     ) -> TokenScores:
         turns = [turn for episode in episodes for turn in episode.turns]
         logps, entropies = [], []
-        for turn, table in zip(turns, _log_softmax_tables(policy, turns), strict=True):
+        texts = [turn for turn in turns if not has_pictures(turn.context_ids)]
+        of_texts, inputs_of = (
+            _log_softmax_tables(policy, texts),
+            cache(partial(picture_inputs, policy)),
+        )
+        for turn in turns:
+            if has_pictures(turn.context_ids):
+                table = _table_with_pictures(policy, turn, inputs_of(turn.context_ids))
+            else:
+                table = next(of_texts)
             logps.append(table.gather(1, policy.tensor(turn.sampled_ids)[:, None])[:, 0])
             if with_entropy:  # computed again in the backward pass, to keep no more [T, V] tensors
                 entropies.append(checkpoint(_entropy, table, use_reentrant=False))
@@ -90,12 +101,53 @@ def pad_rows(policy: Policy, sequences: Sequence[TokenIds], side: str) -> tuple[
     return ids.clamp(min=0), (ids >= 0).long()
 
 
+def picture_inputs(
+    policy: Policy, context: TokenIds
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The processor's tensors for one prompt: (those with a value for each token, the others)"""
+    tower: Any = policy.tower
+    inputs = tower.inputs(context)
+    tables = {name: inputs.pop(name) for name in list(inputs) if name in TOKEN_TABLES}
+    return tables, inputs
+
+
+def _table_with_pictures(
+    policy: Policy, turn: Turn, inputs: tuple[dict[str, Tensor], ...]
+) -> Tensor:
+    """One row at a time, since families pad and join their pictures in ways of their own."""
+    tower: Any = policy.tower
+    (tables, others), answer = inputs, policy.tensor([turn.sampled_ids[:-1]])
+    ids = torch.cat([tables["input_ids"], answer], dim=1)
+    kinds = {
+        name: pad(tables[name], (0, answer.shape[1])) for name in tables.keys() - TOKEN_TABLES[:2]
+    }
+    # The model counts placeholders, so a sampled one has another id for all but the embedding.
+    placeholder, counted = tower.processor.placeholder, ids.clone()
+    counted[:, len(turn.context_ids) :][answer == placeholder] = int(not placeholder)
+
+    def as_sampled(_: Any, given: tuple[Tensor]) -> tuple[Tensor]:
+        return (ids.where(ids != counted, given[0]),) if given[0].shape == ids.shape else given
+
+    embedding = policy.model.get_input_embeddings()
+    with (
+        tower.remembered(policy.model, turn.context_ids),
+        embedding.register_forward_pre_hook(as_sampled),
+    ):
+        return next(_tables_of(policy, [turn], counted, kinds | others))
+
+
 def _log_softmax_tables(policy: Policy, turns: Sequence[Turn]) -> Iterator[Tensor]:
     """For each turn, [T, V]: the distribution that each of its tokens was drawn from."""
     # On the right, padding is invisible to any causal model and moves no position. So it is not
     # masked, which would take a table of all pairs of tokens.
     ids, _ = pad_rows(policy, [turn.input_ids for turn in turns], "right")
-    options: dict[str, Any] = {"attention_mask": torch.ones_like(ids), "use_cache": False}
+    yield from _tables_of(policy, turns, ids, {})
+
+
+def _tables_of(
+    policy: Policy, turns: Sequence[Turn], ids: Tensor, inputs: dict[str, Any]
+) -> Iterator[Tensor]:
+    options = inputs | {"attention_mask": torch.ones_like(ids), "use_cache": False}
     if can_skip_logits(policy.model):
         options["logits_to_keep"] = ids.shape[1] + 1 - min(len(turn.context_ids) for turn in turns)
     setting = partial(plain_pass, policy, ids.shape[1])

@@ -16,23 +16,18 @@ Indices = NDArray[np.int64]
 class PrefixTree:
     """Nodes are in depth-first order, so node i sees node j exactly when j <= i < ends[j]."""
 
-    tokens: Indices  # [N]
-    depths: Indices  # [N], which are the positions
+    tokens: Indices  # [N], with a picture's key at its placeholders
+    depths: Indices  # [N]
     ends: Indices  # [N], one past the node's last descendant
     paths: list[Indices]  # for each sequence, the node of each of its tokens
 
 
-def build_tree(sequences: Sequence[TokenIds], keys: Sequence[TokenIds] | None = None) -> PrefixTree:
-    """Sequences share their nodes for as long as their keys, one for each token, are equal.
-
-    By default a token is its own key. Give it another where its id does not say what the model
-    reads there, as with the placeholder of an image.
-    """
+def build_tree(sequences: Sequence[TokenIds]) -> PrefixTree:
     capacity = sum(map(len, sequences))
     tokens, depths, ends = np.empty((3, capacity), dtype=np.int64)
     paths = {}
     size, path = 0, np.empty(0, dtype=np.int64)
-    for index, shared in _sorted_with_overlap(sequences if keys is None else keys):
+    for index, shared in _sorted_with_overlap(sequences):
         sequence = sequences[index]
         fresh = np.arange(size, size + len(sequence) - shared)
         tokens[fresh], depths[fresh] = sequence[shared:], np.arange(shared, len(sequence))

@@ -29,6 +29,7 @@ from grpo.system.display import Display
 from grpo.system.userfiles import absolute_target, is_target
 from grpo.system.workdir import back_in, current_folder
 from grpo.trainer.method import Method, load_method, own_members
+from grpo.trainer.seeing import with_their_images
 
 TARGETS = ("environment", "agent", "advantage_fn", "loss_fn")  # each is FILE.py:NAME
 SOURCES = ("model", "data", "eval_data", *TARGETS)
@@ -96,9 +97,10 @@ class Task:
     demonstrations: dict[int, str | Messages]  # by the place of their row
     harness: Harness | None = None  # for episodes of several turns
     harness_code: dict[str, str] = field(default_factory=dict)  # as `reward_code`
+    data_warnings: list[str] = field(default_factory=list)
 
     def warnings(self) -> list[str]:
-        return self._overlap() + self.method.warnings
+        return self.data_warnings + self._overlap() + self.method.warnings
 
     def _overlap(self) -> list[str]:
         trained_on = set(map(prompt_key, self.rows))
@@ -139,18 +141,20 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
 
 def training_task(job: Job, earlier_code: Mapping[str, str] | None = None) -> Task:
     """`earlier_code` is the `reward_code` of the run that it resumes."""
-    rows, held_out = _split(job)
+    (rows, held_out), warnings = _split(job)
     if job.config.keep_best or job.config.patience:
         require_halves(held_out)
-    return _task(job, rows, held_out, earlier_code)
+    return replace(_task(job, rows, held_out, earlier_code), data_warnings=warnings)
 
 
 def evaluation_task(job: Job, whole_data: bool) -> Task:
     """Every row of `data`, or else the rows that training would hold out."""
     if whole_data or job.config.eval_data is not None:
-        (rows,) = _as_tasks(job, _read(job, "data" if whole_data else "eval_data"))
-        return _task(job, [], rows)
-    return _task(job, [], _split(job)[1])
+        tables, warnings = _read(job, "data" if whole_data else "eval_data")
+        (rows,) = _as_tasks(job, *tables)
+    else:
+        (_, rows), warnings = _split(job)
+    return replace(_task(job, [], rows), data_warnings=warnings)
 
 
 def _task(
@@ -254,29 +258,30 @@ def _absolute_target(name: str | None) -> Any:
     return absolute_target(name) if name and is_target(name) else name
 
 
-def _split(job: Job) -> tuple[list[Row], list[Row]]:
+def _split(job: Job) -> tuple[Sequence[list[Row]], list[str]]:
+    """((the training rows, the held-out rows), warnings)"""
     config = job.config
-    if config.data is not None:
-        rows = _read(job, "data")
-    elif config.environment:
-        rows = [blank_row(f"task {n + 1}", {}) for n in range(MADE_UP_ROWS)]
-    elif config.eval_data is None:
-        return sum_rows()
-    else:
-        rows = sum_rows()[0]
-    if config.eval_data is None:
-        return hold_out(*_as_tasks(job, rows))
-    rows, held_out = _as_tasks(job, rows, _read(job, "eval_data"))
-    return rows, held_out
+    keys = [key for key in ("data", "eval_data") if getattr(config, key) is not None]
+    tables, warnings = _read(job, *keys)
+    if config.data is None and config.environment:
+        tables.insert(0, [blank_row(f"task {n + 1}", {}) for n in range(MADE_UP_ROWS)])
+    elif not tables:
+        return sum_rows(), warnings
+    elif config.data is None:
+        tables.insert(0, sum_rows()[0])
+    tables = _as_tasks(job, *tables)
+    return hold_out(*tables) if config.eval_data is None else tables, warnings
 
 
 def _as_tasks(job: Job, *tables: list[Row]) -> list[list[Row]]:
     return as_tasks(*tables) if job.config.environment or job.config.agent else list(tables)
 
 
-def _read(job: Job, key: str) -> list[Row]:
-    config = job.config
-    return read_rows(job.source(key), config.prompt_column, needs_prompt=not config.environment)
+def _read(job: Job, *keys: str) -> tuple[list[list[Row]], list[str]]:
+    """(the rows of each of these settings, warnings)"""
+    config, sources = job.config, map(job.source, keys)
+    tables = [(x, read_rows(x, config.prompt_column, not config.environment)) for x in sources]
+    return with_their_images(tables, config, lambda: job.source("model"))
 
 
 def _plain(value: Any) -> Any:

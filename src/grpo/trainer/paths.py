@@ -1,6 +1,6 @@
 """Choose a sampler and a scorer for the model: the fast ones if they fit it, or the plain ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -10,6 +10,7 @@ import torch
 from grpo.errors import UserError
 from grpo.model import families, lora
 from grpo.model.policy import Policy
+from grpo.records import TokenIds
 from grpo.sampling.fast import FastSampler
 from grpo.sampling.plain import PlainSampler
 from grpo.sampling.sampler import Sampler
@@ -44,13 +45,27 @@ def plain_path(policy: Policy, **sampler_options: Any) -> ComputePath:
     return ComputePath("plain", sampler, PlainScorer.within_budget(policy))
 
 
-def choose_path(policy: Policy, longest: int) -> tuple[ComputePath, str | None]:
-    """The path for sequences of up to `longest` tokens and, if it is the plain one, the reason."""
-    obstacle = _fast_path_obstacle(policy) or _fault(policy, fast_path, longest)
+def choose_path(
+    policy: Policy, longest: int, with_images: Sequence[TokenIds] = ()
+) -> tuple[ComputePath, str | None]:
+    """The path for sequences of up to `longest` tokens and, if it is the plain one, the reason.
+
+    `with_images` has some of the run's prompts that have any.
+    """
+
+    def fault_of(make_path: Callable[[Policy], ComputePath]) -> str | None:
+        def parts(policy: Policy) -> tuple[Sampler, Scorer]:
+            path = make_path(policy)
+            return path.sampler, path.scorer
+
+        return trial_fault(policy, parts, longest, with_images)
+
+    obstacle = _fast_path_obstacle(policy) or fault_of(fast_path)
     if obstacle is None:
         return fast_path(policy), None
-    for options in PLAIN_SAMPLERS:
-        if (fault := _fault(policy, partial(plain_path, **options), longest)) is None:
+    # Without a cache, a sampled placeholder would be counted among the pictures'.
+    for options in PLAIN_SAMPLERS[:-1] if with_images else PLAIN_SAMPLERS:
+        if (fault := fault_of(partial(plain_path, **options))) is None:
             return plain_path(policy, **options), obstacle
     fix = "--base-precision float32 or another --model" if policy.widening else "another --model"
     raise UserError(f"This model cannot be trained, since {fault}. Use {fix}.")
@@ -59,17 +74,11 @@ def choose_path(policy: Policy, longest: int) -> tuple[ComputePath, str | None]:
 def _fast_path_obstacle(policy: Policy) -> str | None:
     if obstacle := families.fast_path_obstacle(policy.model.config):
         return obstacle
+    if policy.tower and (kind := policy.model.config.model_type) not in families.IMAGE_FAMILIES:
+        return f"the fast path does not know how {kind} reads images"
     head = policy.model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return "its output layer is adapted, or otherwise more than a matrix"
     if policy.is_adapter and (layer := lora.unfamiliar_layer(families.text_model(policy.model))):
         return f"its adapter changes {layer} in a way that the fast path does not know"
     return None
-
-
-def _fault(policy: Policy, make_path: Callable[[Policy], ComputePath], longest: int) -> str | None:
-    def parts(policy: Policy) -> tuple[Sampler, Scorer]:
-        path = make_path(policy)
-        return path.sampler, path.scorer
-
-    return trial_fault(policy, parts, longest)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ from grpo.model.policy import Policy
 from grpo.model.sources import Source
 from grpo.model.stops import add_end_tokens
 from grpo.model.storage import storage_of
-from grpo.records import Group, Metrics, Prompt, Row, TrainerState
+from grpo.records import Group, Metrics, Prompt, Row, TokenIds, TrainerState
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
 from grpo.rollout.collect import Collector
@@ -47,6 +47,11 @@ from grpo.trainer.paths import ComputePath, choose_path
 from grpo.trainer.placement import Replicas, with_views
 from grpo.trainer.stopwatch import Stopwatch
 from grpo.trainer.update import Batch, Learner
+
+if TYPE_CHECKING:
+    from grpo.model.processor import Processor
+
+TOWER_SHARE = 1 / 8  # of the memory budget, for pictures of earlier steps
 
 
 @dataclass(frozen=True)
@@ -120,12 +125,9 @@ def load(
     with display.working(f"Loading {name}"):
         template = config.chat, config.system_prompt, config.chat_template_kwargs, time
         tools_for = task.harness.tools_for if task.harness else None
-        codec = Codec(
-            _with_template(_tokenizer(job), config),
-            *template,
-            legacy := plan.as_format_2,
-            tools_for,
-        )
+        most_images = max(len(row.images) for row in task.rows + task.held_out)
+        tokenizer, processor = _readers(job, bool(most_images))
+        codec = Codec(tokenizer, *template, legacy := plan.as_format_2, tools_for, processor)
         if task.harness:  # before the model, which may take minutes
             _require_template(codec, task.harness, task.rows + task.held_out)
         prompts = codec.encode_all(task.rows)
@@ -143,6 +145,9 @@ def load(
         )
         policy = _also_ending_at(policy, codec.end_of_turn_ids(prompts + held_out))
         policy = replace(policy, top_p=config.top_p, top_k=config.top_k)
+        if processor:
+            rounds = 1 + task.method.objective.resample_rounds
+            policy = _with_tower(policy, processor, config.prompts_per_step * rounds * most_images)
         _require_known_tokens(prompts + held_out, policy)
         shown = demonstrated(prompts, task.demonstrations, codec, policy)
         require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
@@ -151,7 +156,7 @@ def load(
         longest = max([longest, *(len(turn.input_ids) for turn in turns)])
         if task.harness:  # tools may add any number of tokens
             longest = context_limit(policy.text_config) or sys.maxsize
-        path, obstacle = choose_path(policy, longest)
+        path, obstacle = choose_path(policy, longest, _shortest_with_images(prompts + held_out))
 
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
@@ -260,22 +265,54 @@ def _also_ending_at(policy: Policy, ids: set[int]) -> Policy:
     return replace(policy, end_ids=tuple(sorted({*policy.end_ids, *new})))
 
 
-def _tokenizer(job: Job) -> PreTrainedTokenizerBase:
-    model = job.source("model")
+def _readers(job: Job, has_images: bool) -> tuple[PreTrainedTokenizerBase, "Processor | None"]:
+    """The tokenizer, with the run's chat template, and the processor if there are images."""
+    model, config = job.source("model"), job.config
     own_name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
-    source: Any = job.objects.get("tokenizer", own_name)
-    if isinstance(source, PreTrainedTokenizerBase):
-        return source
-    if not source or not isinstance(source, str | os.PathLike):
-        raise UserError("Pass this model's tokenizer as tokenizer=, such as from AutoTokenizer.")
-    return Source(os.fsdecode(source), job.config.trust_remote_code).tokenizer()
+    given: Any = job.objects.get("tokenizer", own_name)
+    own = given if hasattr(given, "image_processor") else None  # transformers' processor
+    source = Source(own_name, config.trust_remote_code)
+    if not isinstance(tokenizer := own.tokenizer if own else given, PreTrainedTokenizerBase):
+        if not given or not isinstance(given, str | os.PathLike):
+            raise UserError(
+                "Pass this model's tokenizer as tokenizer=, such as from AutoTokenizer."
+            )
+        tokenizer = replace(source, name=os.fsdecode(given)).tokenizer()
+    if not has_images:
+        return _with_template(tokenizer, config.chat_template), None
+
+    from grpo.model.processor import Processor, load_processor
+
+    if not (own or own_name):
+        raise UserError("Pass this model's processor as tokenizer=, such as from AutoProcessor.")
+    settings = source.base().config() if isinstance(model, str) else model.config
+    own = own or load_processor(source, settings)
+    # The tokenizer's own template may know nothing of images.
+    tokenizer = _with_template(tokenizer, config.chat_template or own.chat_template)
+    return tokenizer, Processor(own, tokenizer, settings, config.processor_kwargs)
 
 
-def _with_template(tokenizer: PreTrainedTokenizerBase, config: Config) -> PreTrainedTokenizerBase:
-    if config.chat_template:
+def _with_template(tokenizer: PreTrainedTokenizerBase, template: Any) -> PreTrainedTokenizerBase:
+    if template and template != tokenizer.chat_template:
         tokenizer = copy.deepcopy(tokenizer)  # it may be the caller's
-        tokenizer.chat_template = config.chat_template
+        tokenizer.chat_template = template
     return tokenizer
+
+
+def _with_tower(policy: Policy, processor: "Processor", step_images: int) -> Policy:
+    from grpo.model.tower import Tower
+
+    room = int(TOWER_SHARE * policy.budget_bytes)
+    bool(policy.widening)  # it reads the layers at first use, which must not be within a pass
+    tower = Tower(processor, policy.model, policy.computing, step_images, room)
+    files = processor.files(policy.published.processor_files)
+    return replace(policy, tower=tower, published=replace(policy.published, processor_files=files))
+
+
+def _shortest_with_images(prompts: list[Prompt]) -> list[TokenIds]:
+    """For the trial: of the prompts with one image, and of those with several."""
+    by_length = sorted((p for p in prompts if p.row.images), key=lambda p: -len(p.ids))
+    return list({len(prompt.row.images) > 1: prompt.ids for prompt in by_length}.values())
 
 
 def _require_known_tokens(prompts: list[Prompt], policy: Policy) -> None:

@@ -14,7 +14,7 @@ from grpo.errors import UserError, describe
 from grpo.model.families import sliding_window
 from grpo.model.memory import is_out_of_memory
 from grpo.model.policy import Policy
-from grpo.records import Episode, Request
+from grpo.records import Episode, Request, TokenIds
 from grpo.sampling.sampler import Sampler, sample_all
 from grpo.scoring.plain import PlainScorer
 from grpo.scoring.scorer import Scorer, sampler_gap
@@ -31,7 +31,9 @@ class _Fault(Exception):
     pass
 
 
-def trial_fault(policy: Policy, parts: Parts, longest: int) -> str | None:
+def trial_fault(
+    policy: Policy, parts: Parts, longest: int, with_images: Sequence[TokenIds] = ()
+) -> str | None:
     """What is wrong with the parts for sequences of up to `longest` tokens, or None.
 
     Float32 shows a small error in the maths. The run's own precision shows what it will meet.
@@ -40,12 +42,19 @@ def trial_fault(policy: Policy, parts: Parts, longest: int) -> str | None:
     exact, window = replace(policy, dtype=torch.float32), sliding_window(policy.text_config)
     try:
         with _without_tf32():
-            _try(exact, parts, (2, 2, 6, 6), with_gradient=policy.dtype == torch.float32)
+            _try(
+                exact,
+                parts,
+                _made_up(policy, 2, 2, 6, 6),
+                with_gradient=policy.dtype == torch.float32,
+            )
             if window and window < longest:
                 past = min(window + window // 8 + 2, max(1, longest - NEW_TOKENS))
-                _try(exact, parts, (past,), with_gradient=False)
+                _try(exact, parts, _made_up(policy, past), with_gradient=False)
+            if with_images:
+                _try(exact, parts, [*with_images, with_images[0]], with_gradient=False)
         if policy.dtype != torch.float32:
-            _try(policy, parts, (2, 2, 6, 6), with_gradient=True)
+            _try(policy, parts, _made_up(policy, 2, 2, 6, 6), with_gradient=True)
     except _Fault as fault:
         return f"{fault} on a trial run"
     except Exception as error:  # a release of transformers may have changed what we rely on
@@ -55,10 +64,14 @@ def trial_fault(policy: Policy, parts: Parts, longest: int) -> str | None:
     return None
 
 
-def _try(policy: Policy, parts: Parts, lengths: Sequence[int], with_gradient: bool) -> None:
-    (sampler, scorer), vocabulary = parts(policy), policy.text_config.vocab_size
-    # Past the control tokens at the start, on which a real model's rounding errors are large.
-    contexts = [tuple((1000 + 701 * i) % vocabulary for i in range(1, 1 + n)) for n in lengths]
+def _made_up(policy: Policy, *lengths: int) -> list[TokenIds]:
+    """Past the control tokens at the start, on which a real model's rounding errors are large."""
+    vocabulary = policy.text_config.vocab_size
+    return [tuple((1000 + 701 * i) % vocabulary for i in range(1, 1 + n)) for n in lengths]
+
+
+def _try(policy: Policy, parts: Parts, contexts: list[TokenIds], with_gradient: bool) -> None:
+    sampler, scorer = parts(policy)
     seeds = np.random.SeedSequence(0).spawn(len(contexts))
     requests = [Request(ids, NEW_TOKENS, seed) for ids, seed in zip(contexts, seeds, strict=True)]
     episodes = [Episode((turn,)) for turn in sample_all(sampler, requests)]

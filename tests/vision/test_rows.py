@@ -1,0 +1,203 @@
+"""Images as people have them, and what is refused."""
+
+import base64
+import io
+import json
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from grpo.data import fingerprint, pictures
+from grpo.data.images import for_rewards, with_image_parts
+from grpo.errors import UserError
+from grpo.trainer.job import evaluation_task, make_job, training_task
+from seeing import noise
+from tiny import save_tiny, write_jsonl
+
+IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "?"}
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def digests(*images):
+    return [picture.digest for picture in pictures.checked([(each, "") for each in images])]
+
+
+def saved(image, form="PNG", **options):
+    image.save(file := io.BytesIO(), form, **options)
+    return file.getvalue()
+
+
+@pytest.fixture
+def task_of(folder_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("data/pictures").mkdir(parents=True)
+    for seed in range(2):
+        noise(seed).save(f"data/pictures/{seed}.png")
+
+    def task(data, whole=True, **settings):
+        job = make_job({"model": folder_of(), "data": data, "reward": "pattern:a"} | settings)
+        return evaluation_task(job, True) if whole else training_task(job)
+
+    return task
+
+
+def seen(task):
+    return [[picture.digest for picture in row.images] for row in task.held_out]
+
+
+def test_every_form_of_data_gives_the_same_pictures(task_of):
+    a, b = digests(*(both := [noise(0), noise(1)]))
+    names = [["pictures/0.png"], ["pictures\\1.png", " pictures/0.png"], []]
+    objects, expected = [both[:1], both[::-1], []], [[a], [b, a], []]
+    uri = "data:image/png;base64," + base64.b64encode(saved(both[1])).decode()
+    inline = user({"type": "image_url", "image_url": {"url": uri}}, TEXT, IMAGE)
+    table = datasets.Dataset.from_list([{"prompt": "?", "images": each} for each in objects])
+    table.save_to_disk("saved")
+    table.to_parquet("rows.parquet")
+    Path("data/rows.csv").write_text(
+        'prompt,Image\n?,pictures/0.png\n?,"[""pictures/1.png"", ""pictures/0.png""]"\n?,\n'
+    )
+    for data in (
+        write_jsonl(Path("data/rows.jsonl"), [{"prompt": "?", "images": each} for each in names]),
+        *(
+            "data/rows.csv",
+            "saved",
+            "rows.parquet",
+            table,
+            table.select([2, 1, 0]).select([2, 1, 0]),
+        ),
+        [
+            {"prompt": user(IMAGE | {"image": both[0]}, TEXT)},
+            {"prompt": inline, "image": Path("data/pictures/0.png")},
+            {"prompt": user(TEXT), "image": None},
+        ],
+    ):
+        assert seen(task_of(data)) == expected
+    named = [{"prompt": "?", "photo": both[1], "image": both[0]}]
+    assert seen(task_of(named, image_column="photo")) == [[b]]
+    assert seen(task_of(named, image_column="none")) == [[]]
+
+
+def test_a_data_set_s_images_stay_in_its_file_and_rewards_get_them_opened(task_of):
+    datasets.Dataset.from_list([{"prompt": "?", "image": noise(0)}]).save_to_disk("saved")
+    (row,) = task_of("saved").held_out
+    assert not isinstance(row.images[0].source, bytes)
+    assert for_rewards(row.columns["image"]).tobytes() == noise(0).tobytes()
+    (unseen,) = task_of("saved", image_column="none").held_out
+    cell = datasets.load_from_disk("saved").to_list()[0]["image"]
+    assert for_rewards(unseen.columns["image"]) == cell
+
+
+@pytest.mark.parametrize(
+    ("mode", "form"),
+    [("L", "PNG"), ("1", "PNG"), ("P", "GIF"), ("LA", "PNG"), ("RGBA", "PNG"), ("CMYK", "TIFF")],
+)
+def test_a_file_gives_what_its_rgb_copy_gives(mode, form):
+    image = noise(0).convert(mode)
+    assert digests(saved(image, form)) == digests(image.convert("RGB"))
+
+
+def test_transparency_is_white_and_16_bits_are_scaled():
+    drawing, shown = Image.new("RGBA", (4, 4)), Image.new("RGB", (4, 4), "white")
+    drawing.putpixel((1, 1), (0, 0, 0, 255))
+    shown.putpixel((1, 1), (0, 0, 0))
+    assert digests(saved(drawing), saved(drawing.quantize())) == digests(shown, shown)
+    grey = noise(0).convert("L")
+    assert digests(saved(Image.fromarray(np.asarray(grey) * np.uint16(257)))) == digests(grey)
+
+
+def test_a_phone_s_photo_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    lying = saved(noise(0).transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert digests(lying, Image.open(io.BytesIO(lying))) == digests(noise(0)) * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "words"),
+    [
+        ({"image": "pictures/7.png"}, "'pictures/7.png' does not exist"),
+        ({"image": "pictures"}, "does not exist"),
+        ({"image": "cut.jpg"}, "may be damaged"),
+        ({"image": "text.png"}, "is damaged, or in none of the formats"),
+        ({"image": "large.png"}, "million pixels"),
+        ({"image": "moving.gif"}, "several frames"),
+        ({"image": "https://pictures.invalid/0.png"}, "nothing is fetched"),
+        ({"image": 7}, "7 as an image"),
+        ({"prompt": "<image><image>", "image": "pictures/0.png"}, "1 image, .* place for 2"),
+        ({"prompt": "<image>"}, "0 images, .* place for 1"),
+        ({"prompt": user(IMAGE, TEXT)}, "0 images, .* place for 1"),
+        ({"prompt": user(IMAGE), "image": ["pictures/0.png"] * 2}, "2 images, .* place for 1"),
+    ],
+)
+def test_a_bad_row_is_refused_by_its_line(row, words, task_of, monkeypatch):
+    monkeypatch.setattr(pictures, "MAX_PIXELS", 5000)
+    Path("data/cut.jpg").write_bytes(saved(noise(0, (64, 64)), "JPEG")[:-900])
+    Path("data/text.png").write_text("not found")
+    noise(0, (100, 100)).save("data/large.png")
+    noise(0).save("data/moving.gif", save_all=True, append_images=[noise(1)])
+    rows = [{"prompt": "?", "image": "pictures/1.png"}, {"prompt": "?"} | row]
+    with pytest.raises(UserError, match=f"rows.jsonl, line 2.*{words}"):
+        task_of(write_jsonl(Path("data/rows.jsonl"), rows))
+
+
+def test_a_file_that_changes_during_the_run_is_refused(task_of):
+    (row,) = task_of([{"prompt": "?", "image": "data/pictures/0.png"}]).held_out
+    noise(5).save("data/pictures/0.png")
+    with pytest.raises(UserError, match="has changed"):
+        pictures.pixels(row.images[0])
+
+
+def test_the_split_and_the_fingerprint_tell_rows_apart_by_their_pictures(task_of):
+    rows = [{"prompt": "?", "image": noise(seed % 20)} for seed in range(40)]
+    task = task_of(rows, whole=False)
+    assert len(task.held_out) == 4
+    assert not {row.images for row in task.held_out} & {row.images for row in task.rows}
+    named = [{"prompt": "?", "image": "data/pictures/0.png"}]
+    before = fingerprint(task_of(named).held_out)
+    noise(5).save("data/pictures/0.png")
+    assert fingerprint(task_of(named).held_out) != before
+
+
+def test_a_column_of_other_images_stays_a_column(task_of):
+    task = task_of([{"prompt": "<image>", "image": "python:3.11"}])
+    assert (seen(task), task.warnings()) == ([[]], [])
+
+
+def test_a_model_of_text_warns_of_images_or_refuses_them(task_of):
+    model, row = str(save_tiny("text")), {"prompt": "?", "image": "missing.png"}
+    assert "never sees them" in task_of([row], model=model).warnings()[0]
+    for rows, column in [([row], "image"), ([row | {"prompt": "<image>"}], None)]:
+        with pytest.raises(UserError, match="reads only text"):
+            task_of(rows, model=model, image_column=column)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"shard": True}, "combined with --shard"),
+        ({"tools": [json.dumps]}, "combined with --tool"),
+        ({"image_column": "photo"}, "only \\['image'\\]"),
+        ({"image_column": "none", "processor_kwargs": {"size": 1}}, "is shown none"),
+    ],
+)
+def test_a_combination_is_refused_by_name(settings, words, task_of):
+    with pytest.raises(UserError, match=words):
+        task_of([{"prompt": "?", "image": noise(0)}], **settings)
+
+
+@given(st.lists(st.text("ab <>", max_size=4), min_size=2, max_size=5), st.booleans())
+def test_parts_keep_the_text_and_give_each_image_its_place(pieces, marked):
+    text, count = ("<image>" if marked else "").join(pieces), len(pieces) - 1
+    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": text}]
+    parts = with_image_parts(chat, count)[1]["content"]
+    written = "".join(part.get("text", "<image>") for part in parts)
+    assert written == (text if marked else "<image>" * count + text)
