@@ -102,6 +102,8 @@ def load_grpo(case: Case, workload: Workload) -> Any:
         | {"eval_data": [{"prompt": "never sampled", "answer": "0"}]}
     )
     setup = load(job, training_task(job), Display(), World())
+    if workload.picture:  # or a step would find the trial's picture encoded already
+        setup.policy.tower._known.clear()
     if case.trainer != "plain":
         return setup
     path = plain_path(setup.policy)

@@ -32,7 +32,7 @@ def test_without_a_compiler_there_are_none(monkeypatch):
 
 
 @given(
-    st.sampled_from(["add", "norm", "rotate", "gated", "softmax"]),
+    st.sampled_from(["add", "norm", "rotate", "gated", "gelu", "softmax"]),
     st.sampled_from([torch.float32, torch.bfloat16]),
     st.integers(1, 150),
     st.integers(1, 40),
@@ -52,6 +52,8 @@ def test_values_and_gradients_are_torch_s(name, dtype, rows, half, size):
             mask[:, 0], both = 0, [x.detach().repeat(2, 1), random(2 * rows, 2 * half)]
             kernels.softmax_back(*both, mask, 0.5)
             return both
+        if name == "gelu":
+            return [kernels.tanh_gelu(x.to(dtype))]
         if name == "norm":
             output = kernels.rms_norm(x, weight, 1e-4, dtype)
         elif name == "add":

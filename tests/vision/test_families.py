@@ -101,3 +101,14 @@ def test_prompts_share_nodes_up_to_another_picture_and_past_the_same(folder_of):
 def test_a_fast_path_that_misplaces_pictures_is_not_taken(folder_of, monkeypatch):
     monkeypatch.setattr("grpo.scoring.inputs.TreeInputs._place_on_grid", lambda *_: None)
     assert set_up(folder_of("qwen2_5_vl")).path.name == "plain"
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "llava", "qwen3_vl"])
+def test_the_tower_s_stand_ins_give_its_own_result_in_bfloat16(kind, folder_of, monkeypatch):
+    def embeddings(**settings):
+        setup = set_up(folder_of(kind), **settings)
+        return setup.policy.tower.encoded(setup.prompts[1].row.images).embeddings
+
+    quick = embeddings(precision="bfloat16")
+    monkeypatch.setattr("grpo.model.tower._quicker_forwards", lambda _: {})
+    assert (quick - (own := embeddings())).norm() < 0.03 * own.norm()

@@ -14,7 +14,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import grpo
 from commands import invoke, outcome
 from grpo.model.tower import Tower
-from grpo.trainer import setup
 from seeing import noise
 from tiny import read_jsonl, write_jsonl
 
@@ -41,7 +40,9 @@ def usual(folder_of, tmp_path, monkeypatch):
 def test_each_picture_goes_through_the_frozen_tower_once_in_a_step(
     kind, usual, folder_of, monkeypatch
 ):
-    monkeypatch.setattr(setup, "TOWER_SHARE", 0)  # so that nothing older than a step is kept
+    monkeypatch.setattr(
+        "grpo.model.tower.BUDGET_SHARE", 0
+    )  # so that nothing older than a step is kept
     model, counts = AutoModelForImageTextToText.from_pretrained(folder_of(kind)), [0]
     start = {name: weight.clone() for name, weight in model.named_parameters()}
     tower = model.model.vision_model if kind == "idefics3" else model.model.vision_tower

@@ -73,6 +73,15 @@ def silu_gated(gate_up: Tensor) -> Tensor:
     return torch.nn.functional.silu(gate) * up
 
 
+def tanh_gelu(inputs: Tensor) -> Tensor:
+    """It passes no gradient."""
+    if not work(inputs.device, inputs.dtype):
+        return torch.nn.functional.gelu(inputs.detach(), approximate="tanh")
+    outputs, width = inputs.new_empty(inputs.shape), inputs.shape[-1]
+    call("gelu", inputs.dtype, inputs.numel() // width, width, inputs.contiguous(), outputs)
+    return outputs
+
+
 def softmax_back(scores: Tensor, grads: Tensor, mask: Tensor, scale: float) -> None:
     """In place, on float32 [..., keys], with `mask` [queries, keys] repeating along the rows.
 

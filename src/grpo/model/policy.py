@@ -20,8 +20,6 @@ from grpo.model.working import WorkingCopies
 if TYPE_CHECKING:
     from peft import PeftModel
 
-    from grpo.model.tower import Tower
-
 # Not cuDNN's, which builds a plan for each new shape. Every step has new shapes.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -50,7 +48,7 @@ class Policy:
     # These two limit what is drawn. Log-probabilities stay those of the whole distribution.
     top_p: float = 1.0
     top_k: int = 0
-    tower: "Tower | None" = None  # if the prompts have images
+    tower: Any = None  # the Tower of tower.py, if the prompts have images
 
     @property
     def is_adapter(self) -> bool:

@@ -124,9 +124,7 @@ class Processor:
 
     def inputs_alone(self, pictures: Sequence[Picture]) -> dict[str, Tensor]:
         """The same for these pictures, with no text."""
-        return self._call(
-            "\n".join([self.mark] * len(pictures)), False, list(map(pixels, pictures))
-        )
+        return self._call(",".join([self.mark] * len(pictures)), False, list(map(pixels, pictures)))
 
     def files(self, published: Mapping[str, bytes]) -> dict[str, bytes]:
         """With the user's options in them, so that a saved model sees as it was trained to."""

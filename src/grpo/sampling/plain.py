@@ -72,8 +72,7 @@ class PlainSampler(WaveSampler):
         }
         if not self.shares_prefill:
             return self._generate(wave, rows)
-        tower: Any = policy.tower
-        with tower.remembered(policy.model, context), _prefill_once(policy, wave, others):
+        with policy.tower.remembered(policy.model, context), _prefill_once(policy, wave, others):
             return self._generate(wave, rows)
 
     def _generate(self, wave: Wave, inputs: dict[str, Tensor]) -> list[Turn]:

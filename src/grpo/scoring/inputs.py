@@ -53,9 +53,12 @@ class TreeInputs:
 def _pictures(policy: Policy, tree: PrefixTree) -> Iterator[tuple[Indices, "Encoded"]]:
     """Each one's nodes. The tree cannot fork within a picture, so they come one after another."""
     nodes = np.flatnonzero(tree.tokens < 0)
+    if not (keys := list(dict.fromkeys(tree.tokens[nodes].tolist()))):
+        return
+    pictures = [policy.tower.processor.pictures[key] for key in keys]
+    by_key = dict(zip(keys, policy.tower.each_encoded(pictures), strict=True))
     while len(nodes):
-        tower: Any = policy.tower
-        encoded = tower.encoded([tower.processor.pictures[tree.tokens[nodes[0]]]])
+        encoded = by_key[tree.tokens[nodes[0]]]
         own, nodes = np.split(nodes, [len(encoded.embeddings)])
         if len(own) != len(encoded.embeddings) or np.ptp(tree.tokens[own]):
             raise NotImplementedError("a picture's tokens depend on the others in its prompt")

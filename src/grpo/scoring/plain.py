@@ -105,8 +105,7 @@ def picture_inputs(
     policy: Policy, context: TokenIds
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The processor's tensors for one prompt: (those with a value for each token, the others)"""
-    tower: Any = policy.tower
-    inputs = tower.inputs(context)
+    inputs = policy.tower.inputs(context)
     tables = {name: inputs.pop(name) for name in list(inputs) if name in TOKEN_TABLES}
     return tables, inputs
 
@@ -115,14 +114,13 @@ def _table_with_pictures(
     policy: Policy, turn: Turn, inputs: tuple[dict[str, Tensor], ...]
 ) -> Tensor:
     """One row at a time, since families pad and join their pictures in ways of their own."""
-    tower: Any = policy.tower
     (tables, others), answer = inputs, policy.tensor([turn.sampled_ids[:-1]])
     ids = torch.cat([tables["input_ids"], answer], dim=1)
     kinds = {
         name: pad(tables[name], (0, answer.shape[1])) for name in tables.keys() - TOKEN_TABLES[:2]
     }
     # The model counts placeholders, so a sampled one has another id for all but the embedding.
-    placeholder, counted = tower.processor.placeholder, ids.clone()
+    placeholder, counted = policy.tower.processor.placeholder, ids.clone()
     counted[:, len(turn.context_ids) :][answer == placeholder] = int(not placeholder)
 
     def as_sampled(_: Any, given: tuple[Tensor]) -> tuple[Tensor]:
@@ -130,7 +128,7 @@ def _table_with_pictures(
 
     embedding = policy.model.get_input_embeddings()
     with (
-        tower.remembered(policy.model, turn.context_ids),
+        policy.tower.remembered(policy.model, turn.context_ids),
         embedding.register_forward_pre_hook(as_sampled),
     ):
         return next(_tables_of(policy, [turn], counted, kinds | others))

@@ -51,8 +51,6 @@ from grpo.trainer.update import Batch, Learner
 if TYPE_CHECKING:
     from grpo.model.processor import Processor
 
-TOWER_SHARE = 1 / 8  # of the memory budget, for pictures of earlier steps
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -302,9 +300,7 @@ def _with_template(tokenizer: PreTrainedTokenizerBase, template: Any) -> PreTrai
 def _with_tower(policy: Policy, processor: "Processor", step_images: int) -> Policy:
     from grpo.model.tower import Tower
 
-    room = int(TOWER_SHARE * policy.budget_bytes)
-    bool(policy.widening)  # it reads the layers at first use, which must not be within a pass
-    tower = Tower(processor, policy.model, policy.computing, step_images, room)
+    tower = Tower(processor, policy, step_images)
     files = processor.files(policy.published.processor_files)
     return replace(policy, tower=tower, published=replace(policy.published, processor_files=files))
 

@@ -70,6 +70,15 @@ void gated(int64_t threads, int64_t rows, int64_t width, const real *x, real *ou
     }
 }
 
+/* [rows, width]: GELU in its form with tanh, as vision towers have it. It has no backward. */
+void gelu(int64_t threads, int64_t rows, int64_t width, const real *x, real *out) {
+    const int64_t grain = 8;
+    PARALLEL for (int64_t r = 0; r < rows * width; r += width) EACH(i, width) {
+        float value = wide(x[r + i]), inner = 1.59576912f * value * (1 + 0.044715f * value * value);
+        out[r + i] = narrow(value / (1 + exponential(-inner)));
+    }
+}
+
 void gated_back(int64_t threads, int64_t rows, int64_t width, const real *x, const real *grad,
                 real *x_grad) {
     const int64_t grain = 8;
