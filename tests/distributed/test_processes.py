@@ -19,6 +19,7 @@ from launching import (
     start_torchrun,
     train_together,
 )
+from seeing import noise, save_seeing
 from tiny import read_jsonl, save_tiny, write_jsonl
 
 FAULTS = """
@@ -92,6 +93,9 @@ KINDS = {kind: {"steps": 2} | settings if settings else {} for kind, settings in
 # With the default, these have every way in which a preset weighs one answer against the others.
 WHOLE_BATCH = ("dapo", "dr_grpo", "scalerl", "gdpo")
 METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in WHOLE_BATCH}
+IMAGES = {
+    "images": {"model": "seeing", "data": "pictures.jsonl", "steps": 2, "prompts_per_step": 3}
+}
 ONE_TIED = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}
 # name -> (what it must equal, processes, settings)
 RUNS = {
@@ -100,7 +104,7 @@ RUNS = {
         (KINDS, [(2, False), (2, True)]),
         ({"usual": {}, "one-prompt": KINDS["one-prompt"]}, [(3, False), (3, True)]),
         ({"many-passes": KINDS["many-passes"]}, [(3, True)]),
-        (METHODS, [(2, False)]),
+        (METHODS | IMAGES, [(2, False)]),
     ]
     for kind, settings in kinds.items()
     for count, shard in layouts
@@ -125,6 +129,12 @@ def endings(tmp_path_factory):
         lay_out()
         save_tiny("gpt2-like", "gpt2")
         save_tiny("stablelm-like", "stablelm")
+        save_seeing("seeing")
+        for seed in range(6):
+            noise(seed).save(f"{seed}.png")
+        write_jsonl(
+            Path("pictures.jsonl"), [{"prompt": "?", "image": f"{n}.png"} for n in range(6)]
+        )
         Path("faults.py").write_text(FAULTS)
         write_jsonl(Path("held.jsonl"), [{"prompt": f"{n}+", "answer": n} for n in range(7)])
         shutil.copytree(".", "elsewhere")
@@ -146,7 +156,7 @@ def endings(tmp_path_factory):
 
 def alone(kind, **settings):
     if not Path(f"{kind}-1").exists():
-        grpo.train(**BASE | (settings or (KINDS | METHODS)[kind]) | {"out": f"{kind}-1"})
+        grpo.train(**BASE | (settings or (KINDS | METHODS | IMAGES)[kind]) | {"out": f"{kind}-1"})
     return f"{kind}-1"
 
 

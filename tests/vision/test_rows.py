@@ -11,13 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from transformers import AutoModelForSequenceClassification
 
 from grpo.data import fingerprint, pictures
-from grpo.data.images import for_rewards, with_image_parts
+from grpo.data.images import for_users, with_image_parts
 from grpo.errors import UserError
 from grpo.trainer.job import evaluation_task, make_job, training_task
 from seeing import noise
-from tiny import save_tiny, write_jsonl
+from tiny import save_tiny, tiny_model, tiny_tokenizer, write_jsonl
 
 IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "?"}
 
@@ -84,16 +85,18 @@ def test_every_form_of_data_gives_the_same_pictures(task_of):
     named = [{"prompt": "?", "photo": both[1], "image": both[0]}]
     assert seen(task_of(named, image_column="photo")) == [[b]]
     assert seen(task_of(named, image_column="none")) == [[]]
+    with pytest.raises(UserError, match="has an image part"):
+        task_of([{"prompt": inline}], image_column="none")
 
 
 def test_a_data_set_s_images_stay_in_its_file_and_rewards_get_them_opened(task_of):
     datasets.Dataset.from_list([{"prompt": "?", "image": noise(0)}]).save_to_disk("saved")
     (row,) = task_of("saved").held_out
     assert not isinstance(row.images[0].source, bytes)
-    assert for_rewards(row.columns["image"]).tobytes() == noise(0).tobytes()
+    assert for_users(row.columns["image"]).tobytes() == noise(0).tobytes()
     (unseen,) = task_of("saved", image_column="none").held_out
     cell = datasets.load_from_disk("saved").to_list()[0]["image"]
-    assert for_rewards(unseen.columns["image"]) == cell
+    assert for_users(unseen.columns["image"]) == cell
 
 
 @pytest.mark.parametrize(
@@ -131,6 +134,7 @@ def test_a_phone_s_photo_is_turned_upright():
         ({"image": "large.png"}, "million pixels"),
         ({"image": "moving.gif"}, "several frames"),
         ({"image": "https://pictures.invalid/0.png"}, "nothing is fetched"),
+        ({"image": "pictures/0.png", "images": ["pictures/1.png"]}, "in both"),
         ({"image": 7}, "7 as an image"),
         ({"prompt": "<image><image>", "image": "pictures/0.png"}, "1 image, .* place for 2"),
         ({"prompt": "<image>"}, "0 images, .* place for 1"),
@@ -167,9 +171,47 @@ def test_the_split_and_the_fingerprint_tell_rows_apart_by_their_pictures(task_of
     assert fingerprint(task_of(named).held_out) != before
 
 
-def test_a_column_of_other_images_stays_a_column(task_of):
-    task = task_of([{"prompt": "<image>", "image": "python:3.11"}])
-    assert (seen(task), task.warnings()) == ([[]], [])
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"image": "python:3.11"},
+        {"image": {"name": "python", "tag": "3"}},
+        {"picture": noise(0)},
+        {"image_path": "data/pictures/0.png"},
+        {"prompt": "Is <image> a cat?", "img": "elsewhere"},
+    ],
+)
+def test_a_model_that_could_see_and_is_shown_nothing_is_a_warning(row, task_of):
+    task = task_of(rows := [{"prompt": "?"} | row])
+    assert seen(task) == [[]]
+    assert "is shown no image" in task.warnings()[0]
+    assert task_of(rows, image_column="none").warnings() == []
+
+
+def test_held_out_rows_without_the_training_rows_images_are_a_warning(task_of):
+    rows, held_out = [{"prompt": "?", "pic": noise(0)}], [{"prompt": "?", "image": noise(1)}]
+    task = task_of(rows, whole=False, eval_data=held_out, image_column="pic")
+    assert "No row has an image" in task.warnings()[0]
+
+
+def test_a_reward_model_that_cannot_see_is_refused(task_of):
+    config = tiny_model().config
+    config.num_labels = 1
+    AutoModelForSequenceClassification.from_config(config).save_pretrained("judge")
+    tiny_tokenizer().save_pretrained("judge")
+    with pytest.raises(UserError, match=r"reward model .* cannot see"):
+        task_of([{"prompt": "?", "image": noise(0)}], reward="model:judge")
+
+
+def test_an_environment_gets_a_data_set_s_images_as_bytes(task_of):
+    class Room:
+        def reset(self, image): ...
+
+    table = datasets.Dataset.from_list([{"prompt": "?", "image": noise(0)}])
+    task = task_of(table, environment=Room, image_column="none")
+    assert (
+        task.harness.environments._offered(task.held_out[0])["image"] == table.to_list()[0]["image"]
+    )
 
 
 def test_a_model_of_text_warns_of_images_or_refuses_them(task_of):

@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -74,8 +73,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_knows_its_pictures(usual):
 
 
 def test_a_run_from_before_images_goes_on_without_them(usual):
-    Path(template := "template.jinja").write_text("{{ messages[0].content }}")
-    usual |= {"chat_template": Path(template).read_text()}
+    usual |= {"chat_template": "{{ messages[0].content }}"}
     grpo.train(**usual | {"steps": 1}, image_column="none")
     progress = json.loads((file := Path("run/checkpoint/step-1/progress.json")).read_text())
     for key in ("image_column", "processor_kwargs"):
@@ -143,15 +141,23 @@ def test_doctor_and_a_model_object_with_its_processor(usual):
     assert processor.image_processor.do_image_splitting
 
 
-def test_qwen_s_limit_on_pixels_is_honoured_on_its_own(usual, folder_of, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "options", "tokens"),
+    [
+        ("qwen2_5_vl", {"max_pixels": 128}, 1),
+        ("qwen2_5_vl", {"size": {"shortest_edge": 64, "longest_edge": 128}}, 1),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 4}, 3 * 4),
+    ],
+)
+def test_the_processor_s_options_are_honoured(kind, options, tokens, usual, folder_of, monkeypatch):
     own, sizes = Tower._encode, set()
     monkeypatch.setattr(
         Tower, "_encode", lambda *given: sizes.add(len((x := own(*given)).embeddings)) or x
     )
-    given = usual | {"model": folder_of("qwen2_5_vl"), "processor_kwargs": {"max_pixels": 128}}
-    with torch.no_grad():
-        grpo.evaluate(**given)
-    assert max(sizes) <= 2
+    grpo.train(**usual | {"model": folder_of(kind), "steps": 1}, processor_kwargs=options)
+    if kind != "gemma3":
+        grpo.evaluate(**usual | {"model": "run/model"})
+    assert sizes == {tokens}
 
 
 @pytest.mark.parametrize(

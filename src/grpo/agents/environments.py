@@ -17,6 +17,7 @@ from grpo.agents.harness import keywords_for, name_of, require_keywords
 from grpo.agents.session import Session
 from grpo.agents.stage import Stage
 from grpo.agents.workers import Outcome, Worker
+from grpo.data.images import for_users
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.blame import fault_of
@@ -124,7 +125,7 @@ class Environments:
 
     def _offered(self, row: Row) -> dict[str, Any]:
         columns = {k: v for k, v in row.columns.items() if k != COLUMN or None in self.factories}
-        return {"prompt": row.prompt} | columns
+        return {"prompt": row.prompt} | {name: for_users(cell) for name, cell in columns.items()}
 
     def _first(self, kind: str | None) -> Instance:
         instance, factory = Instance(kind), self.factories[kind]

@@ -13,6 +13,7 @@ from grpo.agents.session import Session
 from grpo.agents.stage import Stage
 from grpo.agents.wire import MODEL_NAME
 from grpo.agents.workers import Outcome, Worker
+from grpo.data.images import for_users
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.blame import fault_of
@@ -87,4 +88,5 @@ class Program:
 
 
 def _offered(row: Row, base_url: str) -> dict[str, Any]:
-    return {"prompt": row.prompt, **row.columns, "base_url": base_url, "model": MODEL_NAME}
+    columns = {name: for_users(cell) for name, cell in row.columns.items()}
+    return {"prompt": row.prompt, **columns, "base_url": base_url, "model": MODEL_NAME}

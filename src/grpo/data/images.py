@@ -19,6 +19,7 @@ from grpo.errors import UserError
 from grpo.records import Messages, Picture, Row
 
 USUAL_COLUMNS = "image", "images"
+SURVEYED_ROWS = 20
 MARK = "<image>"  # in a text, as LLaVA's and verl's data have it
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
@@ -34,6 +35,20 @@ def image_columns(rows: Sequence[Row], wanted: str | None, folder: Path) -> list
     return [c for c in usual if any(_is_like_images(row.columns.get(c), folder) for row in rows)]
 
 
+def other_image_columns(rows: Sequence[Row], folder: Path) -> list[str]:
+    """Those of any name whose first cells hold images, and those of a usual name."""
+
+    def is_image(item: Any) -> bool:
+        if isinstance(item, str):
+            return bool(_FILE_NAME.search(item[-6:]) and os.path.isfile(folder / item))
+        return _is_stored(item) or is_a(item, "PIL.Image", "Image")
+
+    cells = (cell for row in rows[:SURVEYED_ROWS] for cell in row.columns.items())
+    found = [column for column, cell in cells if any(map(is_image, _items(cell)))]
+    usual = [column for name in USUAL_COLUMNS for column in matching(columns_of(rows), name)]
+    return list(dict.fromkeys([*found, *usual]))
+
+
 def asks_for_images(row: Row) -> bool:
     """Whether its prompt has image parts."""
     return not isinstance(row.prompt, str) and any(map(_image_parts, row.prompt))
@@ -41,9 +56,7 @@ def asks_for_images(row: Row) -> bool:
 
 def with_images(rows: Sequence[Row], columns: Sequence[str], folder: Path) -> list[Row]:
     """With their `images`, each checked. Relative paths start in `folder`."""
-    cells = [
-        next(((c, x) for c in columns if (x := _items(r.columns.get(c)))), ("", [])) for r in rows
-    ]
+    cells = [_cell_of(row, columns) for row in rows]
     placed = [_placed(row, items) for row, (_, items) in zip(rows, cells, strict=True)]
     named = [_source(item, row.source, folder) for row, items in placed for item in items]
     found, result = iter(pictures.checked(named)), []
@@ -57,10 +70,10 @@ def with_images(rows: Sequence[Row], columns: Sequence[str], folder: Path) -> li
     return result
 
 
-def for_rewards(cell: Any) -> Any:
+def for_users(cell: Any) -> Any:
     """A cell as users' code gets it: with PIL images, as in TRL, and with bytes for Arrow's."""
     if isinstance(cell, list) and any(isinstance(each, Picture | dict) for each in cell):
-        return list(map(for_rewards, cell))
+        return list(map(for_users, cell))
     if isinstance(cell, dict) and is_a(cell.get("bytes"), "pyarrow", "Buffer"):
         return cell | {"bytes": cell["bytes"].to_pybytes()}
     return pictures.opened(cell.source) if isinstance(cell, Picture) else cell
@@ -75,6 +88,17 @@ def with_image_parts(messages: Messages, count: int) -> Messages:
     place = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     parts = [{"type": "image"}] * count + _split_at_marks(messages[place].get("content"))
     return [*messages[:place], messages[place] | {"content": parts}, *messages[place + 1 :]]
+
+
+def _cell_of(row: Row, columns: Sequence[str]) -> tuple[str, list[Any]]:
+    """(the column that has its images, those)"""
+    filled = [(column, items) for column in columns if (items := _items(row.columns.get(column)))]
+    if len(filled) > 1:
+        raise UserError(
+            f"{row.source} has images in both {filled[0][0]!r} and {filled[1][0]!r}. "
+            "Name one with --image-column, or put them all in one list."
+        )
+    return filled[0] if filled else ("", [])
 
 
 def _placed(row: Row, items: list[Any]) -> tuple[Row, list[Any]]:
@@ -148,15 +172,22 @@ def _is_empty(item: Any) -> bool:
     return item is None or is_blank or (isinstance(item, float) and math.isnan(item))
 
 
+def _is_stored(item: Any) -> bool:
+    """Whether it is an image as `datasets` stores one."""
+    return isinstance(item, dict) and bool(item) and item.keys() <= {"bytes", "path"}
+
+
 def _is_in(item: Any, items: list[Any]) -> bool:
     return any(item is other for other in items)
 
 
 def _is_like_images(cell: Any, folder: Path) -> bool:
     for item in _items(cell):
-        if not isinstance(item, str | int | float):
-            return True
-        text = str(item).strip()
+        if not isinstance(item, str):
+            if _is_stored(item) or not isinstance(item, int | float | dict):
+                return True
+            continue
+        text = item.strip()
         if _FILE_NAME.search(text) or _DATA_URI.match(text) or os.path.isfile(folder / text):
             return True
         if text.lower().startswith(("http://", "https://")):
@@ -166,7 +197,7 @@ def _is_like_images(cell: Any, folder: Path) -> bool:
 
 def _source(item: Any, row: str, folder: Path) -> tuple[Any, str]:
     """(a path, bytes or a PIL image; its name in messages)"""
-    if isinstance(item, dict) and {"bytes", "path"} & item.keys():  # as `datasets` stores one
+    if _is_stored(item):
         item = item["path"] if item.get("bytes") is None else item["bytes"]
     if (
         isinstance(item, bytes)

@@ -57,7 +57,7 @@ class Processor:
         self, own: Any, tokenizer: PreTrainedTokenizerBase, config: Any, options: Mapping[str, Any]
     ) -> None:
         """`own` is transformers' processor, `config` the model's, and `options` the user's."""
-        self._own, self._given = copy.copy(own), own
+        self._own, self._given, self._options = copy.copy(own), own, dict(options)
         self._own.tokenizer = self._tokenizer = tokenizer
         self._own.image_processor = _with_options(own.image_processor, options)
         mark, placeholder = (
@@ -135,9 +135,11 @@ class Processor:
                 paths = [Path(folder, name) for name in PROCESSOR_FILES]
                 files = {path.name: path.read_bytes() for path in paths if path.exists()}
         settings = json.loads(self._own.image_processor.to_json_string())
-        if PROCESSOR_FILES[1] in files:
-            files[PROCESSOR_FILES[1]] = _as_json(json.loads(files[PROCESSOR_FILES[1]]) | settings)
-        if "image_processor" in (whole := json.loads(files.get(PROCESSOR_FILES[0], "{}"))):
+        whole = json.loads(files.get(PROCESSOR_FILES[0], "{}"))
+        if self._options and PROCESSOR_FILES[1] in files:  # anew: an old key may outrank a new one
+            named = {"processor_class": type(self._own).__name__}
+            files[PROCESSOR_FILES[1]] = _as_json(settings | named)
+        if self._options and "image_processor" in whole:
             files[PROCESSOR_FILES[0]] = _as_json(whole | {"image_processor": settings})
         if PROCESSOR_FILES[3] in files and isinstance(
             template := self._tokenizer.chat_template, str
@@ -179,7 +181,9 @@ class Processor:
         self, text: str, add_special: bool, images: list[Any], **options: Any
     ) -> dict[str, Tensor]:
         given = {"text": [text], "images": [images], "add_special_tokens": add_special}
-        return dict(self._own(**given, **options, return_tensors="pt"))
+        # Again, since the defaults of some processors' calls override their image processor's.
+        again = {k: v for k, v in self._options.items() if hasattr(self._own.image_processor, k)}
+        return dict(self._own(**given, **again | options, return_tensors="pt"))
 
 
 def _with_options(image_processor: Any, options: Mapping[str, Any]) -> Any:

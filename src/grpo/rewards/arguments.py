@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.data.columns import ABSENT, columns_of, find_path, paths_of, value_at
-from grpo.data.images import for_rewards
+from grpo.data.images import for_users
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.loading import BuiltIn, RewardFunction
@@ -32,7 +32,7 @@ class Keywords:
         values = {}
         for keyword, paths in self.columns.items():
             found = (value_at(row.columns, path) for path in paths)
-            values[keyword] = for_rewards(next((x for x in found if x is not ABSENT), None))
+            values[keyword] = for_users(next((x for x in found if x is not ABSENT), None))
         if self.one_answer and values.get("extra_info", ABSENT) is None:
             values["extra_info"] = {}
         return values

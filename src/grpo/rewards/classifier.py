@@ -40,6 +40,11 @@ class Classifier:
         ]
 
     def require_template(self, rows: Sequence[Row]) -> None:
+        if seen := next((row for row in rows if row.images), None):
+            raise UserError(
+                f"{seen.source} has an image, which the reward model {self.__name__} cannot see. "
+                "To score the text alone, call it in a function of your own."
+            )
         chat = next((row for row in rows if not isinstance(row.prompt, str)), None)
         if chat and not self._tokenizer.chat_template:
             raise UserError(

@@ -68,7 +68,8 @@ def choose_path(
         if (fault := fault_of(partial(plain_path, **options))) is None:
             return plain_path(policy, **options), obstacle
     fix = "--base-precision float32 or another --model" if policy.widening else "another --model"
-    raise UserError(f"This model cannot be trained, since {fault}. Use {fix}.")
+    fix += ", or check any processor_kwargs" if with_images else ""
+    raise UserError(f"This model cannot be trained, since {str(fault).rstrip('.')}. Use {fix}.")
 
 
 def _fast_path_obstacle(policy: Policy) -> str | None:

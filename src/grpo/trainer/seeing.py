@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from grpo.config import NO_IMAGES, Config
 from grpo.data.columns import columns_of
-from grpo.data.images import MARK, asks_for_images, image_columns, with_images
+from grpo.data.images import MARK, asks_for_images, image_columns, other_image_columns, with_images
 from grpo.errors import UserError
 from grpo.records import Row
 
+BLIND = f"--image-column {NO_IMAGES}"
 Table = tuple[Any, list[Row]]  # what the user named or passed, and its rows
 
 
@@ -18,39 +20,62 @@ def with_their_images(
     tables: list[Table], config: Config, model: Callable[[], Any]
 ) -> tuple[list[list[Row]], list[str]]:
     """(each table's rows, warnings). A job without images passes through, and imports nothing."""
-    wanted, rows = config.image_column, [row for _, own in tables for row in own]
-    folders = [_folder_of(source) for source, _ in tables]
-    columns = [
-        [] if wanted == NO_IMAGES else image_columns(own, wanted, folder)
-        for (_, own), folder in zip(tables, folders, strict=True)
-    ]
-    is_named = wanted not in (None, NO_IMAGES)
-    if is_named and not any(columns):
+    wanted, plain = config.image_column, [own for _, own in tables]
+    folders, rows = [_folder_of(source) for source, _ in tables], list(chain(*plain))
+    asking = next(filter(asks_for_images, rows), None)
+    if wanted == NO_IMAGES:
+        if asking:
+            raise UserError(f"{asking.source} has an image part. Remove it, or leave out {BLIND}.")
+        return _without_images(plain, config), []
+    columns = [image_columns(own, wanted, at) for own, at in zip(plain, folders, strict=True)]
+    if wanted and not any(columns):
         raise UserError(
             f"--image-column is {wanted!r}, but beside the prompt the rows have only "
             f"{columns_of(rows)!r:.400}. Name one of those."
         )
-    asking = next(filter(asks_for_images, rows), None)
-    if (asking or any(columns)) and _reads_images(model(), config):
-        _require_supported(config)
-        found = zip(tables, columns, folders, strict=True)
-        return [with_images(own, names, folder) for (_, own), names, folder in found], []
+    marked = next((row for row in rows if MARK in str(row.prompt)), None)
+    others = list(chain(*map(other_image_columns, plain, folders)))
+    if not (asking or marked or others or any(columns)):
+        return _without_images(plain, config), []
 
-    if any(columns):
-        asking = asking or next((row for row in rows if MARK in str(row.prompt)), None)
-    if asking or is_named:
-        raise UserError(
-            f"{asking.source if asking else '--image-column'} asks for an image, and this model "
-            "reads only text. Use a vision-language --model."
-        )
-    if config.processor_kwargs:
-        raise UserError("processor_kwargs is for images, and the model is shown none. Remove it.")
-    warnings = [
-        f"The column {name!r} holds images, and this model reads only text, so it never sees them. "
-        f"Use a vision-language --model or, if they are for a reward, --image-column {NO_IMAGES}."
-        for name in dict.fromkeys(name for names in columns for name in names)
+    if not _reads_images(model(), config):
+        if wanted or (asking := asking or (marked if any(columns) else None)):
+            raise UserError(
+                f"{asking.source if asking else '--image-column'} asks for an image, and this "
+                f"model reads only text. Use a vision-language --model, or {BLIND}."
+            )
+        return _without_images(plain, config), [
+            f"The column {name!r} holds images, and this model reads only text, so it never sees "
+            f"them. Use a vision-language --model or, if they are for a reward, {BLIND}."
+            for name in dict.fromkeys(chain(*columns))
+        ]
+    if not (asking or any(columns)):
+        hint = f"{marked.source} has {MARK}" if marked else f"there is a column {others[0]!r}"
+        return _without_images(plain, config), [
+            f"The model is shown no image, though {hint}. Name the column of images with "
+            f"--image-column, or pass {BLIND}."
+        ]
+    _require_supported(config)
+    try:
+        found = list(map(with_images, plain, columns, folders))
+    except UserError as error:
+        other_way = "" if wanted or asking else f" If the model need not see any, pass {BLIND}."
+        raise UserError(f"{error}{other_way}") from None
+    return found, [
+        f"No row has an image from {own[0].source} on, so the model is judged or trained without "
+        "any there. Check that --data and --eval-data give the column of images one name."
+        for own in found
+        if not any(row.images for row in own)
     ]
-    return [own for _, own in tables], warnings
+
+
+def _without_images(tables: list[list[Row]], config: Config) -> list[list[Row]]:
+    if config.processor_kwargs:
+        raise UserError(
+            "processor_kwargs is for images, and the model is shown none. Remove it, or name "
+            "their column with --image-column."
+        )
+    return tables
 
 
 def _folder_of(source: Any) -> Path:
@@ -74,7 +99,7 @@ def _require_supported(config: Config) -> None:
     if config.has_episodes:
         raise UserError(
             "Images cannot be combined with --tool, --environment or --agent. If the model need "
-            f"not see them, pass --image-column {NO_IMAGES}."
+            f"not see them, pass {BLIND}."
         )
     if config.shard:
         raise UserError("Images cannot be combined with --shard. Leave it out, or use --lora-rank.")
