@@ -49,11 +49,11 @@ SMALL = {"model": "tiny", "data": "rows.jsonl", "out": "run", "steps": 3, "max_n
 USUAL = SMALL | {"reward": "rewards.py:digits", "device": "cpu", "precision": "float32"}
 
 
-def lay_out():
+def lay_out(rows=300):
     """Put a tiny model, rows and rewards in the current folder."""
     save_tiny("tiny")
     Path("rewards.py").write_text(REWARDS)
-    write_jsonl(Path("rows.jsonl"), [{"prompt": f"{n}?", "answer": n} for n in range(300)])
+    write_jsonl(Path("rows.jsonl"), [{"prompt": f"{n}?", "answer": n} for n in range(rows)])
 
 
 def flags(settings):

@@ -24,11 +24,12 @@ def pytest_configure(config):
 
 
 @pytest.fixture
-def workplace(tmp_path, monkeypatch):
+def workplace(tmp_path, monkeypatch, request):
+    """A module that needs no clear verdict may set ROW_COUNT, for quicker runs."""
     from commands import lay_out
 
     monkeypatch.chdir(tmp_path)
-    lay_out()
+    lay_out(getattr(request.module, "ROW_COUNT", 300))
 
 
 def pytest_collection_finish():

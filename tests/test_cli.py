@@ -52,7 +52,7 @@ def test_the_run_directory():
     assert set(tomllib.loads(Path("run/config.toml").read_text())) == set(Config.model_fields) - {
         *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget", "reward_retries"),
         *("environment", "agent", "epochs", "chat_template", "lora_alpha", "patience", "loss_fn"),
-        *("advantage_fn", "objective_class"),
+        *("advantage_fn", "objective_class", "image_column"),
         *("warm_start_column", "warm_start_steps", "warm_start_lr"),
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]

@@ -96,13 +96,16 @@ METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in WHOLE_BA
 IMAGES = {
     "images": {"model": "seeing", "data": "pictures.jsonl", "steps": 2, "prompts_per_step": 3}
 }
+OF_LAYERS = ("checkpointing", "gpt2", "plain-path")  # which only sharding touches
 ONE_TIED = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}
 # name -> (what it must equal, processes, settings)
 RUNS = {
     f"{kind}-{count}-{'sharded' if shard else 'whole'}": (kind, count, settings | {"shard": shard})
     for kinds, layouts in [
-        (KINDS, [(2, False), (2, True)]),
-        ({"usual": {}, "one-prompt": KINDS["one-prompt"]}, [(3, False), (3, True)]),
+        (KINDS, [(2, True)]),
+        ({kind: KINDS[kind] for kind in KINDS if kind not in OF_LAYERS}, [(2, False)]),
+        ({"usual": {}}, [(3, False), (3, True)]),
+        ({"one-prompt": KINDS["one-prompt"]}, [(3, True)]),
         ({"many-passes": KINDS["many-passes"]}, [(3, True)]),
         (METHODS | IMAGES, [(2, False)]),
     ]
@@ -126,7 +129,7 @@ SCRIPTS = {
 def endings(tmp_path_factory):
     """What one launch of 2 processes and then one of 3 leave in the current folder."""
     with contextlib.chdir(tmp_path_factory.mktemp("processes")):
-        lay_out()
+        lay_out(rows=40)
         save_tiny("gpt2-like", "gpt2")
         save_tiny("stablelm-like", "stablelm")
         save_seeing("seeing")

@@ -14,6 +14,7 @@ from grpo.trainer import setup
 from tiny import read_jsonl, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
+ROW_COUNT = 40
 RUN = {"steps": 6, "lr": 1e-2, "save_every": 0, "eval_every": 2}
 CHECKPOINT = Path("run/checkpoint/step-3")
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from filelock import FileLock
 from safetensors.torch import load_file
 
 import grpo
-from commands import REWARDS, USUAL, flags, invoke, metrics, outcome, train
+from commands import REWARDS, USUAL, flags, invoke, lay_out, metrics, outcome, train
 from grpo.runs import files
 from grpo.runs.log import LogWriter
 from grpo.trainer import checkpoint, health
@@ -33,12 +34,19 @@ from tiny import (
 )
 
 pytestmark = pytest.mark.usefixtures("workplace")
+ROW_COUNT = 40
 RUN = {"steps": 6, "lr": 1e-2, "save_every": 2, "eval_every": 3, "reward": "rewards.py:noisy"}
 RUN |= {"prompts_per_step": 2, "group_size": 4}
 
 
 def resume(**settings):
     return invoke("train", **{"out": "run", "resume": True} | settings)
+
+
+@cache
+def unbroken():
+    train(**RUN, out="whole")
+    return outcome("whole")
 
 
 def on_call(monkeypatch, owner, name, count, action):
@@ -92,6 +100,7 @@ def test_a_resumed_run_writes_every_byte_of_the_unbroken_one(monkeypatch, stop, 
     def interrupt():
         raise KeyboardInterrupt
 
+    lay_out()  # the trend needs all the rows
     monkeypatch.setattr(time, "perf_counter", lambda: 0.0)
     monkeypatch.setattr(health, "ENTROPY_LEFT", 0.55)
     settings = {"steps": 16, "lr": 0.004, "save_every": 4, "eval_every": 3, "lora_rank": lora_rank}
@@ -203,12 +212,11 @@ def test_a_fault_in_the_last_evaluation_leaves_a_report_and_is_resumed(monkeypat
     def fault():
         raise grpo.UserError("The reward raised.")
 
-    train(**RUN, out="whole")
     on_call(monkeypatch, run_module, "answer_held_out", 2, fault)
     assert "To continue" in train(**RUN).stderr
     assert "Not finished" in Path("run/report.html").read_text()
     resume()
-    assert outcome("run") == outcome("whole")
+    assert outcome("run") == unbroken()
 
 
 def test_another_chat_template_is_refused():
@@ -240,14 +248,13 @@ def test_a_full_disk_is_named_and_resumed(monkeypatch, owner, name, count):
     def full():
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    train(**RUN, out="whole")
     on_call(monkeypatch, owner, name, count, full)
     result = train(**RUN)
     assert result.exit_code == 1
     assert "No space left" in result.stderr
     assert not list(Path("run").rglob("*.partial"))
     resume()
-    assert outcome("run") == outcome("whole")
+    assert outcome("run") == unbroken()
 
 
 @pytest.mark.parametrize(
@@ -279,14 +286,13 @@ def test_a_changed_run_is_refused_by_name_and_left_alone(change, words):
 
 
 def test_a_run_and_its_inputs_may_move():
-    train(**RUN, out="whole")
     train(**RUN | {"steps": 3})
     os.mkdir("moved")
     for name in ("run", "tiny", "rows.jsonl", "rewards.py"):
         os.rename(name, f"moved/{name}")
     places = {"model": "moved/tiny", "data": "moved/rows.jsonl", "reward": "moved/rewards.py:noisy"}
     assert "Warning" not in resume(out="moved/run", steps=6, **places).stderr.split("step 4/6")[0]
-    assert outcome("moved/run") == outcome("whole")
+    assert outcome("moved/run") == unbroken()
 
 
 def test_a_mended_reward_goes_on_and_judges_both_ends_alike():

@@ -15,6 +15,7 @@ import grpo
 from commands import REWARDS, USUAL, flags, metrics
 
 pytestmark = pytest.mark.usefixtures("workplace")
+ROW_COUNT = 40
 PIPED = """
 def piped(completions, trainer_state):
     print("a reward's own output", file=sys.stderr, flush=True)

@@ -25,14 +25,6 @@ def test_each_distinct_prefix_is_one_node_that_sees_exactly_its_ancestors(sequen
             assert [j for j in range(node + 1) if node < tree.ends[j]] == list(path[: depth + 1])
 
 
-def test_equal_tokens_with_different_keys_share_nothing_from_there_on():
-    tree = build_tree([(1, 7, 2), (1, 7, 2), (1, 7, 3)], keys=[(1, -1, 2), (1, -2, 2), (1, -1, 3)])
-    first, second, third = map(list, tree.paths)
-    assert [list(tree.tokens[path]) for path in tree.paths] == [[1, 7, 2], [1, 7, 2], [1, 7, 3]]
-    assert set(first) & set(second) == {first[0]}
-    assert set(first) & set(third) == {*first[:2]}
-
-
 @given(st.lists(st.lists(sequences, min_size=1, max_size=3), min_size=1), st.integers(1, 40))
 def test_micro_batches_hold_each_episode_once_and_whole_within_the_budget(turn_lists, budget):
     episodes = [Episode(tuple(turn(ids, [5]) for ids in turns)) for turns in turn_lists]

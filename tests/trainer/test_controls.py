@@ -24,6 +24,7 @@ from grpo.trainer.update import Learner
 from tiny import group, padded_logp, ragged_episodes, read_jsonl, tiny_policy
 
 pytestmark = pytest.mark.usefixtures("workplace")
+ROW_COUNT = 40
 THEIRS = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
 
 

@@ -14,6 +14,7 @@ from commands import USUAL, invoke, metrics, train
 from tiny import read_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")
+ROW_COUNT = 40
 SHORT = USUAL | {"steps": 2, "lr": 1e-3, "updates_per_batch": 2, "max_grad_norm": 0}
 CODE = """
 import torch

@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import seeing
 from grpo.errors import UserError
 from grpo.model import amx, families, head
 from grpo.sampling import linears
@@ -25,7 +26,9 @@ from tiny import (
 
 
 def test_every_fast_family_has_a_tiny_model():
-    assert {model_type for model_type, _ in FAST.values()} == set(families.FAMILIES)
+    inside = {f"{kind}_text" for kind in seeing.FAST if kind.startswith("qwen")}
+    assert {model_type for model_type, _ in FAST.values()} | inside == set(families.FAMILIES)
+    assert set(seeing.FAST) == families.IMAGE_FAMILIES
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -86,16 +87,21 @@ class FastSampler(WaveSampler):
                 yield
 
     def wave_bytes(self, size: BatchSize) -> int:
-        config = self.policy.text_config
-        cached, working = cache_bytes(config), working_bytes(config)
+        cached, working, _, _ = self._token_bytes
         contexts = size.prompts * size.prompt_tokens * (cached + working)  # a group shares one
         return contexts + size.rows * self._row_bytes(size)
 
     def _row_bytes(self, size: BatchSize) -> int:
+        cached, working, scores, logits = self._token_bytes
+        step = working + SCORE_COPIES * scores * size.width + LOGIT_COPIES * logits
+        return size.new_tokens * (cached + TOKEN_BYTES) + step
+
+    @cached_property
+    def _token_bytes(self) -> tuple[int, int, int, int]:
+        """(in the cache, in a layer, in its scores for one key, in the logits)"""
         config = self.policy.text_config
-        scores = SCORE_COPIES * 4 * sizes_of(config).heads * size.width
-        step = working_bytes(config) + scores + LOGIT_COPIES * logit_bytes(config)
-        return size.new_tokens * (cache_bytes(config) + TOKEN_BYTES) + step
+        scores = 4 * sizes_of(config).heads
+        return cache_bytes(config), working_bytes(config), scores, logit_bytes(config)
 
     def release_weights(self) -> None:
         self._forwards = self._prefixes = None
