@@ -8,8 +8,8 @@ NAMES = {"trl": "TRL", "loop": "plain loop", "grpo": "grpo"}
 CAPTIONS = {"short": "Short prompts", "long": "Long prompts", "learn": "Learning sums"}
 CAPTIONS |= {
     "ragged": "Long answers",
-    "tools": "Tools, on Granite",
-    "vision": "Pictures, on SmolVLM",
+    "tools": "Tools (Granite)",
+    "vision": "Images (VLM)",
 }
 WIDTH, LEFT, LONGEST_BAR, ROW, GAP = 720, 210, 400, 24, 18
 STYLE = (

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from grpo.model import kernels, native
+from grpo.model import amx, kernels, native
 from grpo.sampling.fast import FastSampler
 from grpo.scoring.block import scoring_forwards
 from grpo.scoring.scorer import sampler_gap
@@ -95,8 +95,10 @@ def test_decoding_with_heads_of_real_sizes(size, fold, dtype, gap):
     assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < gap
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite4"])
-def test_the_block_s_gradient_in_bfloat16_is_the_plain_path_s(family):
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "granite4", "llama without AMX"])
+def test_the_block_s_gradient_in_bfloat16_is_the_plain_path_s(family, monkeypatch):
+    if family != (family := family.removesuffix(" without AMX")):
+        monkeypatch.setattr(amx, "works", lambda *_: False)
     policy = tiny_policy(family, dtype=torch.bfloat16, device="cpu")
     nudge(policy.model)
     assert len(scoring_forwards(policy)) == 2

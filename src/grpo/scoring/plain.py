@@ -71,10 +71,8 @@ class PlainScorer:
         turns = [turn for episode in episodes for turn in episode.turns]
         logps, entropies = [], []
         texts = [turn for turn in turns if not has_pictures(turn.context_ids)]
-        of_texts, inputs_of = (
-            _log_softmax_tables(policy, texts),
-            cache(partial(picture_inputs, policy)),
-        )
+        of_texts = _log_softmax_tables(policy, texts)
+        inputs_of = cache(partial(picture_inputs, policy))
         for turn in turns:
             if has_pictures(turn.context_ids):
                 table = _table_with_pictures(policy, turn, inputs_of(turn.context_ids))
