@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 TokenIds = tuple[int, ...]
 Messages = list[dict[str, Any]]
+Content = str | list[dict[str, Any]] | None  # of a message
 Metrics = dict[str, float | None]  # one line of metrics.jsonl
 FinishReason = Literal["end_token", "stop_string", "length"]
 # Of an episode. The three in the middle are the limits that can cut it off.
@@ -217,6 +218,10 @@ class TrainerState:
     global_step: int  # finished steps
     max_steps: int
     epoch: float
+
+
+def as_parts(content: Content) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
 def message_text(message: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from grpo.data.prompts import IMAGE_PARTS, parse_literal, plain
 from grpo.data.rows import matching
 from grpo.data.tables import is_a
 from grpo.errors import UserError
-from grpo.records import Messages, Picture, Row
+from grpo.records import Messages, Picture, Row, as_parts
 
 USUAL_COLUMNS = "image", "images"
 SURVEYED_ROWS = 20
@@ -28,10 +28,9 @@ _FILE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[pgb]m|hei[
 
 def image_columns(rows: Sequence[Row], wanted: str | None, folder: Path) -> list[str]:
     """The column with images, if any. One of a usual name may hold others, such as Docker's."""
-    columns = columns_of(rows)
     if wanted:
-        return matching(columns, wanted)
-    usual = [column for name in USUAL_COLUMNS for column in matching(columns, name)]
+        return matching(columns_of(rows), wanted)
+    usual = _usual_columns(rows)
     return [c for c in usual if any(_is_like_images(row.columns.get(c), folder) for row in rows)]
 
 
@@ -45,8 +44,7 @@ def other_image_columns(rows: Sequence[Row], folder: Path) -> list[str]:
 
     cells = (cell for row in rows[:SURVEYED_ROWS] for cell in row.columns.items())
     found = [column for column, cell in cells if any(map(is_image, _items(cell)))]
-    usual = [column for name in USUAL_COLUMNS for column in matching(columns_of(rows), name)]
-    return list(dict.fromkeys([*found, *usual]))
+    return list(dict.fromkeys([*found, *_usual_columns(rows)]))
 
 
 def asks_for_images(row: Row) -> bool:
@@ -88,6 +86,11 @@ def with_image_parts(messages: Messages, count: int) -> Messages:
     place = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     parts = [{"type": "image"}] * count + _split_at_marks(messages[place].get("content"))
     return [*messages[:place], messages[place] | {"content": parts}, *messages[place + 1 :]]
+
+
+def _usual_columns(rows: Sequence[Row]) -> list[str]:
+    columns = columns_of(rows)
+    return [column for name in USUAL_COLUMNS for column in matching(columns, name)]
 
 
 def _cell_of(row: Row, columns: Sequence[str]) -> tuple[str, list[Any]]:
@@ -139,14 +142,12 @@ def _payload(part: dict[str, Any]) -> Any:
 
 
 def _texts(messages: Messages) -> list[str]:
-    contents = [message.get("content") or [] for message in messages]
-    parts = [p for c in contents for p in ([{"text": c}] if isinstance(c, str) else c)]
-    return [part.get("text") or "" for part in parts]
+    return [part.get("text") or "" for m in messages for part in as_parts(m.get("content"))]
 
 
 def _split_at_marks(content: Any) -> list[dict[str, Any]]:
     parts: list[dict[str, Any]] = []
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content or []:
+    for part in as_parts(content):
         if part["type"] != "text":
             parts.append(part)
             continue
@@ -157,10 +158,9 @@ def _split_at_marks(content: Any) -> list[dict[str, Any]]:
 
 def _items(cell: Any) -> list[Any]:
     """A CSV file has only text, which may spell a list."""
-    if isinstance(cell, str) and isinstance(
-        spelled := cell.lstrip()[:1] == "[" and parse_literal(cell), list
-    ):
-        cell = spelled
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        spelled = parse_literal(cell)
+        cell = spelled if isinstance(spelled, list) else cell
     listed = cell if isinstance(cell, list | tuple) else [cell]
     return [item for item in listed if not _is_empty(item)]
 

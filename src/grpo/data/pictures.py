@@ -36,12 +36,12 @@ def checked(named: Sequence[tuple[Any, str]]) -> list[Picture]:
     def key(source: Any) -> object:
         return source if isinstance(source, Path) else id(source)
 
-    first = {key(source): (source, where) for source, where in reversed(named)}
-    distinct = [first[each] for each in dict.fromkeys(key(source) for source, _ in named)]
+    first: dict[object, tuple[Any, str]] = {}
+    for source, where in named:
+        first.setdefault(key(source), (source, where))
     # Pillow warns of large pictures and of faulty metadata, with no row to name.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(CHECKING_THREADS) as pool:
-        results = pool.map(lambda pair: check(*pair), distinct)
-        found = {key(source): result for (source, _), result in zip(distinct, results, strict=True)}
+        found = dict(zip(first, pool.map(lambda pair: check(*pair), first.values()), strict=True))
     return [Picture(*found[key(source)], source, where) for source, where in named]
 
 

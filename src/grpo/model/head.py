@@ -67,9 +67,8 @@ class Head:
         grad = grad.to(hidden.dtype)
         if weight_grad is not None and hidden.dtype == torch.float32:
             weight_grad.addmm_(grad.T, hidden)
-        elif (
-            weight_grad is not None
-        ):  # the product is bfloat16, but the sum over chunks must not be
+        elif weight_grad is not None:
+            # The product is bfloat16, but the sum over chunks must not be.
             blocks = pieces(weight_grad)
             for block, part in zip(blocks, grad.split(len(blocks[0]), dim=1), strict=True):
                 block += part.T @ hidden

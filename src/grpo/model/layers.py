@@ -18,18 +18,18 @@ T = TypeVar("T")
 
 
 @contextmanager
-def replaced_forwards(forwards: Forwards) -> Iterator[None]:
-    """Within this, each of these modules runs the given function in place of its `forward`."""
-    own = {module: vars(module)["forward"] for module in forwards if "forward" in vars(module)}
+def replaced_forwards(forwards: Forwards, method: str = "forward") -> Iterator[None]:
+    """Within this, each of these modules runs the given function in place of that method."""
+    own = {module: vars(module)[method] for module in forwards if method in vars(module)}
     try:
         for module, forward in forwards.items():
-            vars(module)["forward"] = forward
+            vars(module)[method] = forward
         yield
     finally:
         for module in forwards:
-            vars(module).pop("forward", None)
+            vars(module).pop(method, None)
         for module, forward in own.items():
-            vars(module)["forward"] = forward
+            vars(module)[method] = forward
 
 
 @contextmanager

@@ -19,7 +19,13 @@ from transformers import PROCESSOR_MAPPING, AutoProcessor, PreTrainedTokenizerBa
 
 from grpo.data.pictures import pixels
 from grpo.errors import UserError, describe
-from grpo.model.sources import PROCESSOR_FILES, Source
+from grpo.model.sources import (
+    IMAGE_CONFIG,
+    PROCESSOR_CONFIG,
+    PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    Source,
+)
 from grpo.records import Picture, TokenIds
 
 # The tokens depend only on a picture's size, so a blank one gives them, with the least work.
@@ -35,10 +41,9 @@ NOT_OPTIONS = {
 
 def load_processor(source: Source, config: Any) -> Any:
     """An adapter without processor files of its own uses its base model's."""
-    source = source if any(map(source.file, PROCESSOR_FILES[:2])) else source.base()
-    if not any(map(source.file, PROCESSOR_FILES[:2])):
+    if not (_has_processor(source) or _has_processor(source := source.base())):
         raise UserError(
-            f"{source.name} has no {PROCESSOR_FILES[1]}, which images need. Save the model's "
+            f"{source.name} has no {IMAGE_CONFIG}, which images need. Save the model's "
             "processor there or, in Python, pass it as tokenizer=."
         )
     with source.loading():
@@ -129,22 +134,21 @@ class Processor:
     def files(self, published: Mapping[str, bytes]) -> dict[str, bytes]:
         """With the user's options in them, so that a saved model sees as it was trained to."""
         files = dict(published)
-        if not files.keys() & PROCESSOR_FILES[:2]:  # it came as an object
+        if not files.keys() & {PROCESSOR_CONFIG, IMAGE_CONFIG}:  # it came as an object
             with TemporaryDirectory() as folder:
                 self._given.save_pretrained(folder)
                 paths = [Path(folder, name) for name in PROCESSOR_FILES]
                 files = {path.name: path.read_bytes() for path in paths if path.exists()}
         settings = json.loads(self._own.image_processor.to_json_string())
-        whole = json.loads(files.get(PROCESSOR_FILES[0], "{}"))
-        if self._options and PROCESSOR_FILES[1] in files:  # anew: an old key may outrank a new one
+        whole = json.loads(files.get(PROCESSOR_CONFIG, "{}"))
+        if self._options and IMAGE_CONFIG in files:  # anew: an old key may outrank a new one
             named = {"processor_class": type(self._own).__name__}
-            files[PROCESSOR_FILES[1]] = _as_json(settings | named)
+            files[IMAGE_CONFIG] = _as_json(settings | named)
         if self._options and "image_processor" in whole:
-            files[PROCESSOR_FILES[0]] = _as_json(whole | {"image_processor": settings})
-        if PROCESSOR_FILES[3] in files and isinstance(
-            template := self._tokenizer.chat_template, str
-        ):
-            files[PROCESSOR_FILES[3]] = _as_json({"chat_template": template})
+            files[PROCESSOR_CONFIG] = _as_json(whole | {"image_processor": settings})
+        template = self._tokenizer.chat_template
+        if PROCESSOR_TEMPLATE in files and isinstance(template, str):
+            files[PROCESSOR_TEMPLATE] = _as_json({"chat_template": template})
         return files
 
     def _ids(
@@ -172,9 +176,8 @@ class Processor:
         from PIL import Image
 
         blanks = [Image.new("RGB", picture.size) for picture in pictures]
-        ids: list[int] = self._call(text, add_special, blanks, **LAYOUT_ONLY)["input_ids"][
-            0
-        ].tolist()
+        found = self._call(text, add_special, blanks, **LAYOUT_ONLY)
+        ids: list[int] = found["input_ids"][0].tolist()
         return ids
 
     def _call(
@@ -184,6 +187,10 @@ class Processor:
         # Again, since the defaults of some processors' calls override their image processor's.
         again = {k: v for k, v in self._options.items() if hasattr(self._own.image_processor, k)}
         return dict(self._own(**given, **again | options, return_tensors="pt"))
+
+
+def _has_processor(source: Source) -> bool:
+    return any(map(source.file, (PROCESSOR_CONFIG, IMAGE_CONFIG)))
 
 
 def _with_options(image_processor: Any, options: Mapping[str, Any]) -> Any:

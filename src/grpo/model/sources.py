@@ -15,11 +15,13 @@ from grpo.model import lora
 ADAPTER_FILE = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
+PROCESSOR_TEMPLATE = "chat_template.json"
 PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
+    PROCESSOR_CONFIG,
+    IMAGE_CONFIG,
     "video_preprocessor_config.json",
-    "chat_template.json",
+    PROCESSOR_TEMPLATE,
 )
 
 

@@ -7,7 +7,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -151,21 +151,13 @@ def _on_amx(layer: Any, inputs: Tensor) -> Tensor:
     return outputs if layer.bias is None else outputs.add_(layer.bias.bfloat16())
 
 
-@contextmanager
-def _encoding_by(model: Any, stand_in: Any) -> Iterator[None]:
+def _encoding_by(model: Any, stand_in: Any) -> AbstractContextManager[None]:
     """`stand_in` gets the model's own method first. A model without one is left as it is."""
-    owner = model.base_model
-    if (own := getattr(owner, ENCODER, None)) is None:
-        yield
-        return
-    patched = {ENCODER: own} if ENCODER in vars(owner) else {}
+    if (own := getattr(model.base_model, ENCODER, None)) is None:
+        return nullcontext()
     # `generate` reads the signature.
-    vars(owner)[ENCODER] = wraps(own)(lambda *args, **kwargs: stand_in(own, *args, **kwargs))
-    try:
-        yield
-    finally:
-        del vars(owner)[ENCODER]
-        vars(owner).update(patched)
+    encoder = wraps(own)(lambda *args, **kwargs: stand_in(own, *args, **kwargs))
+    return replaced_forwards({model.base_model: encoder}, ENCODER)
 
 
 def _slim(result: Any) -> Any:

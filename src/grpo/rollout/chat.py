@@ -13,10 +13,10 @@ from grpo.data.images import MARK, with_image_parts
 from grpo.data.prompts import without_nulls
 from grpo.errors import UserError
 from grpo.model.stops import special_tokens
-from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn
+from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn, as_parts
 from grpo.rollout.options import Options, checked_options, row_options
 from grpo.rollout.replies import marks_fields_invisibly, parse_reply
-from grpo.rollout.template import ChatTemplate, as_parts, as_text, is_begun
+from grpo.rollout.template import ChatTemplate, as_text, is_begun
 
 if TYPE_CHECKING:
     from grpo.model.processor import Processor

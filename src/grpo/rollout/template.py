@@ -9,10 +9,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from grpo.records import Messages
+from grpo.records import Content, Messages, as_parts
 from grpo.rollout.options import Options
 
-Content = str | list[dict[str, Any]] | None
 Reshape = Callable[[Content], Content]
 
 # transformers passes no function to a template, so this macro hides its `strftime_now`.
@@ -107,10 +106,6 @@ class ChatTemplate:
 def is_begun(chat: Messages) -> bool:
     """Whether the answer continues the last message."""
     return chat[-1]["role"] == "assistant" and chat[-1].get("content") not in (None, [])
-
-
-def as_parts(content: Content) -> list[dict[str, Any]]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
 def as_text(content: Content) -> str:
