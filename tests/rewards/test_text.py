@@ -94,10 +94,10 @@ def test_a_missing_answer_column_is_refused_with_those_present(spec):
         Rewards(load_rewards([spec]), [Row("p", {"solution": "1"}, "line 1")])
 
 
-def direct(spec, message):
+def direct(spec, message, begun=None):
     function = load_rewards([spec])[spec.partition(":")[0]]
     given = {"answer": ["7"], "truncated": [False], "completion_ids": [[EOS]]}
-    given["log_metric"] = {}.setdefault
+    given |= {"log_metric": {}.setdefault, "begun": begun and [begun]}
     wanted = {key: given[key] for key in inspect.signature(function).parameters if key in given}
     return function(completions=[[{"role": "assistant", **message}]], **wanted)[0]
 
@@ -116,3 +116,42 @@ def test_a_thought_that_was_parsed_out_has_the_right_form(spec):
     assert direct(spec, {"reasoning_content": "hm", "content": "7"}) == 1
     assert direct(spec, {"reasoning_content": "", "content": "7"}) == 0
     assert direct(spec, {"reasoning_content": "hm", "content": ""}) == 0
+
+
+@pytest.mark.parametrize(
+    "spec", ["number", "number_then_stop", "math", "exact", "pattern:7", "length:5"]
+)
+def test_a_thought_that_the_prompt_opened_is_no_answer_until_it_is_closed(spec):
+    assert direct(spec, {"content": "7"}, "<think>\n") == 0
+    assert direct(spec, {"content": "not 3</think>7"}, "<think>\n") == 1
+    assert direct(spec, {"reasoning_content": "not 3", "content": "7"}, "<think>\n") == 1
+    assert direct(spec, {"content": "7"}, "<think>\n\n</think>\n\n") == 1
+
+
+@pytest.mark.parametrize("spec", ["think", "tag_count", r"pattern:<think>\n.+\n</think>\n.+"])
+@pytest.mark.parametrize("begun", ["", "<think>", "<think>\n", "<think>\nLet me see."])
+def test_the_form_is_the_same_whoever_opened_the_thought(spec, begun):
+    whole = "<think>\nLet me see. Yes.\n</think>\n<answer>\n7\n</answer>"
+    assert direct(spec, {"content": whole.removeprefix(begun)}, begun) == 1
+
+
+def test_a_thought_that_is_opened_twice_has_the_wrong_form():
+    assert direct("think", {"content": "<think>hm</think>7"}, "<think>\n") == 0
+
+
+@pytest.mark.parametrize(
+    ("spec", "begun", "text", "score"),
+    [
+        ("json", '{"a":', " 1}", 1),
+        ("json", "As JSON:", ' {"a": 1}', 1),
+        ("json", "<think>", '{"a": 1}', 0),
+        ("math", r"It is \boxed{", "7} in 2 steps", 1),
+        ("number", "The answer is", " 7, in 2 steps", 1),
+        ("number", "There are 7 cats, so", " who knows", 0),
+        ("exact", "It comes to", " 7", 1),
+        ("pattern:7", "Answer:", " 7", 1),
+        ("length:5", "Answer:", "", 0),
+    ],
+)
+def test_a_reply_that_the_prompt_began_is_read_on_from_there(spec, begun, text, score):
+    assert direct(spec, {"content": text}, begun) == score

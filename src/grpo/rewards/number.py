@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from grpo.records import Row
+from grpo.rewards.answers import Begun, Completions, replies_of
 from grpo.rewards.gold import gold_number, refusal
 from grpo.rewards.numerals import (
     CURRENCY,
@@ -19,7 +20,6 @@ from grpo.rewards.numerals import (
     split_scale,
     value_of,
 )
-from grpo.rewards.text import Completions, replies_of
 
 _PROSE: Spellings = [
     (WORDS, r"\1"),
@@ -60,9 +60,9 @@ _MORE_THAN_WORDS = re.compile(r"[\d\\^_!|<>+*±√π∞]|(?<![a-z])-")
 _SEVERAL_RESULTS = re.compile(r"=[^=]*(?:, |,[a-z]|;|\bor\b|\band\b)[^=]*=")
 
 
-def number(completions: Completions, answer: Sequence[object]) -> list[float]:
+def number(completions: Completions, answer: Sequence[object], begun: Begun = None) -> list[float]:
     """1 where the reply's final number equals `answer`, else 0."""
-    found = [final_number(reply)[0] for reply in replies_of(completions)]
+    found = [final_number(reply)[0] for reply in replies_of(completions, begun)]
     return [
         float(value is not None and value == gold_number(gold))
         for value, gold in zip(found, answer, strict=True)
@@ -70,10 +70,13 @@ def number(completions: Completions, answer: Sequence[object]) -> list[float]:
 
 
 def number_then_stop(
-    completions: Completions, answer: Sequence[object], truncated: Sequence[bool]
+    completions: Completions,
+    answer: Sequence[object],
+    truncated: Sequence[bool],
+    begun: Begun = None,
 ) -> list[float]:
     """As `number`, but an answer that was cut off gets 0."""
-    scores = number(completions, answer)
+    scores = number(completions, answer, begun)
     return [0.0 if cut else score for score, cut in zip(scores, truncated, strict=True)]
 
 

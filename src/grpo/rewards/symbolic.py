@@ -16,10 +16,11 @@ from pathlib import Path
 
 from grpo.errors import UserError
 from grpo.records import Row
+from grpo.rewards.answers import Begun, Completions, replies_of
 from grpo.rewards.formulas import Formula, final_formula, gold_formula
 from grpo.rewards.gold import refusal
 from grpo.rewards.numerals import plain_number
-from grpo.rewards.text import Completions, LogMetric, replies_of
+from grpo.rewards.text import LogMetric
 
 SECONDS = 3.0  # of processor time, for one answer
 
@@ -36,12 +37,16 @@ class MathReward:
         self._worker: subprocess.Popen[str] | None = None
 
     def __call__(
-        self, completions: Completions, answer: Sequence[object], log_metric: LogMetric
+        self,
+        completions: Completions,
+        answer: Sequence[object],
+        log_metric: LogMetric,
+        begun: Begun = None,
     ) -> list[float]:
         """1 where the completion's final formula equals `answer`, else 0."""
         pairs = [
             (gold_formula(gold), final_formula(reply))
-            for reply, gold in zip(replies_of(completions), answer, strict=True)
+            for reply, gold in zip(replies_of(completions, begun), answer, strict=True)
         ]
         equal = {pair: self._equal(*pair) for pair in dict.fromkeys(pairs)}
         log_metric("math_timeouts", sum(equal[pair] is None for pair in pairs) / len(pairs))

@@ -1,34 +1,31 @@
 """The built-in rewards that judge an answer's wording, form or length."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any, NoReturn
 from unicodedata import normalize
 
 from grpo.errors import UserError
-from grpo.records import Messages, Row
+from grpo.records import Row
+from grpo.rewards.answers import (
+    Begun,
+    Completions,
+    after_thoughts,
+    has_thought_tag,
+    replies_of,
+    written,
+)
 
-Completions = Sequence[str | Messages]
 LogMetric = Callable[[str, float], None]
 
 PATTERN_SECONDS = 0.5
 
 
-def texts_of(completions: Completions) -> list[str]:
-    """Each completion's text. A message that only thinks or calls a tool has none."""
-    return [c if isinstance(c, str) else c[-1].get("content") or "" for c in completions]
-
-
-def replies_of(completions: Completions) -> list[str]:
-    """What each completion says once it has finished thinking, which it may never do."""
-    replies = [text.rpartition("</think>")[2].strip() for text in texts_of(completions)]
-    return ["" if reply.startswith("<think>") else reply for reply in replies]
-
-
-def exact(completions: Completions, answer: Sequence[object]) -> list[float]:
+def exact(completions: Completions, answer: Sequence[object], begun: Begun = None) -> list[float]:
     """1 where the reply is `answer` as written, else 0."""
-    pairs = zip(replies_of(completions), answer, strict=True)
+    pairs = zip(replies_of(completions, begun), answer, strict=True)
     # An accented letter has two encodings, which look the same.
     return [
         float(normalize("NFC", reply) == normalize("NFC", str(gold).strip()))
@@ -40,7 +37,7 @@ def require_texts(rows: Sequence[Row]) -> None:
     """A blank answer would reward silence, and 0.10 or true has lost its spelling by now."""
     for row in rows:
         gold = row.columns.get("answer")
-        is_text = isinstance(gold, str) and gold.strip() and "think>" not in gold
+        is_text = isinstance(gold, str) and gold.strip() and not has_thought_tag(gold)
         if not is_text and (isinstance(gold, bool) or not isinstance(gold, Integral)):
             raise UserError(
                 f"{row.source}: 'answer' is {gold!r:.80}, but the reward exact needs the reply "
@@ -48,15 +45,16 @@ def require_texts(rows: Sequence[Row]) -> None:
             )
 
 
-def think(completions: Completions) -> list[float]:
+def think(completions: Completions, begun: Begun = None) -> list[float]:
     """1 for some thoughts, `</think>` and a reply. The template may have written `<think>`."""
-    return [float(_has_thought(text)) for text in _with_thoughts(completions)]
+    return [float(_has_thought(start + text)) for start, text in written(completions, begun)]
 
 
-def tag_count(completions: Completions) -> list[float]:
+def tag_count(completions: Completions, begun: Begun = None) -> list[float]:
     """A quarter for each tag that stands exactly once, on a line of its own."""
     tags = "<think>\n", "\n</think>\n", "\n<answer>\n", "\n</answer>"
-    return [sum(text.count(tag) == 1 for tag in tags) / 4 for text in _with_thoughts(completions)]
+    texts = [start + text if text.strip() else "" for start, text in written(completions, begun)]
+    return [sum(text.count(tag) == 1 for tag in tags) / 4 for text in texts]
 
 
 def make_pattern(source: str) -> Callable[..., list[float]]:
@@ -67,17 +65,30 @@ def make_pattern(source: str) -> Callable[..., list[float]]:
     except (regex.error, ValueError, RecursionError) as error:
         raise UserError(f"The pattern {source!r} is no regular expression: {error}.") from None
 
-    def matches(text: str) -> bool | None:
+    names_thought = re.search(
+        r"(?i)(?:think(?:ing)?|thought|reasoning|channel)[\\)|]*[>\]▷]", source
+    )
+
+    def matches(start: str, text: str) -> bool | None:
+        """A pattern may describe the reply with the start that the prompt wrote, or without."""
+        if not names_thought:
+            whole = after_thoughts(start + text)
+            texts = [whole and after_thoughts(text), whole]
+        else:
+            texts = [text.strip(), (start + text).strip()]
         try:
-            return bool(text and compiled.fullmatch(text, timeout=PATTERN_SECONDS))
+            return bool(text.strip()) and any(
+                each and compiled.fullmatch(each, timeout=PATTERN_SECONDS)
+                for each in dict.fromkeys(texts)
+            )
         except TimeoutError:
             return None
 
-    def pattern(completions: Completions, log_metric: LogMetric) -> list[float]:
-        """1 where the whole completion matches, else 0."""
-        # A pattern that asks for the tags could never match once the tokenizer has removed them.
-        texts = _with_thoughts(completions) if "think>" in source else texts_of(completions)
-        found = [matches(text.strip()) for text in texts]
+    def pattern(
+        completions: Completions, log_metric: LogMetric, begun: Begun = None
+    ) -> list[float]:
+        """1 where the whole reply matches, with its thought if the pattern names the tags."""
+        found = [matches(start, text) for start, text in written(completions, begun)]
         log_metric("pattern_timeouts", found.count(None) / len(found))
         return [float(bool(match)) for match in found]
 
@@ -89,12 +100,9 @@ def make_json(listed_keys: str) -> Callable[..., list[float]]:
     if "" in keys:
         raise UserError(f"json:{listed_keys} has an empty key. Write it as in json:name,age.")
 
-    def valid_json(completions: Completions) -> list[float]:
+    def valid_json(completions: Completions, begun: Begun = None) -> list[float]:
         """1 where the reply is one JSON object or array that is not empty and has the keys."""
-        # The whole text comes first, since a string in it may hold "</think>".
-        pairs = zip(texts_of(completions), replies_of(completions), strict=True)
-        values = [_read_json(text) or _read_json(reply) for text, reply in pairs]
-        return [float(_is_filled(value, keys)) for value in values]
+        return [float(_is_filled(_json_of(*parts), keys)) for parts in written(completions, begun)]
 
     return valid_json
 
@@ -105,27 +113,20 @@ def make_length(tokens: str) -> Callable[..., list[float]]:
     limit = int(tokens)
 
     def length(
-        completions: Completions, completion_ids: Sequence[Sequence[int]], truncated: Sequence[bool]
+        completions: Completions,
+        completion_ids: Sequence[Sequence[int]],
+        truncated: Sequence[bool],
+        begun: Begun = None,
     ) -> list[float]:
         """1 within the limit. It falls gradually beyond, so that long answers still differ."""
         return [
             min(1.0, limit / len(ids)) if reply and not cut else 0.0
             for reply, ids, cut in zip(
-                replies_of(completions), completion_ids, truncated, strict=True
+                replies_of(completions, begun), completion_ids, truncated, strict=True
             )
         ]
 
     return length
-
-
-def _with_thoughts(completions: Completions) -> list[str]:
-    """Each text, with any thought that the tokenizer parsed out put back between tags."""
-    messages = [{} if isinstance(c, str) else c[-1] for c in completions]
-    thoughts = [m.get("reasoning_content") or m.get("thinking") for m in messages]
-    return [
-        f"<think>{thought}</think>{text}" if thought else text
-        for thought, text in zip(thoughts, texts_of(completions), strict=True)
-    ]
 
 
 def _has_thought(text: str) -> bool:
@@ -138,6 +139,14 @@ def _is_filled(value: object, keys: set[str]) -> bool:
     if isinstance(value, dict):
         return bool(value) and keys <= value.keys()
     return isinstance(value, list) and bool(value) and not keys
+
+
+def _json_of(start: str, text: str) -> object:
+    """The prompt may have begun the JSON, or only led up to it."""
+    reply = after_thoughts(start + text)
+    # The whole text comes first, since a string in it may hold "</think>".
+    texts = [start + text, reply, reply and after_thoughts(text)]
+    return next(filter(None, map(_read_json, texts)), None)
 
 
 def _read_json(text: str) -> object:
