@@ -112,7 +112,7 @@ def compare(name: str, wanted: list[str] | None, rounds: int, precision: str) ->
     learner = setup.make_learner()
     for _ in range(2):  # the first step makes the optimiser's state, and the second is timed
         setup.stopwatch.start_step()
-        batch = learner.prepare(sample_groups(setup, 1, 0, 0).kept, policy_version=0)
+        batch = learner.prepare(sample_groups(setup, 1, 0).kept, policy_version=0)
         advantages = learner.objective.advantages(batch.rewards)
         learner.update(batch, advantages, workload.lr)
     other_seconds = sum(
@@ -123,7 +123,7 @@ def compare(name: str, wanted: list[str] | None, rounds: int, precision: str) ->
         learner.accumulate_gradient(batch, advantages)
         learner.optimizer.zero_grad()
 
-    work = {"sampling": partial(sample_groups, setup, 1, 0, 0), "gradient": gradient}
+    work = {"sampling": partial(sample_groups, setup, 1, 0), "gradient": gradient}
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for _ in range(rounds):
         for phase, switches in TECHNIQUES.items():

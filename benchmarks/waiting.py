@@ -38,7 +38,7 @@ def main() -> None:
         sampling.clear()
         setup.stopwatch.start_step()
         start = time.perf_counter()
-        episodes = episodes_of(sample_groups(setup, 1, 0, 0).groups)
+        episodes = episodes_of(sample_groups(setup, 1, 0).groups)
         seconds, turns = time.perf_counter() - start, [len(e.turns) for e in episodes]
         print(
             f"tools of {pause:g} s: {seconds:.1f} s, of which {seconds - sum(sampling):.1f} "

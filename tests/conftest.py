@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,8 @@ from hypothesis import settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing, and workers share cores
 os.environ.setdefault("HF_HUB_OFFLINE", "1")  # a mistyped folder must not become a download
 os.fsync = lambda descriptor: None  # no test cuts the power, and a run waits for it many times
+# A shell's background job begins with Ctrl-C ignored, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 gc.set_threshold(20_000)  # as the command does
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

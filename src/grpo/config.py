@@ -37,6 +37,8 @@ BUILT_IN_TASK = {
 TABLES = ("objective", "chat_template_kwargs", "processor_kwargs")
 NO_FLAG = (*TABLES, "objective_class")
 SEVERAL_WORDS = ("adam_betas", "lora_targets")  # given as "a b" or "a,b", or by repeating the flag
+REPEATABLE = ("reward", "reward_weight", "eval_reward", "tools", "stop", "log_to", "eval_by")
+ONE_COMMAND = ("resume", "restart_schedule")  # they describe no run, and are never stored
 # Settings that would have no effect without another.
 NEEDS = {
     "lora_alpha": "lora_rank",
@@ -44,6 +46,7 @@ NEEDS = {
     "warm_start_steps": "warm_start_column",
     "warm_start_lr": "warm_start_column",
     "patience": "eval_every",
+    "restart_schedule": "resume",
 }
 # Fields of `Objective` that are also settings, under these names.
 OWN_SETTINGS = {"beta": "beta", "reward_weights": "reward_weight"}
@@ -80,6 +83,12 @@ class Config(BaseModel):
         description="FILE.py:NAME, or a built-in such as number, exact or json. Repeatable.",
     )
     reward_weight: list[float] = Field([], description="One for each --reward. Without it: 1.")
+    eval_reward: list[str] = Field(
+        [], description="Rewards for the held-out rows, in place of --reward. Repeatable."
+    )
+    failure_reward: float | None = Field(
+        None, description="For an episode that fails after a reply. Without it: last in its group."
+    )
     reward_retries: int | None = Field(
         None,
         ge=0,
@@ -116,7 +125,8 @@ class Config(BaseModel):
     lr: float | None = Field(
         None,
         ge=0,
-        description=f"AdamW's peak rate. Without it: {FULL_LR:g}, or {LORA_LR:g} for LoRA.",
+        description=f"AdamW's peak rate. Without it: up to {FULL_LR:g}, or {LORA_LR:g} for LoRA, "
+        "and lower if an update would change the model too much.",
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the rate falls after the warm-up."
@@ -176,6 +186,9 @@ class Config(BaseModel):
     save_every: int = Field(25, ge=0, description="Steps between checkpoints. 0: only at a stop.")
     log_to: list[str] = Field([], description="tensorboard or wandb. Repeatable.")
     resume: bool = Field(False, description="Continue the run in --out, with its own settings.")
+    restart_schedule: bool = Field(
+        False, description="With --resume: warm up and fall again, over the steps that are left."
+    )
     chat_template_kwargs: dict[str, Any] = Field({}, description="Options for the chat template.")
     processor_kwargs: dict[str, Any] = Field({}, description="Options for the image processor.")
     objective: dict[str, Any] = Field({}, description="Changes to the method's axes.")
@@ -199,7 +212,7 @@ class Config(BaseModel):
             raise ValueError("give two numbers from 0 to below 1, such as 0.9,0.95")
         return betas
 
-    @field_validator("reward", "reward_weight", "tools", "stop", "log_to", "eval_by", mode="before")
+    @field_validator(*REPEATABLE, mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str | float | int) else value
@@ -261,8 +274,8 @@ class Config(BaseModel):
         return self.model_copy(update={"steps": max(1, steps), "epochs": None})
 
     def stored(self) -> dict[str, Any]:
-        """The settings that describe the run. `resume` describes only one command."""
-        left_out = {"resume", "steps"} if self.epochs else {"resume"}
+        """The settings that describe the run."""
+        left_out = {*ONE_COMMAND, "steps"} if self.epochs else {*ONE_COMMAND}
         return self.model_dump(exclude_none=True, exclude=left_out)
 
     def to_toml(self) -> str:
@@ -315,6 +328,13 @@ def _require_effect(config: Config) -> None:
     for key, needed in NEEDS.items():
         if getattr(config, key) and not getattr(config, needed):
             raise UserError(f"{flag(key)} needs {flag(needed)}. Set that too, or leave it out.")
+    if config.failure_reward is not None and not (
+        config.has_episodes or config.reward_retries is not None
+    ):
+        raise UserError(
+            "--failure-reward needs --agent, --environment, --tool or --reward-retries: without "
+            "them no episode can fail. Leave it out."
+        )
     if config.min_lr_share and config.lr_schedule == "constant":
         raise UserError("--min-lr-share needs --lr-schedule linear or cosine. Set one.")
     if config.mini_batches > config.prompts_per_step:

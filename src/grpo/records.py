@@ -129,7 +129,6 @@ class Conversation:
     tool_calls: int
     tool_errors: int  # calls that were malformed or unknown, raised, or ran out of time
     malformed_calls: int
-    failure: str = ""  # a fault outside the model, which leaves the episode unscored
 
 
 @dataclass(frozen=True)
@@ -147,6 +146,9 @@ class Episode:
     logged: dict[str, Any] = field(default_factory=dict)  # by the rewards, through log_extra
     messages: Messages = field(default_factory=list)  # all after the prompt, if they were parsed
     conversation: Conversation | None = None
+    failure: str = ""  # why it has no rewards of its own: users' code raised or timed out
+    at_fault: bool = False  # the model's reply may have caused that, so it counts against it
+    ranks_last: bool = False  # its rewards were set below those of the episodes beside it
 
     @property
     def sampled_ids(self) -> TokenIds:
@@ -166,10 +168,6 @@ class Episode:
         if self.conversation:
             return self.conversation.ending not in ("finished", "failed")
         return self.turns[-1].truncated
-
-    @property
-    def failure(self) -> str:
-        return self.conversation.failure if self.conversation else ""
 
     @property
     def reward(self) -> float | None:
@@ -199,6 +197,8 @@ class Rollouts:
 
     groups: list[Group]
     logged_metrics: dict[str, list[float]] = field(default_factory=dict)
+    # For the rewards that were tested on these groups: whether each compares a group's answers.
+    relative: dict[str, bool] = field(default_factory=dict)
 
     @property
     def kept(self) -> list[Group]:
@@ -208,7 +208,8 @@ class Rollouts:
     def __add__(self, other: "Rollouts") -> "Rollouts":
         ours, theirs = self.logged_metrics, other.logged_metrics
         joined = {name: ours.get(name, []) + theirs.get(name, []) for name in ours | theirs}
-        return Rollouts(self.groups + other.groups, joined)
+        relative = self.relative | other.relative | {n: r for n, r in self.relative.items() if r}
+        return Rollouts(self.groups + other.groups, joined, relative)
 
 
 @dataclass(frozen=True)

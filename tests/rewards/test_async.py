@@ -93,10 +93,6 @@ def test_ctrl_c_stops_a_waiting_function(run):
             cancelled.set()
             raise
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job has none
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            run(scorer(waits))
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt):
+        run(scorer(waits))
     assert cancelled.wait(10)

@@ -1,7 +1,6 @@
 """Prompts in, groups of episodes of several turns out."""
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,9 +9,9 @@ from grpo.agents.harness import Harness
 from grpo.agents.session import Limits, Session
 from grpo.agents.stage import Stage
 from grpo.agents.workers import Worker
-from grpo.records import Episode, Prompt, TrainerState
+from grpo.records import Group, Prompt, Rollouts
 from grpo.rewards.calling import RewardResults, Rewards, seeded_generators
-from grpo.rollout.collect import Collector, Order, Scored
+from grpo.rollout.collect import Collector, Order
 from grpo.rollout.dialect import Dialect
 from grpo.rollout.history import History
 from grpo.sampling.sampler import sample_all
@@ -28,17 +27,13 @@ class EpisodeCollector(Collector):
     step_episodes: int  # no more than a step's run at once, since each may hold a connection
     _on_main: set[str] = field(default_factory=set)
 
-    def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Scored:
-        found: list[Episode] = []
-        metrics: dict[str, list[float]] = defaultdict(list)
+    def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Rollouts:
+        rollouts = Rollouts([])
         at_once = max(1, min(self.step_episodes, MAX_AT_ONCE) // order.group_size)
         for start in range(0, len(places), at_once):
             groups = [self._group(prompts[p], p, order) for p in places[start : start + at_once]]
-            episodes, logged = self._play(groups, order.state)
-            found += episodes
-            for name, values in logged.items():
-                metrics[name] += values
-        return found, dict(metrics)
+            rollouts += self._play(groups, order)
+        return rollouts
 
     def _group(self, prompt: Prompt, place: int, order: Order) -> list[Session]:
         # An evaluation has seeds of its own, so that an environment draws none of a step's tasks.
@@ -49,7 +44,7 @@ class EpisodeCollector(Collector):
             for n in range(order.group_size)
         ]
 
-    def _play(self, groups: list[list[Session]], state: TrainerState) -> Scored:
+    def _play(self, groups: list[list[Session]], order: Order) -> Rollouts:
         """Async rewards score each group as it ends. The others get the whole batch, as in TRL."""
         stage = Stage(partial(sample_all, self.sampler), self._on_main)
         sessions = [session for group in groups for session in group]
@@ -63,7 +58,7 @@ class EpisodeCollector(Collector):
         async def play_group(place: int) -> None:
             await asyncio.gather(*map(play, groups[place]))
             if waiting.names:
-                work = partial(_score, waiting, groups[place], state)
+                work = partial(_score, waiting, [groups[place]], order)
                 results[place], error = await asyncio.wrap_future(Worker().submit(work))
                 if error:
                     raise error
@@ -75,58 +70,42 @@ class EpisodeCollector(Collector):
         with self.sampler.keeping():
             stage.run(play_all, sessions, self.harness.call_lag)
         with seeded_generators([*sessions[0].seed, len(sessions)]):
-            results[len(groups)] = _score(others, sessions, state)
-        return self._rewarded(sessions, [results[place] for place in sorted(results)])
+            results[len(groups)] = _score(others, groups, order)
+        return self._rewarded(groups, [results[place] for place in sorted(results)])
 
     def _rewarded(
-        self, sessions: list[Session], parts: list[tuple[list[Session], RewardResults]]
-    ) -> Scored:
-        own = self.harness.reward_name
-        rewards = {
-            s: dict.fromkeys(self.rewards.names) | ({own: s.reward} if own else {})
-            for s in sessions
+        self, groups: list[list[Session]], parts: list[tuple[list[Session], RewardResults]]
+    ) -> Rollouts:
+        own, unscored = self.harness.reward_name, dict.fromkeys(self.rewards.names)
+        episodes = {
+            session: replace(
+                session.episode(),
+                rewards=unscored | ({own: session.reward} if own else {}),
+                reward_weights=self.reward_weights,
+            )
+            for group in groups
+            for session in group
         }
-        logged: dict[Session, dict[str, object]] = {session: {} for session in sessions}
-        metrics: dict[str, list[float]] = defaultdict(list)
+        logged = Rollouts([])
         for scored, results in parts:
-            for session, scores, extras in zip(
-                scored, results.rewards, results.logged, strict=True
-            ):
-                rewards[session] |= scores
-                logged[session] |= extras
-            for name, values in results.metrics.items():
-                metrics[name] += values
-        weights = self.reward_weights
-        return [
-            replace(s.episode(), rewards=rewards[s], reward_weights=weights, logged=logged[s])
-            for s in sessions
-        ], metrics
-
-    def rewarded(
-        self, prompts: Sequence[Prompt], places: range, episodes: list[Episode], order: Order
-    ) -> Scored:
-        """For episodes that were played earlier. Those of an environment keep their scores."""
-        own = self.harness.reward_name
-        episodes = [replace(e, reward_weights=self.reward_weights) for e in episodes]
-        sound = [n for n, episode in enumerate(episodes) if not episode.failure]
-        if sound and not self.harness.has_environments:
-            asked, played = [prompts[places[n]] for n in sound], [episodes[n] for n in sound]
-            again, _ = super().rewarded(asked, range(len(sound)), played, order)
-            for n, new in zip(sound, again, strict=True):
-                kept = {own: episodes[n].rewards[own]} if own else {}
-                episodes[n] = replace(new, rewards=new.rewards | kept)
-        return episodes, {}
+            found = self.with_results([episodes[session] for session in scored], results)
+            episodes.update(zip(scored, found, strict=True))
+            logged += Rollouts([], dict(results.metrics), results.relative)
+        played = [Group(group[0].prompt.row, [episodes[s] for s in group]) for group in groups]
+        return replace(logged, groups=played)
 
 
 def _score(
-    rewards: Rewards, sessions: list[Session], state: TrainerState
+    rewards: Rewards, groups: list[list[Session]], order: Order
 ) -> tuple[list[Session], RewardResults]:
     """(the sessions that did not fail, their rewards)"""
-    sound = [session for session in sessions if not session.failure]
-    if not sound:
+    group_ids = {s: n for n, group in enumerate(groups) for s in group if not s.failure}
+    if not (sound := list(group_ids)):
         return [], RewardResults([], [], {})
     rows = [
         replace(s.prompt.row, prompt=s.opening) if s.environment else s.prompt.row for s in sound
     ]
+    episodes = [session.episode() for session in sound]
     environments = [session.environment and session.environment.object for session in sound]
-    return sound, rewards.score(rows, [session.episode() for session in sound], state, environments)
+    known = order.state, environments, list(group_ids.values()), order.test
+    return sound, rewards.score(rows, episodes, *known)

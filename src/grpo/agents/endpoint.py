@@ -30,6 +30,7 @@ class Line:
     answered: float = field(default_factory=time.monotonic)  # when the latest one was
     refusal: Refused | None = None  # the latest
     refusals: int = 0  # in a row
+    let_down: bool = False  # its latest call asked for what is not served, or waited too long
 
     @property
     def idle_seconds(self) -> float:
@@ -76,6 +77,7 @@ class Endpoint:
             model = {"id": wire.MODEL_NAME, "object": "model", "created": 1, "owned_by": "grpo"}
             return web.json_response({"object": "list", "data": [model]})
         try:
+            line.let_down = True  # until its request turns out to be one that is served
             if route == ("POST", "chat/completions"):
                 return await self._complete(line, wire.read_body(await request.read()))
             status, refusal = 404, Refused("Only chat/completions and models are served.")
@@ -93,13 +95,14 @@ class Endpoint:
         for key in ("temperature", "seed"):
             if key in (body.model_extra or {}):
                 self._say_once(key, f"The agent asks for a {key}. The run's --{key} applies.")
+        line.let_down = False
         if line.refusal and line.refusals >= MAX_REFUSALS:  # at once, so that its clock runs
             raise Refused(str(line.refusal), line.refusal.code)
         line.waiting += 1
         try:
             whole: dict[str, Any] = wire.completion(await self._stage.ask(line.session, chat))
         except asyncio.CancelledError:
-            line.answered = time.monotonic()
+            line.answered, line.let_down = time.monotonic(), True
             line.refusal, line.refusals = Refused("The client gave up waiting."), line.refusals + 1
             text = "Warning: the agent gave up waiting for a reply. Raise its client's timeout."
             self._say_once("gave up", text)

@@ -22,6 +22,7 @@ from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.blame import fault_of
 from grpo.rewards.calling import seeded_generators
+from grpo.rewards.failures import is_outage
 
 COLUMN = "environment"  # chooses among several
 
@@ -117,10 +118,10 @@ class Environments:
             instance.observation = await self.call(stage, session, name, work)
 
     async def call(self, stage: Stage, session: Session, name: str, work: Callable[[], Any]) -> Any:
-        """For what is not a tool, and so not the model's doing."""
+        """For what is not a tool: the model cannot be shown its error, so the episode fails."""
         value, error = await stage.call(name, work, session.environment.worker, self._timeout)
         if error:
-            session.fail(fault_of(name, error))
+            session.fail(fault_of(name, error), at_fault=not is_outage(error))
         return value
 
     def _offered(self, row: Row) -> dict[str, Any]:

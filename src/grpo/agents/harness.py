@@ -14,7 +14,6 @@ from grpo.system.userfiles import TARGET_FORMS, is_target, load_target
 
 class Harness(Protocol):
     reward_name: str | None  # under which the logs show its own reward, if it gives one
-    has_environments: bool
     code: dict[str, Any]  # users' functions and classes, by name
     call_lag: float  # seconds between the calls of the model that one episode makes together
 

@@ -17,13 +17,14 @@ from grpo.data.images import for_users
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.blame import fault_of
+from grpo.rewards.failures import is_outage
 from grpo.rewards.results import as_reward
 from grpo.system.display import Display
 
 
 class Program:
     reward_name: str | None = "agent"
-    call_lag, has_environments = 0.1, False
+    call_lag = 0.1
 
     def __init__(self, function: Any) -> None:
         if not callable(function):
@@ -54,10 +55,8 @@ class Program:
         with self._endpoint.line(session) as line:
             value, error = await self._run(stage, line)
         refusal = f" Its last call was refused: {line.refusal}" if line.refusal else ""
-        if session.turns and session.ending in ("max_turns", "context") and error:
-            return  # it was cut off by our limit, and the other rewards still judge it
         if error:
-            session.fail(fault_of(self._name, error))
+            session.fail(fault_of(self._name, error), not (line.let_down or is_outage(error)))
         elif not session.turns:
             session.fail(f"{self._name} got no reply from the model at its base_url.{refusal}")
         else:

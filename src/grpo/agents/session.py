@@ -47,6 +47,7 @@ class Session:
     counts: Counter[str] = field(default_factory=Counter)
     ending: Ending = "finished"
     failure: str = ""
+    at_fault: bool = False
     reward: float | None = None  # from the agent or the environment
     over: bool = False
     _contexts: Counter[int] = field(default_factory=Counter)  # of its requests, by checksum
@@ -96,13 +97,20 @@ class Session:
                 self.ending = "length" if length == self.limits.max_new_tokens else "context"
         return reply
 
-    def fail(self, cause: str) -> None:
-        """The fault is not the model's, so the episode goes unscored."""
-        self.failure = self.failure or cause
+    def fail(self, cause: str, at_fault: bool = False) -> None:
+        """`at_fault`: a reply of the model could cause this. Before the first, none has."""
+        if not self.failure:
+            self.failure, self.at_fault = cause, at_fault and bool(self.turns)
 
     def episode(self) -> Episode:
-        ending: Ending = "failed" if self.failure else self.ending
+        cut_off = self.turns and self.ending in ("max_turns", "context")
+        ending: Ending = "failed" if self.failure and not cut_off else self.ending
         calls = self.counts["calls"], self.counts["errors"], self.counts["malformed"]
-        conversation = Conversation(self.opening, ending, *calls, self.failure)
-        last = self.messages[-1]["content"] if self.messages else ""
-        return Episode(tuple(self.turns), last, messages=self.messages, conversation=conversation)
+        return Episode(
+            tuple(self.turns),
+            self.messages[-1]["content"] if self.messages else "",
+            messages=self.messages,
+            conversation=Conversation(self.opening, ending, *calls),
+            failure=self.failure,
+            at_fault=self.at_fault,
+        )

@@ -27,7 +27,7 @@ class ToolLoop:
 
     def __init__(self, tools: Sequence[Any], environments: Environments | None) -> None:
         self._tools = {name_of(tool): tool for tool in tools}
-        self.environments, self.has_environments = environments, environments is not None
+        self.environments = environments
         examples = environments.examples if environments else {}
         methods = {kind: list(each.tools().values()) for kind, each in examples.items()}
         self._schemas = {
@@ -89,7 +89,7 @@ class ToolLoop:
                 messages = [*messages, reply.message, *results]
         except Refused as refusal:
             if not (refusal.code and session.turns):
-                session.fail(str(refusal))
+                session.fail(str(refusal), at_fault=True)
         get_reward = instance and getattr(instance.object, "get_reward", None)
         if self.environments and get_reward and not session.failure:
             name = f"{name_of(instance.object)}.get_reward"

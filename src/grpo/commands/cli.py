@@ -31,6 +31,7 @@ EVALUATION_KEYS = [
     *("tools", "environment", "agent", "max_turns", "tool_timeout", "temperature", "seed"),
     *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
     *("top_p", "top_k", "chat_template", "eval_by", "image_column"),
+    *("eval_reward", "failure_reward"),
 ]
 
 

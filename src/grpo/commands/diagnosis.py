@@ -13,9 +13,12 @@ from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.errors import UserError
 from grpo.model.memory import device_bytes
 from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
+from grpo.rewards.failures import with_failures_last
+from grpo.rewards.relative import describe_relative
 from grpo.rollout.collect import Order, require_some_played
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_run_bytes
+from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.method import Method, Table
 from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
 from grpo.trainer.setup import Setup
@@ -56,12 +59,14 @@ def diagnose(setup: Setup) -> DoctorResult:
         found = {kind: text for kind, text in found.items() if not kind.startswith(NO_SIGNAL)}
     problems = [*setup.warnings, *found.values()]
     problems += [] if is_known else audit
+    if relative := [name for name, found in trial.rollouts.relative.items() if found]:
+        problems.append(describe_relative(relative))
     if not (trial.with_signal or awaits_warm_start) and not {"no signal", "masked"} & found.keys():
         problems.append(
             "No answer that counts in the loss has an advantage. If this method masks cut-off "
             "answers, raise --max-new-tokens; otherwise try --method grpo."
         )
-    if not setup.config.lr:
+    if not setup.peak_lr:
         problems.append("--lr is 0, so no weight can move. Leave it out, or raise it.")
     if memory and peak > memory:
         problems.append(
@@ -69,7 +74,7 @@ def diagnose(setup: Setup) -> DoctorResult:
             "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
     sound = not trial.metrics["skipped_updates"]
-    can_learn = bool((trial.with_signal or awaits_warm_start) and setup.config.lr and sound)
+    can_learn = bool((trial.with_signal or awaits_warm_start) and setup.peak_lr and sound)
 
     lines = _findings(setup, trial) + (audit if is_known else [])
     if setup.demonstrations:
@@ -123,9 +128,9 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
     rollouts, with_signal, wave = Rollouts([]), 0, min(WAVE, config.prompts_per_step)
     while (first := len(rollouts.groups)) < (ENOUGH if with_signal else MOST):
         prompts = setup.take_prompts(first, wave)
-        rollouts += setup.collector.collect(
-            prompts, Order(config.group_size, setup.state(0, 0), first)
-        )
+        untested = Evaluator(setup, learner.placement, rollouts.relative).untested
+        order = Order(config.group_size, setup.state(0, 0), first, test=untested)
+        rollouts += setup.collector.collect(prompts, order)
         require_some_played(rollouts.groups)
         with_signal = sum(signals := _signals(setup, rollouts.groups))
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
@@ -133,8 +138,8 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
     sampling_seconds = (time.perf_counter() - start) / len(rollouts.groups)
 
     start = time.perf_counter()
-    order = sorted(range(len(signals)), key=lambda place: not signals[place])
-    timed = [rollouts.groups[place] for place in order[:wave]]
+    places = sorted(range(len(signals)), key=lambda place: not signals[place])
+    timed = [rollouts.groups[place] for place in places[:wave]]
     stats = _gradient_stats(setup, learner, timed)
     update_seconds = (time.perf_counter() - start) / wave * config.updates_per_batch
 
@@ -165,7 +170,7 @@ def _advantages(setup: Setup, groups: list[Group]) -> Table:
     batches = [np.arange(start, start + size) % len(groups) for start in starts]
     no_kl = np.zeros((size, lengths.shape[1]))
     found = [setup.method.advantages(rewards[own], lengths[own], no_kl) for own in batches]
-    return np.concatenate(found)[: len(groups)]
+    return with_failures_last(np.concatenate(found)[: len(groups)], groups)
 
 
 def _gradient_stats(setup: Setup, learner: Learner, groups: list[Group]) -> UpdateStats:

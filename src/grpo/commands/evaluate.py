@@ -12,10 +12,12 @@ from grpo.errors import UserError
 from grpo.evaluation.comparison import places_by_value
 from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k, mean_reward
 from grpo.records import Group, episodes_of, first_failure
+from grpo.rewards.failures import describe_failures, with_failure_rewards
+from grpo.rewards.relative import describe_relative
 from grpo.system.display import Display
 from grpo.system.processes import World
 from grpo.system.workdir import back_in
-from grpo.trainer.job import evaluation_task, make_job
+from grpo.trainer.job import Job, evaluation_task, make_job
 
 if TYPE_CHECKING:
     from grpo.trainer.setup import Setup
@@ -26,8 +28,11 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     if pass_reward is not None and not math.isfinite(pass_reward):
         raise UserError(f"--pass-reward is {pass_reward}: it must be a finite number.")
     job, display = make_job(settings), Display()
-    no_adapter: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
-    job = replace(job, config=job.config.model_copy(update=no_adapter), warnings=[])
+    # A run's settings say how to adapt and store its starting model. Any other is taken as it is.
+    as_it_is: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
+    if settings.get("base_precision") is None and _is_another_model(job, settings):
+        as_it_is["base_precision"] = "auto"
+    job = replace(job, config=job.config.model_copy(update=as_it_is), warnings=[])
     whole_data = settings.get("data") is not None and settings.get("eval_data") is None
     task = evaluation_task(job, whole_data)
     with torch_session():
@@ -40,21 +45,37 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
         return _measure(setup, pass_reward)
 
 
+def _is_another_model(job: Job, settings: Mapping[str, Any]) -> bool:
+    """Than the one that its --config names."""
+    if settings.get("config") is None or settings.get("model") is None:
+        return False
+    own = make_job({key: value for key, value in settings.items() if key != "model"})
+    return own.portable_config().model != job.portable_config().model
+
+
 def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
     from grpo.rollout.collect import Order
+    from grpo.trainer.evaluator import Evaluator
+    from grpo.trainer.placement import Replicas
 
     config, size, state = setup.config, setup.config.group_size, setup.state(0, 0)
-    order = Order(1, state, greedy=True, evaluates=True)
-    with setup.display.working(f"Answering {len(setup.held_out)} rows"):
-        greedy = setup.collector.collect(setup.held_out, order).groups
+    collector = setup.eval_collector
+    with setup.display.working(f"Sampling {size} answers for each of {len(setup.held_out)} rows"):
+        order = Order(size, state, evaluates=True, test=collector.rewards.may_be_relative)
+        rollouts = collector.collect(setup.held_out, order)
+    evaluator = Evaluator(setup, Replicas(setup.policy, False, setup.world), rollouts.relative)
+    if evaluator.left_out and not evaluator.has_a_judge:
+        raise UserError(describe_relative(evaluator.left_out))
+    if evaluator.left_out:
+        setup.display.warn(describe_relative(evaluator.left_out))
+    both = with_failure_rewards(evaluator.answer() + evaluator.without_relative(rollouts.groups))
+    greedy, sampled = both[: len(setup.held_out)], both[len(setup.held_out) :]
     if (reward := mean_reward(greedy)) is None:
         cause = first_failure(greedy) or "Have one return a number."
         raise UserError(f"The rewards were None for every row. {cause}")
-    with setup.display.working(f"Sampling {size} answers for each"):
-        sampled = setup.collector.collect(setup.held_out, Order(size, state, evaluates=True)).groups
     sampled_reward = mean_reward(sampled)
-    if failure := first_failure(greedy + sampled):
-        setup.display.warn(f"Some episodes failed, and are left out. {failure}")
+    if failures := describe_failures(both):
+        setup.display.warn(failures)
     ks = sorted({2**n for n in range(size.bit_length())} | {size})
     passes = {k: mean_pass_at_k(sampled, k, pass_reward) or 0.0 for k in ks}
     passing = "1 from each reward that applies to its row"

@@ -22,9 +22,9 @@ class _Printable:
 @dataclass(frozen=True)
 class TrainResult(_Printable):
     folder: Path
-    before: float
-    after: float
-    interval: tuple[float, float]
+    before: float | None  # these three are None if the verdict is "no verdict"
+    after: float | None
+    interval: tuple[float, float] | None
     verdict: str
     model: Any = field(default=None, repr=False, compare=False)  # a PeftModel, with an adapter
     tokenizer: Any = field(default=None, repr=False, compare=False)

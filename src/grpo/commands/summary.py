@@ -5,20 +5,26 @@ from pathlib import Path
 
 from grpo.commands.results import EXAMPLES, answer_lines, prompt_line
 from grpo.records import Group
-from grpo.runs.schema import BEST, REPORT, Change, Comparison, Part
+from grpo.runs.schema import BEST, REPORT, Change, Comparison, NoVerdict, Part
 
 STOPS = {
     "patience": "It stopped early, since evaluations showed no more gain (--patience).",
     "callback": "It stopped early, as a callback asked.",
+    "collapse": "It stopped early, since no reward was left to learn from.",
 }
 
 
 def summary(
-    change: Comparison, before: Sequence[Group], after: Sequence[Group], folder: Path
+    change: Comparison | NoVerdict, before: Sequence[Group], after: Sequence[Group], folder: Path
 ) -> str:
     lines = []
     for old, new in zip(before[:EXAMPLES], after, strict=False):
         lines += [prompt_line(old), *answer_lines(old, "before"), *answer_lines(new, "after ")]
+    places = [f"Run directory: {folder}", f"Report: {folder / REPORT}"]
+    if isinstance(change, NoVerdict):
+        stop = [STOPS[change.stopped_by]] if change.stopped_by else []
+        fix = f"To get one now, add that to --resume --out {folder}"
+        return "\n".join([*lines, "", f"No verdict. {change.reason} {fix}", *stop, *places])
     lines += [
         "",
         f"Mean reward on {change.rows} held-out rows, with greedy decoding:",
@@ -32,7 +38,7 @@ def summary(
     for column, parts in change.by.items():
         lines += _part_lines(f"By {column}:", parts)
     lines += _choice_lines(change, folder)
-    return "\n".join([*lines, f"Run directory: {folder}", f"Report: {folder / REPORT}"])
+    return "\n".join([*lines, *places])
 
 
 def _judged(change: Change) -> str:

@@ -15,11 +15,12 @@ from grpo.records import Group
 from grpo.runs.changes import check_resume
 from grpo.runs.checkpoints import read_progress, require_intact
 from grpo.runs.folder import claim
-from grpo.runs.schema import Comparison, Progress
+from grpo.runs.schema import Comparison, NoVerdict, Progress
 from grpo.system.display import Display
 from grpo.system.processes import World, joined
 from grpo.system.workdir import back_in
 from grpo.trainer.job import Job, Task, training_task
+from grpo.trainer.schedule import resumed_schedule
 
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
@@ -37,6 +38,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
         job = job.for_task(task)
         changes = world.on_leader(lambda: _changes_since(progress, job, task))
         if progress:
+            progress.schedule = world.on_leader(lambda: resumed_schedule(progress, job.config))
             world.each(lambda: require_intact(folder, progress))
         with torch_session():
             (change, before, after), trained = _train(job, task, world, folder, progress, changes)
@@ -54,7 +56,7 @@ def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]
 
 def _train(
     job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
-) -> tuple[tuple[Comparison, list[Group], list[Group]], dict[str, Any]]:
+) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
     """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
     from grpo.trainer import loop, start
     from grpo.trainer.setup import load
@@ -72,7 +74,8 @@ def _train(
     learner = setup.make_learner()
     display.note(
         f"{len(setup.prompts)} rows to train on, {len(setup.held_out)} held out. "
-        f"Method {config.method} at beta {config.beta:g} and lr {config.lr:g}"
+        f"Method {config.method} at beta {config.beta:g} and lr "
+        + ("up to " * (config.lr is None) + f"{setup.peak_lr:g}")
         + "".join(f", with the {name}" for name in task.method.code)
         + (f", on {world.size} processes." if world.size > 1 else ".")
     )

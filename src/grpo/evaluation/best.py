@@ -4,14 +4,15 @@ The rows that choose a model flatter it, since a lucky score is part of why it w
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from grpo.data import prompt_key
 from grpo.data.selection import in_hash_order
 from grpo.errors import UserError
-from grpo.evaluation.comparison import change_between, rewards_of
+from grpo.evaluation.comparison import change_between, rewards_of, side_by_side
 from grpo.evaluation.scores import mean_reward
 from grpo.records import Group, Row, varies
-from grpo.runs.schema import Best, Earlier, Peak
+from grpo.runs.schema import Best, Earlier, Evaluation, Progress
 
 
 def require_halves(rows: Sequence[Row]) -> None:
@@ -31,30 +32,67 @@ def halves(groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
     return found
 
 
-def best_after(best: Best | None, step: int, before: Sequence[Group], now: Sequence[Group]) -> Best:
-    """With one more evaluation. Of equal ones, the first stays."""
-    choosing, judging = halves(now)
+def note_evaluation(progress: Progress, before: Sequence[Group], now: Sequence[Group]) -> None:
+    """Update its best and its peak with the evaluation at its step. Of equals, the first stays."""
+    best, step = progress.best, progress.step
+    earlier, choosing = best.choosing_reward if best else None, halves(now)[0]
     reward = mean_reward(choosing)
-    if best and not _gains(reward, best.choosing_reward):
-        return best.model_copy(update={"evaluations_since": best.evaluations_since + 1})
-    judged = change_between(halves(before)[1], rewards_of(judging))
-    return Best(step=step, choosing_reward=reward, choosing_rows=len(choosing), judged=judged)
+    if progress.best_scores:
+        ends = _with_earlier(progress.best_scores, now)
+        earlier, reward = (mean_reward(halves(groups)[0]) for groups in ends)
+    if best and not _gains(reward, earlier):
+        best.evaluations_since += 1
+    else:
+        set_best(progress, step, before, now)
+    peak, reward = None, mean_reward(now)
+    if progress.peak:
+        peak, reward = map(mean_reward, _with_earlier(progress.peak, now))
+    if step and _gains(reward, peak):
+        progress.peak = _scores(step, now)
 
 
-def peak_after(peak: Peak | None, step: int, now: Sequence[Group]) -> Peak | None:
-    """The highest evaluation so far, on all the rows."""
-    reward = mean_reward(now)
-    if reward is not None and _gains(reward, peak.reward if peak else None):
-        return Peak(step=step, reward=reward, rewards=rewards_of(now))
-    return peak
+def set_best(progress: Progress, step: int, before: Sequence[Group], then: Sequence[Group]) -> None:
+    """`then` has the held-out answers of that step's model."""
+    choosing, judging = halves(then)
+    best = progress.best
+    progress.best_scores, progress.best = (
+        _scores(step, then),
+        Best(
+            step=step,
+            choosing_reward=mean_reward(choosing),
+            choosing_rows=len(choosing),
+            judged=change_between(halves(before)[1], judging),
+            evaluations_since=best.evaluations_since if best and best.step == step else 0,
+        ),
+    )
 
 
-def clearly_better(peak: Peak | None, last: Sequence[Group]) -> Earlier | None:
+def clearly_better(peak: Evaluation | None, last: Sequence[Group]) -> Earlier | None:
     """The earlier evaluation, if the last is clearly below it."""
-    lead = peak and change_between(last, peak.rewards)
+    lead = peak and change_between(*reversed(_with_earlier(peak, last)))
     if peak and lead and lead.verdict == "better":
         return Earlier(step=peak.step, reward=lead.after, lead=lead.interval)
     return None
+
+
+def _scores(step: int, groups: Sequence[Group]) -> Evaluation:
+    last = [index for index, group in enumerate(groups) if group.episodes[0].ranks_last]
+    return Evaluation(step=step, rewards=rewards_of(groups), ranked_last=last)
+
+
+def _with_earlier(earlier: Evaluation, now: Sequence[Group]) -> tuple[list[Group], list[Group]]:
+    """(the earlier rows, the present ones), each with its total reward alone."""
+
+    def rows(scores: Evaluation) -> list[Group]:
+        found, failed = [], set(scores.ranked_last)
+        for index, (group, reward) in enumerate(zip(now, scores.rewards, strict=True)):
+            last = index in failed
+            episode = replace(group.episodes[0], at_fault=last, ranks_last=last)
+            episode = replace(episode, rewards={"total": reward}, reward_weights=())
+            found.append(replace(group, episodes=[episode]))
+        return found
+
+    return side_by_side(rows(earlier), rows(_scores(0, now)))
 
 
 def _gains(reward: float | None, earlier: float | None) -> bool:

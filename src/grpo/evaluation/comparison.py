@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -14,6 +13,8 @@ from grpo.data.columns import ABSENT, find_path, paths_of, value_at
 from grpo.data.prompts import plain
 from grpo.errors import UserError
 from grpo.records import Episode, Group, Row, first_failure, varies
+from grpo.rewards.failures import with_failure_rewards
+from grpo.rewards.relative import WHAT_INSTEAD
 from grpo.runs.schema import Change, Comparison, Part, Verdict
 
 MAX_SCORED_ONCE = 0.05  # as a share of the rows that are compared
@@ -33,13 +34,14 @@ class _Pair(NamedTuple):
 
 def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
     """Each group holds one answer. Rows with the same prompt count as one observation."""
-    pairs, scored_once = _pairs(before, after, lambda episode: episode.reward)
+    pairs, scored_once = _pairs(*side_by_side(before, after), lambda episode: episode.reward)
     if not pairs and (failure := first_failure([*after, *before])):
         raise NothingToJudge(f"No held-out row could be judged, since episodes failed. {failure}")
     if not pairs:
         raise NothingToJudge(
             "No held-out row could be judged: the rewards were None for each, before or after "
-            "training. Have a reward return a number, such as 0, for a wrong answer."
+            "training. Have a reward return a number, such as 0, for a wrong answer. If it "
+            f"compares a group: {WHAT_INSTEAD}"
         )
     fair = _is_fair(pairs, scored_once)
     alike = [pair for pair in pairs if pair.same_ending]
@@ -54,14 +56,17 @@ def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
     )
 
 
-def change_between(before: Sequence[Group], rewards: Sequence[float | None]) -> Change | None:
-    """From these answers to others of which only the rewards are known."""
-    after = [
-        replace(group, episodes=[replace(group.episodes[0], rewards={"": r}, reward_weights=())])
-        for group, r in zip(before, rewards, strict=True)
-    ]
-    pairs, scored_once = _pairs(before, after, lambda episode: episode.reward)
+def change_between(before: Sequence[Group], after: Sequence[Group]) -> Change | None:
+    pairs, scored_once = _pairs(*side_by_side(before, after), lambda episode: episode.reward)
     return _change(pairs, _is_fair(pairs, scored_once)) if pairs else None
+
+
+def side_by_side(
+    before: Sequence[Group], after: Sequence[Group]
+) -> tuple[list[Group], list[Group]]:
+    """A failure gets the same reward at both ends, below every other at either."""
+    both = with_failure_rewards([*before, *after])
+    return both[: len(before)], both[len(before) :]
 
 
 def rewards_of(groups: Sequence[Group]) -> list[float | None]:
@@ -69,6 +74,8 @@ def rewards_of(groups: Sequence[Group]) -> list[float | None]:
 
 
 def by_reward(before: Sequence[Group], after: Sequence[Group]) -> dict[str, Part]:
+    before, after = side_by_side(before, after)
+
     def part(name: str) -> Part | None:
         return _part(before, after, lambda episode: episode.rewards.get(name))
 
@@ -76,6 +83,8 @@ def by_reward(before: Sequence[Group], after: Sequence[Group]) -> dict[str, Part
 
 
 def by_value(before: Sequence[Group], after: Sequence[Group], column: str) -> dict[str, Part]:
+    before, after = side_by_side(before, after)
+
     def part(places: list[int]) -> Part | None:
         old, new = ([groups[place] for place in places] for groups in (before, after))
         return _part(old, new, lambda episode: episode.reward)

@@ -22,9 +22,11 @@ def mean_pass_at_k(groups: Sequence[Group], k: int, pass_reward: float | None) -
 
     def rate(group: Group) -> float | None:
         threshold = full_marks(group) if pass_reward is None else pass_reward
-        rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
+        if all(episode.reward is None for episode in group.episodes):
+            return None
+        rewards = [e.reward for e in group.episodes if e.reward is not None and not e.failure]
         passed = sum(reward >= threshold or not varies([reward, threshold]) for reward in rewards)
-        return pass_at_k(len(group.episodes), passed, k) if rewards else None
+        return pass_at_k(len(group.episodes), passed, k)
 
     return _over_prompts(groups, rate)
 

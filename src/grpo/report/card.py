@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from grpo.runs.reading import read_history, read_record
-from grpo.runs.schema import RESULT, Comparison
+from grpo.runs.reading import read_history, read_result
+from grpo.runs.schema import NoVerdict
 
 SHOWN = (
     *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),
@@ -48,9 +48,10 @@ def model_card(run: Path, settings: Mapping[str, Any], best: bool) -> str:
 
 
 def _result(run: Path, best: bool) -> str:
-    if not (run / RESULT).is_file():
+    if (result := read_result(run)) is None:
         return "The run was stopped before its verdict."
-    result = read_record(run / RESULT, Comparison)
+    if isinstance(result, NoVerdict):
+        return "Its rewards only compare answers with each other, so it has no verdict."
     chosen = result.best if best else None
     opening = f"This is the model of step {chosen.step}, which evaluated best. " if chosen else ""
     if (found := chosen.judged if chosen else result) is None:

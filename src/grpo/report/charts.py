@@ -25,7 +25,9 @@ CURVES = {
     "kl": ("KL", "Distance from the reference model, per token"),
     "clip_fraction": ("Clipped tokens", "Those whose gradient the clip removed"),
     "lr": ("Learning rate", "At the first update of each step"),
+    "update_kl": ("KL of an update", "The default learning rate keeps it small"),
     "grad_norm": ("Gradient norm", "Before it is clipped"),
+    "failed_fraction": ("Failed episodes", "The agent or the environment raised or timed out"),
     "unscored_fraction": ("Unscored answers", "No function gave a reward"),
     "skipped_updates": ("Skipped updates", "The gradient was not finite"),
     "resampled_groups": ("Resampled groups", "Tied, and so replaced"),
@@ -33,13 +35,14 @@ CURVES = {
     "logged/": ("Logged: ", "From log_metric"),
 }
 ONLY_IF_NOT_ZERO = (
+    "failed_fraction",
     "unscored_fraction",
     "skipped_updates",
     "resampled_groups",
     "tool_calls",
     "tool_errors",
 )
-FULL_SCALE = ("tied_fraction", "truncated_fraction", "unscored_fraction")
+FULL_SCALE = ("tied_fraction", "truncated_fraction", "unscored_fraction", "failed_fraction")
 PERCENT = (*FULL_SCALE, "clip_fraction")
 
 

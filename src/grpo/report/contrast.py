@@ -64,6 +64,8 @@ def _rewarded_differently(runs: Sequence[RunSummary]) -> str:
 def _rewards(run: RunSummary) -> list[str]:
     """Each function with its weight, in any order."""
     functions, weights = run.settings.get("reward"), run.settings.get("reward_weight")
+    if judging := run.settings.get("eval_reward"):
+        functions, weights = judging, None
     if not isinstance(functions, list):
         functions = [functions] if functions else []
     if not isinstance(weights, list) or not weights:

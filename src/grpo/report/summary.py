@@ -10,8 +10,15 @@ from grpo.config import PYTHON_OBJECT
 from grpo.report.examples import Start, read_start
 from grpo.report.series import Point, Series
 from grpo.runs import schema
-from grpo.runs.reading import damaged, read_lines, read_record, read_settings, read_version
-from grpo.runs.schema import Comparison, EvalStep, Header, RunWarning, StepMetrics
+from grpo.runs.reading import (
+    damaged,
+    read_lines,
+    read_record,
+    read_result,
+    read_settings,
+    read_version,
+)
+from grpo.runs.schema import Comparison, EvalStep, Header, NoVerdict, RunWarning, StepMetrics
 
 # Users name these, and so there can be any number of them.
 NAMED_CURVES = ("reward/", "spread/", "logged/")
@@ -27,6 +34,7 @@ class RunSummary:
     settings: dict[str, Any]
     evaluation: Comparison | None  # None until the run has finished
     start: Start | None
+    no_verdict: str = ""  # why a finished run has none
     last_step: int = 0
     last_eval: EvalStep | None = None
     curves: dict[str, Series] = field(default_factory=dict)
@@ -37,15 +45,15 @@ class RunSummary:
 
 def read_run(folder: Path, name: str) -> RunSummary:
     version = read_version(folder)
-    result = folder / schema.RESULT
-    finished = result.exists() and result.stat().st_size  # a kill can leave it empty
+    result = read_result(folder)
     run = RunSummary(
         folder,
         name,
         version,
         read_settings(folder, version),
-        read_record(result, Comparison) if finished else None,
+        result if isinstance(result, Comparison) else None,
         read_start(folder / schema.EVAL_SAMPLES),
+        no_verdict=result.reason if isinstance(result, NoVerdict) else "",
     )
     for name in read_record(folder / schema.HEADER, Header).method_code:  # an object has no path
         key, _, used = name.partition(" ")
@@ -53,7 +61,8 @@ def read_run(folder: Path, name: str) -> RunSummary:
         if run.settings.get(key) == PYTHON_OBJECT:
             run.settings[key] = used
     _add_metrics(run)
-    _add_held_out(run)
+    if not run.no_verdict:
+        _add_held_out(run)
     _add_warnings(run)
     return run
 
@@ -84,6 +93,8 @@ def _add_held_out(run: RunSummary) -> None:
         run.last_eval = each
         if each.reward is None:
             continue
+        if each.step == 0:  # a second line for it replaces the first
+            rewards, changes = Series(), Series()
         rewards.add(line, Point(each.step, each.reward, each.reward, each.reward))
         if each.step == 0:
             start = each.reward

@@ -7,9 +7,10 @@ import random
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from grpo.errors import UserError
 from grpo.records import Episode, Messages, Row, TrainerState
 from grpo.rewards.arguments import ANSWER, SUPPLIED, VERL_TEXT, choose_keywords
 from grpo.rewards.blame import explain, raised
+from grpo.rewards.failures import is_outage
 from grpo.rewards.loading import BuiltIn, RewardFunction
+from grpo.rewards.relative import is_relative
 from grpo.rewards.results import as_reward, listed, one_for_each, score_and_details
 from grpo.rewards.waiting import wait
 from grpo.system.workdir import never_stranded
@@ -27,7 +30,18 @@ from grpo.system.workdir import never_stranded
 FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
 ENVIRONMENTS = "environments"
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; each pause doubles the last
+# What code raises for a text that it cannot read.
+_UNREADABLE = (
+    *(ValueError, LookupError, TypeError, AttributeError, ArithmeticError),
+    *(SyntaxError, AssertionError),
+)
 _NUMBERS = (int, float, np.bool_, np.integer, np.floating)
+
+
+class RewardError(UserError):
+    """A reward function raised."""
+
+    may_need_groups = False  # it gets several answers at once, and no service was down
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,8 @@ class RewardResults:
     rewards: list[dict[str, float | None]]  # for each episode, by function
     logged: list[dict[str, Any]]  # for each episode, what the functions passed to log_extra
     metrics: dict[str, list[float]]  # what they passed to log_metric
+    failures: dict[int, str] = field(default_factory=dict)  # by episode: it made a function raise
+    relative: dict[str, bool] = field(default_factory=dict)  # as in Rollouts
 
 
 @dataclass
@@ -42,7 +58,7 @@ class _Call:
     """One function on some of the episodes, with what its latest attempt gave and logged."""
 
     name: str
-    places: range
+    places: Sequence[int]
     outcome: Any = None  # the result, or the exception
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
@@ -50,6 +66,10 @@ class _Call:
     @property
     def failed(self) -> bool:
         return isinstance(self.outcome, BaseException)
+
+    @property
+    def could_not_read(self) -> bool:
+        return isinstance(self.outcome, _UNREADABLE) and not is_outage(self.outcome)
 
 
 @dataclass(frozen=True)
@@ -85,17 +105,12 @@ class Rewards:
             ]
         self._functions, self._retries, self._warn = functions, retries, warn
         self._warned: set[tuple[str, type]] = set()
+        self._skipped: Collection[str] = ()
         self._keywords = {
             name: choose_keywords(name, function, tables, answer_column)
             for name, function in functions.items()
         }
-        is_read = any(keywords.reads_answer_column for keywords in self._keywords.values())
-        if answer_column != ANSWER and not is_read:
-            raise UserError(
-                f"No reward reads --answer-column {answer_column!r}. It is for number, math and "
-                "exact, and for an argument `answer` or `ground_truth` that has no column of its "
-                "own. Leave it out, or use such a --reward."
-            )
+        self.reads_answer_column = any(k.reads_answer_column for k in self._keywords.values())
         for name, function in functions.items():
             if isinstance(function, BuiltIn):
                 values, rows = self._keywords[name].values, itertools.chain(*tables)
@@ -108,6 +123,22 @@ class Rewards:
     @property
     def names(self) -> list[str]:
         return list(self._keywords)
+
+    @property
+    def has_users_code(self) -> bool:
+        return not all(isinstance(function, BuiltIn) for function in self._functions.values())
+
+    @property
+    def may_be_relative(self) -> list[str]:
+        """Users' functions that get several answers at once."""
+        own = [name for name in self.names if not isinstance(self._functions[name], BuiltIn)]
+        return [name for name in own if not self._keywords[name].one_answer]
+
+    def without(self, names: Collection[str]) -> "Rewards":
+        """These functions are not called, and leave every answer unscored."""
+        rest = copy.copy(self)
+        rest._skipped = names
+        return rest
 
     def split_by_waiting(self) -> tuple["Rewards", "Rewards"]:
         """(the async functions, the others)"""
@@ -126,23 +157,59 @@ class Rewards:
         episodes: Sequence[Episode],
         state: TrainerState,
         environments: Sequence[Any] = (),
+        group_ids: Sequence[int] = (),
+        test: Collection[str] = (),
     ) -> RewardResults:
-        """Call every function on all the episodes. `rows` has one entry for each episode."""
+        """Call every function on all the episodes. The other lists have an entry for each.
+
+        The functions named in `test` are also tested for whether they are relative.
+        """
         inputs, calls = _Inputs(rows, episodes, state, environments), list[_Call]()
-        for name, keywords in self._keywords.items():
-            size = 1 if keywords.one_answer else len(rows)
+        for name in [name for name in self.names if name not in self._skipped]:
+            size = 1 if self._keywords[name].one_answer else len(rows)
             calls += [_Call(name, range(i, i + size)) for i in range(0, len(rows), size)]
         self._run(calls, inputs)
         for attempt in range(self._retries or 0):
             if failed := [call for call in calls if call.failed]:
                 time.sleep(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE))
                 self._run(failed, inputs)
+        if self._retries is not None:
+            calls = [part for call in calls for part in self._isolated(call, inputs)]
         for call in [call for call in calls if call.failed]:
             self._give_up(call, inputs)
-        results = RewardResults([{} for _ in rows], [{} for _ in rows], defaultdict(list))
+
+        unscored = [dict[str, float | None].fromkeys(self.names) for _ in rows]
+        results = RewardResults(unscored, [{} for _ in rows], defaultdict(list))
+        working = {call.name for call in calls if not call.failed}
         for call in calls:
             self._record(call, rows, results)
+            if call.could_not_read and len(call.places) == 1 and call.name in working:
+                results.failures[call.places[0]] = raised(call.name, call.outcome)
+        for name in [name for name in self.names if name in test]:
+            scores = [rewards[name] for rewards in results.rewards]
+            found = is_relative(scores, group_ids, partial(self._rescore, name, inputs))
+            results.relative.update({} if found is None else {name: found})
         return results
+
+    def _isolated(self, call: _Call, inputs: _Inputs) -> list[_Call]:
+        """If it could not read some answers: a failed call for each, and one for the rest."""
+        if not call.could_not_read or len(call.places) == 1:
+            return [call]
+        self._run(alone := [_Call(call.name, [place]) for place in call.places], inputs)
+        failed = [each for each in alone if each.failed]
+        if len(failed) in (0, len(alone)):
+            return [call]
+        self._run([rest := _Call(call.name, [c.places[0] for c in alone if not c.failed])], inputs)
+        return [*failed, rest]
+
+    def _rescore(self, name: str, inputs: _Inputs, places: Sequence[int]) -> list[float | None]:
+        """What it logs is dropped."""
+        with seeded_generators([0]):
+            self._run([call := _Call(name, places)], inputs)
+        if call.failed:
+            return [None] * len(places)
+        values = zip(places, one_for_each(name, call.outcome, len(places)), strict=True)
+        return [as_reward(name, value, inputs.rows[place]) for place, value in values]
 
     def _run(self, calls: list[_Call], inputs: _Inputs) -> None:
         """Set each one's outcome. The async functions run together, after the others."""
@@ -204,12 +271,14 @@ class Rewards:
             rows = [inputs.rows[place] for place in call.places]
             texts = [inputs.episodes[place].completion for place in call.places]
             as_text = self._keywords[name].one_answer
-            raise UserError(explain(name, error, on_part, rows, texts, as_text)) from error
+            stop = RewardError(explain(name, error, on_part, rows, texts, as_text))
+            stop.may_need_groups = name in self.may_be_relative and not is_outage(error)
+            raise stop from error
         if (name, type(error)) not in self._warned:
             self._warned.add((name, type(error)))
             self._warn(
                 f"{raised(name, error)} --reward-retries {self._retries} did not get past it, so "
-                "it leaves those answers unscored."
+                "an answer that it cannot read counts as a failure, and any other goes unscored."
             )
 
     def _record(self, call: _Call, rows: Sequence[Row], results: RewardResults) -> None:
@@ -231,6 +300,15 @@ class Rewards:
         for column, extras in call.extras.items():
             for place, extra in zip(call.places, extras, strict=False):
                 results.logged[place].setdefault(column, extra)
+
+
+def require_answer_read(answer_column: str, *rewards: Rewards) -> None:
+    if answer_column != ANSWER and not any(each.reads_answer_column for each in rewards):
+        raise UserError(
+            f"No reward reads --answer-column {answer_column!r}. It is for number, math and "
+            "exact, and for an argument `answer` or `ground_truth` that has no column of its "
+            "own. Leave it out, or use such a --reward."
+        )
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Prompts in, groups of episodes with their rewards out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,17 +12,19 @@ from grpo.records import (
     Prompt,
     Request,
     Rollouts,
+    Row,
     TokenIds,
     TrainerState,
     episodes_of,
     first_failure,
 )
-from grpo.rewards.calling import Rewards, seeded_generators
+from grpo.rewards.calling import RewardResults, Rewards, seeded_generators
+from grpo.rewards.failures import with_failure_rewards
 from grpo.rollout.chat import Codec
 from grpo.sampling.sampler import Sampler, sample_all
 from grpo.system.processes import World
 
-Scored = tuple[list[Episode], dict[str, list[float]]]  # with the metrics that the rewards logged
+_NO_ROW = Row("", {}, "")
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,12 @@ class Order:
     first: int = 0  # the place of the first prompt in its step
     greedy: bool = False
     evaluates: bool = False
+    test: Collection[str] = ()  # the rewards to test for whether they are relative
 
 
 def require_some_played(groups: Sequence[Group]) -> None:
-    """If all of a step's episodes fail, those of the next would too."""
-    if all(episode.failure for episode in episodes_of(groups)):
+    """If a whole step fails through no fault of the model's, the next would too."""
+    if all(episode.failure and not episode.at_fault for episode in episodes_of(groups)):
         raise UserError(f"Every episode failed. {first_failure(groups)}")
 
 
@@ -50,15 +53,16 @@ class Collector:
     codec: Codec
     rewards: Rewards
     reward_weights: Sequence[float]
+    failure_reward: float | None
     max_new_tokens: int
     seed: int
     world: World
 
     def collect(self, prompts: Sequence[Prompt], order: Order) -> Rollouts:
         """Sample a group of episodes for each prompt, and reward them."""
-        return self._shared(prompts, order, lambda places: self.episodes(prompts, places, order))
+        return self._shared(prompts, lambda places: self.episodes(prompts, places, order))
 
-    def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Scored:
+    def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Rollouts:
         """Those of the prompts at these places, group after group.
 
         An episode's seed is made of the run's, the step, its prompt's place in the step, and its
@@ -88,31 +92,49 @@ class Collector:
         """Groups of one, from an episode for each prompt that was sampled earlier."""
         order = Order(1, state)
 
-        def work(places: range) -> Scored:
+        def work(places: range) -> Rollouts:
             return self.rewarded(prompts, places, [episodes[p] for p in places], order)
 
-        return self._shared(prompts, order, work)
+        return self._shared(prompts, work)
 
     def rewarded(
         self, prompts: Sequence[Prompt], places: range, episodes: list[Episode], order: Order
-    ) -> Scored:
-        size, state = order.group_size, order.state
-        rows = [prompts[place].row for place in places for _ in range(size)]
-        with seeded_generators([self.seed, state.global_step, order.first + places.start, size]):
-            results = self.rewards.score(rows, episodes, state)
-        return [
-            replace(e, rewards=rewards, reward_weights=self.reward_weights, logged=logged)
-            for e, rewards, logged in zip(episodes, results.rewards, results.logged, strict=True)
-        ], dict(results.metrics)
-
-    def _shared(
-        self, prompts: Sequence[Prompt], order: Order, work: Callable[[range], Scored]
     ) -> Rollouts:
+        size, state = order.group_size, order.state
+        group_ids = [place for place in places for _ in range(size)]
+        rows = [prompts[place].row for place in group_ids]
+        with seeded_generators([self.seed, state.global_step, order.first + places.start, size]):
+            results = self.rewards.score(rows, episodes, state, (), group_ids, order.test)
+        episodes = self.with_results(episodes, results)
+        groups = [Group(rows[i], episodes[i : i + size]) for i in range(0, len(rows), size)]
+        return Rollouts(groups, dict(results.metrics), results.relative)
+
+    def with_results(self, episodes: Sequence[Episode], results: RewardResults) -> list[Episode]:
+        """Each episode, with these rewards beside any that it has."""
+        found = []
+        for index, episode in enumerate(episodes):
+            rewards = episode.rewards | results.rewards[index]
+            if failure := results.failures.get(index):
+                episode = replace(episode, failure=failure, at_fault=True)
+            found.append(
+                replace(
+                    episode,
+                    rewards=dict.fromkeys(rewards) if episode.failure else rewards,
+                    reward_weights=self.reward_weights,
+                    logged=episode.logged | results.logged[index],
+                )
+            )
+        return found
+
+    def _shared(self, prompts: Sequence[Prompt], work: Callable[[range], Rollouts]) -> Rollouts:
         """Each process works on its share of the prompts, and all get the whole result."""
-        own, size = range(len(prompts))[self.world.share(len(prompts))], order.group_size
-        rollouts = Rollouts([])
-        for episodes, metrics in self.world.each(lambda: work(own) if own else ([], {})):
-            rows = [prompt.row for prompt in prompts[len(rollouts.groups) :]]
-            members = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-            rollouts += Rollouts(list(map(Group, rows, members)), metrics)
-        return rollouts
+        own = range(len(prompts))[self.world.share(len(prompts))]
+
+        def own_share() -> Rollouts:
+            rollouts = work(own) if own else Rollouts([])
+            # Every process has the rows, and a cell may be large or impossible to pickle.
+            return replace(rollouts, groups=[Group(_NO_ROW, g.episodes) for g in rollouts.groups])
+
+        whole = sum(self.world.each(own_share), Rollouts([]))
+        groups = [Group(p.row, g.episodes) for p, g in zip(prompts, whole.groups, strict=True)]
+        return replace(whole, groups=with_failure_rewards(groups, self.failure_reward))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo.config import Config, flag
+from grpo.config import ONE_COMMAND, Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.records import Row
@@ -12,7 +12,7 @@ from grpo.runs.schema import Origin, Progress
 
 FREE = (
     *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
-    *("reward_retries", "tool_timeout", "trust_remote_code"),
+    *("reward_retries", "tool_timeout", "trust_remote_code", "eval_reward"),
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
@@ -65,8 +65,7 @@ def check_resume(
         )
     warnings = [f"{text} Rounding will differ from an unbroken run's." for text in changes.values()]
     warnings += [
-        f"The code of {name} has changed. Steps up to {progress.step} used the old one, and so did "
-        "the held-out episodes from before training, which the verdict compares with."
+        f"The code of {name} has changed. Steps up to {progress.step} used the old one."
         for name, code in harness_code.items()
         if code != origin.harness_code[name]
     ]
@@ -75,17 +74,6 @@ def check_resume(
         for name, code in method_code.items()
         if code != origin.method_code[name]
     ]
-    follows_length = config.lr_schedule != "constant" or 0 < config.warmup_steps < 1
-    if follows_length and progress.step and config.steps != old["steps"]:
-        warnings.append(
-            f"The learning rate's schedule was laid over {old['steps']} steps, and now over "
-            f"{config.steps}. So the rate jumps, and the run differs from an unbroken one."
-        )
-    if edited and config.environment:
-        warnings.append(
-            "The held-out episodes from before training keep their old scores, since their "
-            "environments are gone. Trust the verdict only if the changed reward scores them alike."
-        )
     return warnings + [
         f"The code of the reward {name} has changed. Steps up to {progress.step} used the old one."
         for name in edited
@@ -115,7 +103,7 @@ def _comparable(config: Config) -> dict[str, Any]:
     """Users' code is known by its names, and reward models by content, not by their specs."""
     built_in = [spec for spec in config.reward if form_of(spec) and not spec.startswith(MODEL)]
     weights = config.reward_weight or [1.0] * len(config.reward)
-    settings = config.model_dump(exclude={"resume", *BY_CODE})
+    settings = config.model_dump(exclude={*ONE_COMMAND, *BY_CODE})
     return settings | {"reward": built_in, "reward_weight": weights}
 
 

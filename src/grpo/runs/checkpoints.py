@@ -10,7 +10,16 @@ from pathlib import Path
 from grpo.errors import UserError
 from grpo.runs.files import crc32, whole_folder, writing
 from grpo.runs.reading import read_record
-from grpo.runs.schema import BEST, CHECKPOINTS, CHECKSUMS, PROGRESS, REFERENCE, Checksums, Progress
+from grpo.runs.schema import (
+    BEST,
+    CHECKPOINTS,
+    CHECKSUMS,
+    PROGRESS,
+    REFERENCE,
+    START,
+    Checksums,
+    Progress,
+)
 
 
 def latest_checkpoint(run: Path) -> Path | None:
@@ -37,7 +46,7 @@ def require_intact(run: Path, progress: Progress) -> None:
         return
     if progress.log_checksums is not None and not (checkpoint / CHECKSUMS).is_file():
         raise _damaged(checkpoint / CHECKSUMS, "it is missing")
-    for folder in (checkpoint, run / REFERENCE):
+    for folder in (checkpoint, run / REFERENCE, run / START):
         if (folder / CHECKSUMS).is_file():
             for name, checksum in read_record(folder / CHECKSUMS, Checksums).crc32.items():
                 if not (folder / name).is_file():

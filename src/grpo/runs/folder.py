@@ -79,7 +79,7 @@ def write_config(folder: Path, config: Config) -> None:
 def update_header(
     folder: Path, path: str, starting_dtype: str, method_code: dict[str, str]
 ) -> None:
-    """This is also all the migration that format 2 needs: format 3 only adds fields and files."""
+    """This is also all the migration that formats 2 and 3 need: later ones add fields and files."""
     header = read_record(folder / HEADER, Header)
     news = {"format_version": FORMAT_VERSION, "path": path, "method_code": method_code}
     dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed

@@ -12,7 +12,7 @@ from grpo.records import Group, Metrics
 from grpo.runs import schema
 from grpo.runs.files import PARTIAL, crc32, sync, write_whole, writing
 from grpo.runs.reading import MAX_LINE_BYTES
-from grpo.runs.schema import Comparison, EvalStep, Progress, RunWarning, sample_lines
+from grpo.runs.schema import Comparison, EvalStep, NoVerdict, Progress, RunWarning, sample_lines
 from grpo.runs.thumbnails import write_thumbnails
 
 
@@ -67,8 +67,8 @@ class LogWriter:
         write_thumbnails(self.folder, before)
         write_whole(self.folder / schema.EVAL_SAMPLES, _lines(samples))
 
-    def write_result(self, comparison: Comparison) -> None:
-        write_whole(self.folder / schema.RESULT, _lines([comparison.model_dump()]))
+    def write_result(self, result: Comparison | NoVerdict) -> None:
+        write_whole(self.folder / schema.RESULT, _lines([result.model_dump()]))
 
     def write_warm_start(self, lines: Sequence[Metrics]) -> None:
         write_whole(self.folder / schema.WARM_START, _lines(lines))

@@ -11,7 +11,17 @@ from pydantic import BaseModel, ValidationError
 
 from grpo.errors import UserError
 from grpo.records import Metrics
-from grpo.runs.schema import CONFIG, FORMAT_VERSION, HEADER, METRICS, Header, StepMetrics
+from grpo.runs.schema import (
+    CONFIG,
+    FORMAT_VERSION,
+    HEADER,
+    METRICS,
+    RESULT,
+    Comparison,
+    Header,
+    NoVerdict,
+    StepMetrics,
+)
 
 MAX_LINE_BYTES = 64 << 20
 
@@ -57,6 +67,20 @@ def read_history(folder: Path) -> list[Metrics]:
     return [
         {"step": line.step, **line.values} for line in read_lines(folder / METRICS, StepMetrics)
     ]
+
+
+def read_result(folder: Path) -> Comparison | NoVerdict | None:
+    """None until the run has finished."""
+    path = folder / RESULT
+    if not (path.is_file() and path.stat().st_size):  # a kill can leave it empty
+        return None
+    if read_record(path, _Judged).verdict == "no verdict":
+        return read_record(path, NoVerdict)
+    return read_record(path, Comparison)
+
+
+class _Judged(BaseModel):
+    verdict: Any = None
 
 
 def damaged(path: Path, cause: object) -> UserError:

@@ -4,7 +4,6 @@ The names here are stored, so they never change, whatever the records in memory 
 that an earlier format lacks has a default.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
@@ -12,19 +11,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 from grpo.config import NO_IMAGES, RUN_CONFIG
-from grpo.records import (
-    Conversation,
-    Ending,
-    Episode,
-    FinishReason,
-    Group,
-    Messages,
-    Row,
-    TokenIds,
-    Turn,
-)
+from grpo.records import Ending, Episode, FinishReason, Group, Messages, Row, TokenIds, Turn
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 HEADER = "run.json"  # a Header
 CONFIG = RUN_CONFIG  # a Config, as TOML
@@ -33,7 +22,7 @@ SAMPLES = "samples.jsonl"  # TrainingSamples
 WARNINGS = "warnings.jsonl"  # RunWarnings
 EVAL_STEPS = "eval_steps.jsonl"  # EvalSteps
 EVAL_SAMPLES = "eval_samples.jsonl"  # HeldOutSamples
-RESULT = "eval.json"  # a Comparison
+RESULT = "eval.json"  # a Comparison, or NoVerdict
 REPORT = "report.html"
 MODEL = "model"
 BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
@@ -43,7 +32,8 @@ CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
 CHECKSUMS = "checksums.json"  # Checksums, here and in the next
-REFERENCE = f"{CHECKPOINTS}/reference"
+REFERENCE = f"{CHECKPOINTS}/reference"  # the weights at step 0, if --model does not have them
+START = f"{CHECKPOINTS}/start"  # those of a model object before its warm start
 
 MAX_NUMBER = 1e300  # leaves room for sums and differences
 
@@ -56,7 +46,7 @@ Measure = Annotated[float | None, AfterValidator(_if_finite)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
-Stop = Literal["patience", "callback"]  # what ended a run before its last step
+Stop = Literal["patience", "callback", "collapse"]  # what ended a run before its last step
 Verdict = Literal["better", "worse", "no clear change"]
 
 
@@ -161,12 +151,12 @@ class Best(BaseModel):
     evaluations_since: Count = 0
 
 
-class Peak(BaseModel):
-    """The highest evaluation after step 0."""
+class Evaluation(BaseModel):
+    """The scores of an earlier evaluation."""
 
     step: Count
-    reward: float
     rewards: list[float | None]  # of each row
+    ranked_last: list[int] = []  # the rows that failed, and count as below all others
 
 
 class Earlier(BaseModel):
@@ -189,6 +179,17 @@ class Comparison(Change):
     grpo: Change | None = None  # from there to the end
     best: Best | None = None
     earlier: Earlier | None = None
+    stopped_by: Stop | None = None
+
+
+class NoVerdict(BaseModel):
+    """The result of a run whose rewards only compare the answers of a group."""
+
+    before: None = None
+    after: None = None
+    interval: None = None
+    verdict: Literal["no verdict"] = "no verdict"
+    reason: str
     stopped_by: Stop | None = None
 
 
@@ -222,28 +223,6 @@ class Origin(BaseModel):
         return "processor_kwargs" not in self.settings
 
 
-class PlayedEpisode(BaseModel):
-    """An episode of several turns, with all that rewards and the logs read of it."""
-
-    turn_ids: list[tuple[int, ...]]  # the sampled ones
-    opening: Messages
-    messages: Messages
-    ending: Ending
-    tool_calls: int
-    tool_errors: int
-    malformed_calls: int
-    failure: str
-    rewards: dict[str, float | None]
-    logged: dict[str, Any]
-
-    def episode(self) -> Episode:
-        turns = tuple(Turn((), ids, (), "end_token") for ids in self.turn_ids)
-        counts = self.tool_calls, self.tool_errors, self.malformed_calls
-        conversation = Conversation(self.opening, self.ending, *counts, self.failure)
-        reply = self.messages[-1]["content"] if self.messages else ""
-        return Episode(turns, reply, self.rewards, (), self.logged, self.messages, conversation)
-
-
 class StartingAnswer(BaseModel):
     """The answer to a held-out row before training."""
 
@@ -251,31 +230,29 @@ class StartingAnswer(BaseModel):
     truncated: bool
     stopped: bool
     reward: float | None
-    played: PlayedEpisode | None = None
 
     @classmethod
     def of(cls, episode: Episode) -> Self:
-        played = None
-        if episode.conversation:
-            (line,) = sample_lines([Group(Row("", {}, ""), [episode])])
-            line = json.loads(json.dumps({"messages": [], "failure": ""} | line, default=str))
-            logged = {name: line[f"logged/{name}"] for name in episode.logged}
-            turn_ids = [turn.sampled_ids for turn in episode.turns]
-            played = PlayedEpisode(
-                **line, turn_ids=turn_ids, rewards=episode.rewards, logged=logged
-            )
         return cls(
             answer_ids=episode.sampled_ids,
             truncated=episode.truncated,
             stopped=any(turn.finish_reason == "stop_string" for turn in episode.turns),
             reward=episode.reward,
-            played=played,
         )
 
     def turn(self, context_ids: TokenIds) -> Turn:
         """Without its log-probabilities, which only training reads."""
         ending: FinishReason = "stop_string" if self.stopped else "end_token"
         return Turn(context_ids, self.answer_ids, (), "length" if self.truncated else ending)
+
+
+class Schedule(BaseModel):
+    """The learning rate's course. Its three points count optimiser steps."""
+
+    rises_from: Count
+    peaks_at: Count
+    falls_from: Count
+    top: float  # the share of the peak at `falls_from`
 
 
 class Progress(BaseModel):
@@ -285,7 +262,11 @@ class Progress(BaseModel):
     before: list[StartingAnswer]
     warm: list[StartingAnswer] | None = None  # after a warm start
     best: Best | None = None
-    peak: Peak | None = None
+    best_scores: Evaluation | None = None
+    peak: Evaluation | None = None  # the highest after step 0
+    relative: dict[str, bool] = {}  # by reward, once tested: whether it compares a group's answers
+    schedule: Schedule | None = None  # if it is no longer the one that the settings give
+    lr_scale: float = 1.0  # without --lr: the share of the default rate that the policy can take
     step: int = 0  # finished steps
     cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
     evaluated: int = 0  # the step of the latest evaluation
@@ -326,6 +307,7 @@ def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, An
             **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
             "truncated": episode.truncated,
             **_conversation_fields(episode),
+            **({"failure": episode.failure} if episode.failure else {}),
             **{f"logged/{name}": _plain(value) for name, value in episode.logged.items()},
         }
         for place, group in enumerate(groups)
@@ -347,7 +329,6 @@ def _conversation_fields(episode: Episode) -> dict[str, Any]:
         "tool_calls": conversation.tool_calls,
         "tool_errors": conversation.tool_errors,
         "malformed_calls": conversation.malformed_calls,
-        **({"failure": conversation.failure} if conversation.failure else {}),
     }
 
 

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from grpo.errors import UserError, WriteError, describe
 from grpo.model.policy import Policy
+from grpo.model.reloading import load_trained
 from grpo.model.saving import save_policy
 from grpo.runs.checkpoints import checkpoint_at, checksummed_folder, new_best, new_checkpoint
 from grpo.runs.files import whole_folder, writing
-from grpo.runs.schema import MODEL, REFERENCE, TENSORS, Progress
+from grpo.runs.schema import BEST, MODEL, REFERENCE, TENSORS, Progress
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
 
@@ -48,15 +49,24 @@ class Checkpointer:
             _training_state(self._learner), self._learner, checkpoint_at(self.folder, step)
         )
 
-    def save_reference(self) -> None:
-        """For one that cannot be loaded afresh: a model object, or the end of a warm start."""
-        with self._world.enter_on_leader(
-            partial(checksummed_folder, self.folder / REFERENCE)
-        ) as folder:
-            save_tensors(_reference_weights(self._learner), self._learner, folder)
+    def save_weights(self, name: str) -> None:
+        """The trained weights, where --model will not give them again: as REFERENCE or START."""
+        with self._world.enter_on_leader(partial(checksummed_folder, self.folder / name)) as folder:
+            save_tensors(self._learner.policy.trainable(), self._learner, folder)
 
-    def has_reference(self) -> bool:
-        return self._world.on_leader((self.folder / REFERENCE).is_dir)
+    def has(self, name: str) -> bool:
+        return self._world.on_leader((self.folder / name).is_dir)
+
+    def load_weights(self, name: str) -> None:
+        self._learner.placement.weights_change()
+        load_tensors(self._learner.policy.trainable(), self._learner, self.folder / name)
+        self._setup.path.sampler.sync(0)
+
+    def load_best(self) -> None:
+        """Within `full_weights`, and only to sample: a checkpoint must be loaded after it."""
+        self._learner.placement.weights_change()
+        self._world.each(lambda: load_trained(self._setup.policy, self.folder / BEST))
+        self._setup.path.sampler.sync(0)
 
     def load_reference(self) -> None:
         load_tensors(_reference_weights(self._learner), self._learner, self.folder / REFERENCE)

@@ -1,11 +1,13 @@
 """What the metrics say is wrong, and the fix. Training and `grpo doctor` both ask here."""
 
 from collections.abc import Iterator, Sequence
-from statistics import median
+from math import comb, inf
+from statistics import fmean, median
 
 from grpo.config import Config
-from grpo.records import Group, Metrics, episodes_of, first_failure, mean
+from grpo.records import Group, Metrics, episodes_of, mean, varies
 from grpo.rewards.calling import FAILED
+from grpo.rewards.failures import describe_failures
 
 STREAK = 5  # steps over which a lasting condition is judged
 TREND = 3  # steps at each end of a trend
@@ -14,6 +16,8 @@ MAX_SAMPLER_GAP = 0.2  # bfloat16 rounding stays well below this
 ENTROPY_LEFT = 0.1  # as a share of the first step's
 KL_SPIKE, KL_SPIKE_FACTOR = 0.5, 5
 LENGTH_FACTOR, LENGTH_GROWTH = 2, 4
+FALSE_ALARM = 0.01  # the chance that a healthy run with rare rewards is taken to have collapsed
+FAILING_STEPS = 25  # in a row, with every episode failed, before a run gives up
 
 Problem = tuple[str, str]  # (kind, message)
 
@@ -70,9 +74,8 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
 def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Problem]:
     """Those of one step's episodes of several turns."""
     episodes = episodes_of(groups)
-    if failure := first_failure(groups):
-        count = sum(bool(episode.failure) for episode in episodes)
-        yield "failed", f"{count} of {len(episodes)} episodes failed, and go unscored. {failure}"
+    if failures := describe_failures(groups):
+        yield "failed", failures
     played = [[e.conversation for e in g.episodes if e.conversation and e.turns] for g in groups]
     if not (config.tools or config.environment):
         return
@@ -105,8 +108,8 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
         if key.startswith(f"logged/{FAILED}") and share:
             yield (
                 key,
-                f"The reward {key.removeprefix(f'logged/{FAILED}')} kept raising, and left "
-                f"{share:.0%} of the answers of step {latest['step']} unscored. The metric {key} "
+                f"The reward {key.removeprefix(f'logged/{FAILED}')} kept raising, on "
+                f"{share:.0%} of the answers of step {latest['step']}. The metric {key} "
                 "follows that share. Mend the cause, or raise --reward-retries.",
             )
     if latest["trained_tokens"] == 0:
@@ -127,6 +130,53 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
             f"Sampling and scoring differ by {gap:.2f} in log-probability, which biases the "
             "update. Try --precision float32.",
         )
+
+
+def collapse(history: Sequence[Metrics], groups: int) -> str | None:
+    """Why the run should stop, at the step where that becomes clear. Each step has `groups`."""
+    if not _has_collapsed(history, groups) or _has_collapsed(history[:-1], groups):
+        return None
+    steps = _steps_without_signal(history)
+    if history[-1].get("failed_fraction") == 1:
+        cause = f"Every episode has failed for {steps} steps"
+        fix = "Mend the error, or show the model some episodes first: --warm-start-column."
+    else:
+        cause = f"The reward has fallen to {history[-1]['reward']:.3g}, and for {steps} steps "
+        cause += "no answer has done better than another"
+        fix = "Start again with a lower --lr, or without one, or with a higher --beta."
+    return f"{cause}, so nothing is left to learn from, and the run stops. {fix}"
+
+
+def _has_collapsed(history: Sequence[Metrics], groups: int) -> bool:
+    if (steps := _steps_without_signal(history)) < STREAK:
+        return False
+    level, earlier = _reward(history[-1]), history[:-steps]
+    if level == -inf and steps >= FAILING_STEPS:
+        return True
+    rewards = [reward for metrics in earlier if (reward := _reward(metrics)) > -inf]
+    if not rewards or level >= fmean(rewards):
+        return False
+    # Were nothing wrong, the groups that did better would be spread over the whole run.
+    shares = [1 - (m["tied_fraction"] or 0) or 1 for m in earlier if _reward(m) > level]
+    better = round(sum(shares) * groups)
+    chance = comb(len(earlier) * groups, better) / comb(len(history) * groups, better)
+    return chance < FALSE_ALARM / len(history)  # since it is tested at every step
+
+
+def _steps_without_signal(history: Sequence[Metrics]) -> int:
+    """The last ones in a row, if they all have the same reward."""
+    for steps, metrics in enumerate(reversed(history)):
+        ends = _reward(metrics), _reward(history[-1])
+        differs = ends[0] != ends[1] and (-inf in ends or varies(ends))
+        if metrics.get("tied_fraction") != 1 or metrics.get("reward") is None or differs:
+            return steps
+    return len(history)
+
+
+def _reward(metrics: Metrics) -> float:
+    """Where every episode failed, the logged reward has nothing to rank them below."""
+    reward = metrics.get("reward")
+    return -inf if reward is None or metrics.get("failed_fraction") == 1 else reward
 
 
 def _trends(history: Sequence[Metrics]) -> Iterator[Problem]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from grpo.errors import UserError
 from grpo.evaluation.best import require_halves
 from grpo.evaluation.comparison import require_columns
 from grpo.records import Messages, Metrics, Row
-from grpo.rewards.calling import Rewards
+from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
 from grpo.system.display import Display
 from grpo.system.userfiles import absolute_target, is_target
@@ -33,7 +34,7 @@ from grpo.trainer.seeing import with_their_images
 
 TARGETS = ("environment", "agent", "advantage_fn", "loss_fn")  # each is FILE.py:NAME
 SOURCES = ("model", "data", "eval_data", *TARGETS)
-LISTS = ("reward", "tools")  # of names and of objects
+LISTS = ("reward", "eval_reward", "tools")  # of names and of objects
 MADE_UP_ROWS = 1000  # for an environment that draws its own tasks
 
 
@@ -92,6 +93,7 @@ class Task:
     rows: list[Row]
     held_out: list[Row]
     rewards: Rewards
+    eval_rewards: Rewards | None  # if the held-out rows have their own
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
     method: Method
     demonstrations: dict[int, str | Messages]  # by the place of their row
@@ -166,30 +168,32 @@ def _task(
     harness = _harness(job, rows + held_out) if config.has_episodes else None
     own = harness.reward_name if harness else None
     with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
-        functions = load_rewards(
-            job.source("reward") or ([] if own else Config.model_fields["reward"].default)
-        )
-    if own in functions:
+        specs = job.source("reward") or ([] if own else Config.model_fields["reward"].default)
+        eval_specs = replace(job, config=job.portable_config()).source("eval_reward")
+        functions = load_rewards(specs if rows or not eval_specs else [])
+        eval_functions = load_rewards(eval_specs)
+    if own in functions | eval_functions:
         raise UserError(f"The name {own} is taken by the {own}'s own reward. Rename that --reward.")
     code = dict.fromkeys(functions, "") | fingerprint(functions)
     if earlier_code and (names := _earlier_names(code, earlier_code)):
         functions = dict(zip(names, functions.values(), strict=True))
         code = dict(zip(names, code.values(), strict=True))
-    column, retries = job.config.answer_column, job.config.reward_retries
-    rewards = Rewards(
-        functions,
-        rows,
-        held_out,
-        answer_column=column,
-        retries=retries,
+    make = partial(
+        Rewards,
+        answer_column=config.answer_column,
+        retries=config.reward_retries,
         warn=Display().warn,
-        with_environments=bool(job.config.environment),
+        with_environments=bool(config.environment),
     )
+    rewards = make(functions, rows, [] if eval_functions else held_out)
+    eval_rewards = make(eval_functions, held_out) if eval_functions else None
+    require_answer_read(config.answer_column, rewards, eval_rewards or rewards)
     method = _method(job, len(functions), bool(own), trains=bool(rows))
+    task = Task(rows, held_out, rewards, eval_rewards, code, method, shown)
     if not harness:
-        return Task(rows, held_out, rewards, code, method, shown)
+        return task
     harness_code = dict.fromkeys(harness.code, "") | fingerprint(harness.code)
-    return Task(rows, held_out, rewards, code, method, shown, harness, harness_code)
+    return replace(task, harness=harness, harness_code=harness_code)
 
 
 def _method(job: Job, functions: int, has_own_reward: bool, trains: bool) -> Method:
@@ -242,7 +246,12 @@ def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[
 
 
 def _with_absolute_paths(config: Config) -> Config:
-    paths = {"reward": [r if r == PYTHON_OBJECT else absolute_spec(r) for r in config.reward]}
+    paths = {
+        key: [
+            spec if spec == PYTHON_OBJECT else absolute_spec(spec) for spec in getattr(config, key)
+        ]
+        for key in ("reward", "eval_reward")
+    }
     paths["tools"] = list(map(_absolute_target, config.tools))
     paths |= {key: _absolute_target(getattr(config, key)) for key in TARGETS}
     model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}

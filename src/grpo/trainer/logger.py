@@ -11,17 +11,18 @@ from grpo.evaluation.comparison import (
     by_value,
     change_between,
     compare,
-    rewards_of,
+    side_by_side,
 )
-from grpo.records import Group, Metrics, first_failure
+from grpo.records import Group, Metrics
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
+from grpo.rewards.failures import describe_failures
 from grpo.runs.folder import write_config
 from grpo.runs.log import LogWriter
 from grpo.runs.reading import read_history
-from grpo.runs.schema import REPORT, Comparison, Progress, Stop
+from grpo.runs.schema import REPORT, Comparison, NoVerdict, Progress, Stop
 from grpo.system.display import Display
-from grpo.trainer.health import STREAK, episode_problems, lasting_problems, problems_after
+from grpo.trainer.health import STREAK, collapse, episode_problems, lasting_problems, problems_after
 
 QUIET_STEPS = 100  # before a warning of the same kind is given again
 
@@ -33,12 +34,10 @@ class RunLogger:
         folder: Path,
         progress: Progress,
         before: list[Group],
-        warm: list[Group] | None,
         display: Display,
     ) -> None:
         """It first cuts the logs back to what they held at `progress`."""
-        self._config, self._progress, self._before = config, progress, before
-        self._display, self._warm = display, warm
+        self._config, self._progress, self._display = config, progress, display
         self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
         self._log = LogWriter(folder, progress)
         self._log.write_held_out(before)
@@ -76,51 +75,71 @@ class RunLogger:
                 warned[kind] = step
                 self.warn(message)
 
+    def collapse(self) -> str | None:
+        return collapse(self._history, self._config.prompts_per_step)
+
     def warm_start(self, lines: Sequence[Metrics]) -> None:
         self._log.write_warm_start(lines)
 
-    def evaluation(self, answers: list[Group]) -> None:
-        """Against step 0, which comes after any warm start."""
+    def evaluation(self, step: int, start: list[Group], answers: list[Group]) -> None:
+        """`start` is of step 0, which comes after any warm start."""
         try:
-            change = compare(self._warm or self._before, answers)
+            change = compare(start, answers)
         except NothingToJudge as error:  # a look on the way must not end the training
             self.warn(str(error))
         else:
-            self._held_out(change)
+            self._held_out(step, change)
 
-    def _held_out(self, change: Comparison) -> None:
-        step = self._progress.step
+    def _held_out(self, step: int, change: Comparison) -> None:
         self._log.write_eval_step(step, change)
-        self._trackers.log(step, {"eval/reward": change.after})
+        self._trackers.log(self._progress.step, {"eval/reward": change.after})
         since = f", from {change.before:.3f}: {change.verdict}" if step else ""
         self._display.note(f"Held-out reward at step {step}: {change.after:.3f}{since}")
 
     def flush(self) -> None:
         self._log.flush(self._progress)
 
-    def result(self, after: list[Group], stopped_by: Stop | None) -> Comparison:
-        """Log the end of the run. The last checkpoint holds none of it, so a run can go further."""
+    def result(
+        self,
+        before: list[Group],
+        warm: list[Group] | None,
+        after: list[Group],
+        stopped_by: Stop | None,
+        no_verdict: str,
+    ) -> Comparison | NoVerdict:
+        """Log the end of the run. The last checkpoint holds none of it, so a run can go further.
+
+        `no_verdict` is the reason, if there can be none.
+        """
         if 0 < len(self._history) < STREAK:  # too short for these to have come up on the way
             self._warn_of(dict(lasting_problems(self._history, STREAK)))
-        change = compare(self._before, after)
-        if failure := first_failure([*after, *self._before]):
-            self.warn(f"Some held-out episodes failed, and are left out. {failure}")
+        result = NoVerdict(reason=no_verdict) if no_verdict else self._verdict(before, warm, after)
+        result.stopped_by = stopped_by
+        self._log.write_held_out(*side_by_side(before, after))
+        self._log.write_result(result)
+        self.report()
+        return result
+
+    def _verdict(
+        self, before: list[Group], warm: list[Group] | None, after: list[Group]
+    ) -> Comparison:
+        change = compare(before, after)
+        for when, groups in (("Before", before), ("After", after)):
+            if failures := describe_failures(groups):
+                self.warn(f"{when} training, on the held-out rows: {failures}")
         if change.rows_scored_once:
             self.warn(
                 f"{change.rows_scored_once} rows were scored only before or only after training, "
                 "and are left out. Many such rows rule out a clear verdict. Have the reward give "
                 "a bad answer a low score, and not None."
             )
-        change.stopped_by, change.earlier = stopped_by, clearly_better(self._progress.peak, after)
+        change.earlier = clearly_better(self._progress.peak, after)
         change.best = self._progress.best if self._config.keep_best else None
-        change.rewards = by_reward(self._before, after)
-        change.by = {name: by_value(self._before, after, name) for name in self._config.eval_by}
-        if self._warm:
-            change.warm_start = change_between(self._before, rewards_of(self._warm))
-            change.grpo = change_between(self._warm, rewards_of(after))
-        self._log.write_held_out(self._before, after)
-        self._log.write_result(change)
-        self.report()
+        change.rewards = by_reward(before, after)
+        change.by = {name: by_value(before, after, name) for name in self._config.eval_by}
+        if warm:
+            change.warm_start = change_between(before, warm)
+            change.grpo = change_between(warm, after)
         return change
 
     def report(self) -> None:

@@ -27,6 +27,7 @@ class UpdateStats:
     ratio_max: float = -math.inf
     grad_norm: float = 0.0  # before clipping
     lr: float = 0.0
+    update_kl: float | None = None  # if a trust region measured it
 
     def add(
         self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, sampler_gap: float
@@ -94,7 +95,7 @@ def _conversation_metrics(episodes: Sequence[Episode]) -> Metrics:
         "tool_calls": fmean(each.tool_calls for each in conversations),
         "tool_errors": fmean(each.tool_errors for each in conversations),
         "malformed_calls": fmean(each.malformed_calls for each in conversations),
-        "failed_fraction": fmean(bool(each.failure) for each in conversations),
+        "failed_fraction": fmean(bool(episode.failure) for episode in episodes),
     }
 
 
@@ -102,6 +103,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
     """Of the updates that make `passes` passes over one batch."""
     total, norms = UpdateStats.total(updates), [update.grad_norm for update in updates]
     tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
+    moves = [update.update_kl for update in updates if update.update_kl is not None]
     means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
     return _finite(
         {
@@ -110,6 +112,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
             "ratio_max": total.ratio_max if scored else 1.0,
             "trained_tokens": tokens // passes,
             "lr": updates[0].lr,
+            **({"update_kl": max(moves)} if moves else {}),
             "loss": total.loss / len(updates),
             "grad_norm": fmean(norms),
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),

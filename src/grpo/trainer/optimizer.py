@@ -1,6 +1,5 @@
-"""AdamW and its learning rate, as transformers' Trainer sets them up."""
+"""AdamW, as transformers' Trainer sets it up."""
 
-import math
 import re
 from typing import Any
 
@@ -26,17 +25,15 @@ def make_optimizer(policy: Policy, config: Config) -> torch.optim.AdamW:
     return torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
 
 
-def learning_rates(config: Config, step: int) -> list[float]:
-    """One for each optimiser step within `step`, which counts from 1."""
-    each = config.updates_per_batch * config.mini_batches
-    total, warmup = config.steps * each, config.warmup_steps
-    rising = math.ceil(round(warmup * (each if warmup >= 1 else total), 9))
-
-    def share(done: int) -> float:
-        if done < rising:
-            return done / rising
-        gone = (done - rising) / (total - rising)
-        left = {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
-        return config.min_lr_share + (1 - config.min_lr_share) * left[config.lr_schedule]
-
-    return [(config.lr or 0) * share(done) for done in range((step - 1) * each, step * each)]
+@torch.no_grad()
+def take_back(optimizer: torch.optim.AdamW, share: float) -> None:
+    """Undo a share of AdamW's last step. Its moments give that step, so no copy is needed."""
+    for group in optimizer.param_groups:
+        lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+        for weight in group["params"]:
+            state = optimizer.state[weight]
+            step = int(state["step"])
+            root = (state["exp_avg_sq"] / (1 - beta2**step)).sqrt_().add_(group["eps"])
+            weight.addcdiv_(state["exp_avg"], root, value=share * lr / (1 - beta1**step))
+            if decay:
+                weight.mul_(1 + share * lr * decay)  # exact to first order in the rate

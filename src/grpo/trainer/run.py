@@ -3,7 +3,7 @@
 A run can stop at any moment, and go on from a whole step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import inf
 from typing import TypeVar
@@ -12,16 +12,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo.errors import UserError
-from grpo.evaluation.best import best_after, peak_after
+from grpo.evaluation.best import note_evaluation, set_best
+from grpo.evaluation.comparison import change_between
 from grpo.records import Group, Metrics, Rollouts
 from grpo.rewards.blame import fault_of
-from grpo.rollout.collect import Order
+from grpo.rewards.relative import describe_relative
 from grpo.runs.folder import update_header
-from grpo.runs.schema import Comparison, Progress, Stop
+from grpo.runs.schema import Comparison, NoVerdict, Progress, Stop
 from grpo.system.allocator import trim_heap_if_due
 from grpo.trainer.checkpoint import Checkpointer
+from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.logger import RunLogger
 from grpo.trainer.metrics import UpdateStats, step_metrics
+from grpo.trainer.schedule import rate_shares
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
 
@@ -43,9 +46,12 @@ class Run:
         self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
         self._world, self._interrupts = setup.world, setup.interrupts
         self._model_saved, self._warm = False, warm
+        self.evaluator = Evaluator(setup, learner.placement, progress.relative)
         self._stopped_by: Stop | None = None
         self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
         self._world.on_leader(self._open_logger)
+        if learner.trust_region:
+            learner.trust_region.scale = progress.lr_scale
         setup.path.sampler.sync(progress.step)
 
     @property
@@ -58,13 +64,18 @@ class Run:
         progress, config = self.progress, self._setup.config
         while progress.step < config.steps and not self._stopped_by:
             if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
-                self.record_evaluation(answer_held_out(self._setup, self._learner))
+                self.record_evaluation(self._held_out_answers())
             if progress.best and progress.best.evaluations_since >= (config.patience or inf):
                 self._stopped_by = "patience"
                 return
             self._setup.stopwatch.start_step()
             trim_heap_if_due(progress.step + 1)
             yield progress.step + 1
+
+    def learning_rates(self, step: int) -> list[float]:
+        """One for each of the step's updates."""
+        shares = rate_shares(self._setup.config, step, self.progress.schedule)
+        return [self._setup.peak_lr * share for share in shares]
 
     def record(
         self, rollouts: Rollouts, advantages: NDArray[np.float64], updates: Sequence[UpdateStats]
@@ -73,15 +84,19 @@ class Run:
         setup, passes = self._setup, self._setup.config.updates_per_batch
         self.progress.step += 1
         self.progress.cursor += len(rollouts.groups)
+        if trust_region := self._learner.trust_region:
+            self.progress.lr_scale = trust_region.scale
         metrics = step_metrics(self.progress.step, rollouts, updates, setup.method, passes)
         metrics |= self._setup.stopwatch.metrics()
         self._with_logger(lambda logger: logger.step(metrics, rollouts.groups, advantages.tolist()))
+        self._note_relative(rollouts.relative)
         if _is_due(self.progress.step, self._setup.config.save_every):
             self.save_checkpoint()
         self._interrupts.release()  # Learner.update began the hold, before it changed a weight
+        self.evaluator.require_a_judge()
         asked = self._world.on_leader(lambda: _call(setup.callbacks, metrics))
-        if asked and self.progress.step < setup.config.steps:
-            self._stopped_by = "callback"
+        if self.progress.step < setup.config.steps:
+            self._stopped_by = "callback" if asked else "collapse" if self._collapsed() else None
 
     def record_warm_start(self, lines: Sequence[Metrics]) -> None:
         self._with_logger(lambda logger: logger.warm_start(lines))
@@ -90,11 +105,11 @@ class Run:
         self._interrupts.hold()
         progress, step = self.progress, self.progress.step
         progress.evaluated, self._answers = step, (step, answers)
-        progress.best = best_after(progress.best, step, self.before, answers)
-        progress.peak = peak_after(progress.peak, step, answers) if step else None
-        self._with_logger(lambda logger: logger.evaluation(answers))
-        if self._setup.config.keep_best and progress.best.step == step:
-            self._checkpointer.save_best()
+        if self.evaluator.has_a_judge:
+            note_evaluation(progress, self.before, answers)
+            self._with_logger(lambda logger: logger.evaluation(step, self._at_step_0, answers))
+            if self._setup.config.keep_best and progress.best and progress.best.step == step:
+                self._checkpointer.save_best()
         self._interrupts.release()
 
     def warn(self, warnings: list[str]) -> None:
@@ -104,17 +119,19 @@ class Run:
         self._with_logger(RunLogger.flush)
         self._checkpointer.save(self.progress)
 
-    def finish(self) -> tuple[Comparison, list[Group]]:
+    def finish(self) -> tuple[Comparison | NoVerdict, list[Group]]:
         """Save the model and evaluate it. It returns the verdict and the held-out answers."""
         self._interrupts.hold()
         self._save_all()
         self._interrupts.release()
-        step, after = self._answers
-        if step != self.progress.step:
-            after = answer_held_out(self._setup, self._learner)
+        evaluator, after = self.evaluator, self._held_out_answers()
+        self.before = evaluator.as_scored_now(self.before)
+        self._warm = self._warm and evaluator.as_scored_now(self._warm)
         if self.progress.step > self.progress.evaluated:
             self.record_evaluation(after)
-        return self._with_logger(lambda logger: logger.result(after, self._stopped_by)), after
+        reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
+        ends = self.before, self._warm, after
+        return self._with_logger(lambda log: log.result(*ends, self._stopped_by, reason)), after
 
     def close(self) -> None:
         if self._world.leads:
@@ -143,6 +160,40 @@ class Run:
                 display.note(f"To continue, start it again with --resume --out {self.folder}")
             raise
 
+    @property
+    def _at_step_0(self) -> list[Group]:
+        return self._warm or self.before
+
+    def _held_out_answers(self) -> list[Group]:
+        """Of the model as it is."""
+        if self._answers[0] != self.progress.step:
+            self._answers = self.progress.step, self.evaluator.answer()
+        return self._answers[1]
+
+    def _note_relative(self, tested: Mapping[str, bool]) -> None:
+        """A reward that proves relative is also taken out of the evaluations so far."""
+        progress, evaluator = self.progress, self.evaluator
+        progress.relative.update(tested)
+        if not (names := [name for name, is_relative in tested.items() if is_relative]):
+            return
+        self.warn([describe_relative(names)])
+        self.before = evaluator.without_relative(self.before)
+        self._warm = self._warm and evaluator.without_relative(self._warm)
+        progress.best = progress.best_scores = progress.peak = None
+        if evaluator.has_a_judge and not progress.evaluated:
+            set_best(progress, 0, self.before, start := self._at_step_0)
+            self._with_logger(lambda logger: logger.evaluation(0, start, start))
+
+    def _collapsed(self) -> bool:
+        if not (message := self._with_logger(RunLogger.collapse)):
+            return False
+        if not self._setup.config.shuffle:  # the latest rows may just be the hardest
+            change = change_between(self._at_step_0, self._held_out_answers())
+            if not (change and change.verdict == "worse"):
+                return False
+        self.warn([message])
+        return True
+
     def _save_all(self) -> None:
         """A checkpoint, and the model for use. Training is over."""
         if not self._model_saved:
@@ -155,22 +206,11 @@ class Run:
         config, display = self._setup.config, self._setup.display
         dtype = str(self._setup.policy.published.dtype).removeprefix("torch.")
         update_header(self.folder, self._setup.path.name, dtype, self._setup.method.code)
-        answers = self.before, self._warm
-        self._logger = RunLogger(config, self.folder, self.progress, *answers, display)
+        self._logger = RunLogger(config, self.folder, self.progress, self.before, display)
 
     def _with_logger(self, work: Callable[[RunLogger], T]) -> T:
         """Only the first process has a logger. Its result or its error reaches all."""
         return self._world.on_leader(lambda: work(self._logger))
-
-
-def answer_held_out(setup: Setup, learner: Learner) -> list[Group]:
-    """One greedy answer to each, always scored as at step 0: a reward may follow a schedule."""
-    activity = f"Evaluating on {len(setup.held_out)} held-out rows"
-    with learner.placement.full_weights(), setup.display.working(activity):
-        order = Order(1, setup.state(0, 0), greedy=True, evaluates=True)
-        rollouts = setup.collector.collect(setup.held_out, order)
-    setup.interrupts.check()
-    return rollouts.groups
 
 
 def _call(callbacks: Sequence[Callable[[Metrics], object]], metrics: Metrics) -> bool:

@@ -31,6 +31,7 @@ from grpo.model.sources import Source
 from grpo.model.stops import add_end_tokens
 from grpo.model.storage import storage_of
 from grpo.records import Group, Metrics, Prompt, Row, TokenIds, TrainerState
+from grpo.rewards.failures import with_failures_last
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
 from grpo.rollout.collect import Collector
@@ -46,6 +47,7 @@ from grpo.trainer.method import Method
 from grpo.trainer.paths import ComputePath, choose_path
 from grpo.trainer.placement import Replicas, with_views
 from grpo.trainer.stopwatch import Stopwatch
+from grpo.trainer.trust_region import TrustRegion
 from grpo.trainer.update import Batch, Learner
 
 if TYPE_CHECKING:
@@ -62,6 +64,7 @@ class Setup:
     policy: Policy
     path: ComputePath
     collector: Collector
+    eval_collector: Collector  # the same, with any --eval-reward
     method: Method
     demonstrations: list[Group]  # for the warm start, each with one episode
     callbacks: list[Callable[[Metrics], object]]
@@ -71,6 +74,16 @@ class Setup:
     interrupts: Interrupts
     stopwatch: Stopwatch
 
+    @property
+    def peak_lr(self) -> float:
+        return _default_lr(self.policy) if self.config.lr is None else self.config.lr
+
+    @property
+    def has_own_reward(self) -> bool:
+        """Whether an agent or an environment may give one, beside the functions'."""
+        collector = self.collector
+        return isinstance(collector, EpisodeCollector) and bool(collector.harness.reward_name)
+
     def make_learner(self) -> Learner:
         method, kind = self.method, Replicas
         if self.config.shard and self.world.size > 1:
@@ -79,12 +92,14 @@ class Setup:
             kind = Shards
         placement = kind(self.policy, method.needs_reference, self.world)
         parts = placement, self.path.scorer, method.objective, self.config, self.stopwatch
-        return Learner(*parts, self.interrupts.hold, method.whole_loss)
+        trust_region = TrustRegion() if self.config.lr is None else None
+        return Learner(*parts, self.interrupts.hold, method.whole_loss, trust_region)
 
     def advantages(self, batch: Batch) -> NDArray[np.float64]:
         """[P, G]. Users' code may take part, so one process computes them for all."""
         known = batch.rewards, batch.lengths, batch.kl
-        return self.world.on_leader(lambda: self.method.advantages(*known))
+        advantages = self.world.on_leader(lambda: self.method.advantages(*known))
+        return with_failures_last(advantages, batch.groups)
 
     def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
         """The next `count` training prompts, after `cursor` of them have been taken.
@@ -180,28 +195,32 @@ def load(
     if obstacle:
         warnings.append(f"This model takes the plain path, which is slower: {obstacle}.")
 
-    usual_lr = LORA_LR if policy.is_adapter else FULL_LR
-    resolved = {
+    resolved: dict[str, Any] = {
         "device": device.type,
         "precision": precision,
         "base_precision": stored,
-        "lr": usual_lr if config.lr is None else config.lr,
     }
     if shown and config.warm_start_lr is None:
-        resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * usual_lr)
-    collector = _collector(config, task, codec, policy, path, world)
+        resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * _default_lr(policy))
+    collector = eval_collector = _collector(config, task, codec, policy, path, world)
+    if task.eval_rewards:
+        eval_collector = replace(collector, rewards=task.eval_rewards, reward_weights=())
     config = job.portable_config().model_copy(update=resolved)
-    surroundings = job.callbacks, warnings, display, world, Interrupts(world), Stopwatch(world)
-    return Setup(
-        config, prompts, held_out, policy, path, collector, task.method, shown, *surroundings
-    )
+    surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
+    parts = policy, path, collector, eval_collector, task.method
+    return Setup(config, prompts, held_out, *parts, shown, job.callbacks, *surroundings)
+
+
+def _default_lr(policy: Policy) -> float:
+    return LORA_LR if policy.is_adapter else FULL_LR
 
 
 def _collector(
     config: Config, task: Task, codec: Codec, policy: Policy, path: ComputePath, world: World
 ) -> Collector:
     harness, weights = task.harness, task.method.objective.reward_weights
-    parts = path.sampler, codec, task.rewards, weights, config.max_new_tokens, config.seed, world
+    rewarding = task.rewards, weights, config.failure_reward
+    parts = path.sampler, codec, *rewarding, config.max_new_tokens, config.seed, world
     if harness is None:
         return Collector(*parts)
     context = context_limit(policy.text_config)

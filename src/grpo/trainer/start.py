@@ -8,14 +8,24 @@ from tempfile import TemporaryDirectory
 from grpo.config import PYTHON_OBJECT
 from grpo.data import fingerprint
 from grpo.errors import UserError
+from grpo.evaluation.best import set_best
 from grpo.evaluation.comparison import compare, rewards_of
 from grpo.records import Group, varies
 from grpo.runs.changes import FREE, differences, refusal
 from grpo.runs.checkpoints import rewind_best
-from grpo.runs.schema import FORMAT_VERSION, Origin, Progress, StartingAnswer
+from grpo.runs.schema import (
+    BEST,
+    FORMAT_VERSION,
+    REFERENCE,
+    START,
+    Origin,
+    Progress,
+    StartingAnswer,
+)
 from grpo.trainer.checkpoint import Checkpointer, weights_hash
+from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.job import Task
-from grpo.trainer.run import Run, answer_held_out
+from grpo.trainer.run import Run
 from grpo.trainer.setup import Setup
 from grpo.trainer.update import Learner
 from grpo.trainer.warm_start import warm_start
@@ -66,14 +76,19 @@ def require_shared(setup: Setup, folder: Path) -> None:
 
 def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
     """Evaluate the model as it is, do any warm start, and save the checkpoint of step 0."""
-    checkpointer, before = Checkpointer(setup, learner, folder), answer_held_out(setup, learner)
+    checkpointer = Checkpointer(setup, learner, folder)
+    evaluator = Evaluator(setup, learner.placement, {})
+    before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
     setup.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
     progress, warm, lines = Progress(origin=origin, before=_stored(before)), None, []
+    replays = setup.config.has_episodes  # a resumed run plays them again, with these weights
     if setup.demonstrations:
+        if is_object and replays:
+            checkpointer.save_weights(START)
         lines = warm_start(setup, learner)
-        progress.warm = _stored(warm := answer_held_out(setup, learner))
-    if learner.reference and (warm or setup.config.model == PYTHON_OBJECT):
-        checkpointer.save_reference()
+        progress.warm = _stored(warm := evaluator.answer())
+    if (warm or is_object) and (learner.reference or replays):
+        checkpointer.save_weights(REFERENCE)
     run = Run(setup, learner, checkpointer, progress, before, warm)
     run.warn(setup.warnings)
     if lines:
@@ -86,28 +101,108 @@ def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
 def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: Progress) -> Run:
     """Check that the model is the one that the run began with, and load the checkpoint."""
     checkpointer = Checkpointer(setup, learner, folder)
-    stored_reference = checkpointer.has_reference()
-    # An object was trained in place. That does no harm if all that it began with is stored.
+    evaluator = Evaluator(setup, learner.placement, progress.relative)
+    start = _stored_start(setup, checkpointer, progress)
+    # An object was trained in place. That does no harm if what is needed of its start is stored.
     replaced = progress.has_trained and progress.origin.settings["model"] == PYTHON_OBJECT
-    excused = replaced and (stored_reference or not learner.reference)
+    has_reference = checkpointer.has(REFERENCE)
+    excused = replaced and (has_reference or not learner.reference)
+    excused &= bool(start) or not setup.config.has_episodes
     setup.world.each(lambda: _require_same_model(setup, progress.origin, now, excused))
-    if learner.reference and stored_reference:
+    if learner.reference and has_reference:
         checkpointer.load_reference()
+    setup.world.on_leader(lambda: rewind_best(folder))
+    if progress.origin.reward_code != now.reward_code and progress.step < setup.config.steps:
+        progress.relative.clear()  # the next step tests them again
+    edited = _update_origin(progress.origin, now)
+    evaluator.require_a_judge()
+
+    # Whatever has changed in users' code, or in what it reads, both ends must meet the same.
+    before, warm = _judged_again(setup, checkpointer, evaluator, progress, start)
+    changed = _differing(before, progress.before)
+    if edited or changed or (warm and progress.warm and _differing(warm, progress.warm)):
+        progress.before = _stored(before)
+        progress.warm = _stored(warm) if warm else progress.warm
+        _choose_again(setup, learner, checkpointer, evaluator, progress, before, warm)
     if progress.has_trained:
         checkpointer.load(progress.step)
-    setup.world.on_leader(lambda: rewind_best(folder))
-    progress.origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
-    progress.origin.template_time = now.template_time  # format 2 stored none
-
-    before = _score_again(setup, progress.before)
-    warm = _score_again(setup, progress.warm) if progress.warm else None
     run = Run(setup, learner, checkpointer, progress, before, warm)
     setup.display.note(f"Resuming after step {progress.step}.")
-    pairs = zip(rewards_of(before), [old.reward for old in progress.before], strict=True)
-    if changed := sum(varies(pair) or pair.count(None) == 1 for pair in pairs):
+    if changed:
         text = f"The rewards now give {changed} of the held-out answers from before training"
         run.warn([f"{text} other scores. The verdict uses the new ones."])
     return run
+
+
+def _stored_start(setup: Setup, checkpointer: Checkpointer, progress: Progress) -> str | None:
+    """The folder with the weights from before any training, if episodes need one."""
+    name = START if progress.warm else REFERENCE
+    return name if setup.config.has_episodes and checkpointer.has(name) else None
+
+
+def _update_origin(origin: Origin, now: Origin) -> bool:
+    """Take over what a resumed run may change. The result: whether evaluation is among that."""
+
+    def judges(each: Origin) -> object:
+        return each.reward_code, each.harness_code, each.settings.get("eval_reward", [])
+
+    edited = judges(origin) != judges(now)
+    origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
+    origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
+    origin.template_time = now.template_time  # format 2 stored none
+    return edited
+
+
+def _judged_again(
+    setup: Setup,
+    checkpointer: Checkpointer,
+    evaluator: Evaluator,
+    progress: Progress,
+    start: str | None,
+) -> tuple[list[Group], list[Group] | None]:
+    """(the answers before any training, those after a warm start)
+
+    Plain answers are scored again. Episodes are played again, since users' code takes part in them.
+    """
+
+    def scored(answers: list[StartingAnswer]) -> list[Group]:
+        pairs = zip(setup.held_out, answers, strict=True)
+        return evaluator.score_again([answer.turn(prompt.ids) for prompt, answer in pairs])
+
+    if not setup.config.has_episodes:
+        return scored(progress.before), scored(progress.warm) if progress.warm else None
+    if start:
+        checkpointer.load_weights(start)
+    before = evaluator.answer()
+    if not (progress.warm and checkpointer.has(REFERENCE)):
+        return before, None
+    checkpointer.load_weights(REFERENCE)
+    return before, evaluator.answer()
+
+
+def _differing(answers: list[Group], stored: list[StartingAnswer]) -> int:
+    pairs = zip(rewards_of(answers), [old.reward for old in stored], strict=True)
+    return sum(varies(pair) or pair.count(None) == 1 for pair in pairs)
+
+
+def _choose_again(
+    setup: Setup,
+    learner: Learner,
+    checkpointer: Checkpointer,
+    evaluator: Evaluator,
+    progress: Progress,
+    before: list[Group],
+    warm: list[Group] | None,
+) -> None:
+    """Scores from other code cannot compete with new ones. A model that was kept is judged anew."""
+    best = progress.best
+    progress.best = progress.best_scores = progress.peak = None
+    if setup.config.keep_best and checkpointer.has(BEST) and best and best.step:
+        with learner.placement.full_weights():
+            checkpointer.load_best()
+            set_best(progress, best.step, before, evaluator.answer_as_loaded())
+    elif not progress.evaluated or (best and not best.step):
+        set_best(progress, 0, before, warm or before)
 
 
 def _stored(answers: list[Group]) -> list[StartingAnswer]:
@@ -129,14 +224,3 @@ def _tokens_hash(setup: Setup) -> str:
     for prompt in setup.prompts + setup.held_out:
         checksum = zlib.crc32(array("q", prompt.ids), checksum)
     return f"{checksum:08x}"
-
-
-def _score_again(setup: Setup, answers: list[StartingAnswer]) -> list[Group]:
-    """So that a reward that was mended meanwhile judges both ends of the run alike."""
-    episodes = [
-        old.played.episode() if old.played else setup.collector.codec.episode(p, old.turn(p.ids))
-        for p, old in zip(setup.held_out, answers, strict=True)
-    ]
-    groups = setup.collector.reward_again(setup.held_out, episodes, setup.state(0, 0)).groups
-    setup.interrupts.check()
-    return groups

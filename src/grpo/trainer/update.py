@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, pairwise
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grpo.config import Config
+from grpo.core.kl import k3
 from grpo.core.objective import Objective
 from grpo.core.weights import KL
 from grpo.model.policy import Policy
@@ -19,9 +21,12 @@ from grpo.scoring.scorer import Scorer, TokenScores, by_episode, sampler_logp
 from grpo.scoring.tree import count_nodes
 from grpo.trainer.method import WholeLoss
 from grpo.trainer.metrics import UpdateStats
-from grpo.trainer.optimizer import make_optimizer
+from grpo.trainer.optimizer import make_optimizer, take_back
 from grpo.trainer.placement import Replicas
 from grpo.trainer.stopwatch import Stopwatch
+from grpo.trainer.trust_region import TrustRegion
+
+MEASURED_GROUPS = 4  # on which an update's KL is measured
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Batch:
     ref_logp: Tensor | None  # [B, T]
     sampler_logp: Tensor  # [B, T]
     old_logp: Tensor  # [B, T]; the first update overwrites each NaN with its own logp
+    latest_logp: Tensor  # [B, T]: just before the latest update, and NaN in rows that it skipped
 
     @property
     def mask(self) -> Tensor:
@@ -53,7 +59,7 @@ class Batch:
         by_group = self.groups[groups], self.rewards[groups], self.lengths[groups], kl
         ref_logp = None if self.ref_logp is None else self.ref_logp[rows]
         by_row = self.weights[rows], ref_logp, self.sampler_logp[rows], self.old_logp[rows]
-        return Batch(*by_group, *by_row)
+        return Batch(*by_group, *by_row, self.latest_logp[rows])
 
 
 @dataclass(frozen=True)
@@ -78,6 +84,7 @@ class Learner:
 
     `whole_loss` is a user's own, which takes the place of the objective's.
     `before_weights_change` lets the run put off an interrupt until the step has been recorded.
+    With a `trust_region`, the rate that `update` is given is only the most that it uses.
     """
 
     def __init__(
@@ -89,7 +96,9 @@ class Learner:
         stopwatch: Stopwatch,
         before_weights_change: Callable[[], None] = lambda: None,
         whole_loss: WholeLoss | None = None,
+        trust_region: TrustRegion | None = None,
     ) -> None:
+        self.trust_region = trust_region
         self.placement, self.scorer, self.objective = placement, scorer, objective
         self.policy, self.reference = placement.policy, placement.reference
         self.world, self.parameters = placement.world, list(self.policy.trainable().values())
@@ -134,7 +143,8 @@ class Learner:
             if objective.kl_in_reward and logp is not None:
                 kl = (recorded.where(stale, logp) - ref_logp).sum(dim=1).view(lengths.shape).numpy()
         self._stopwatch.lap("reference")
-        return Batch(groups, rewards, lengths, kl, weights, ref_logp, recorded, old_logp)
+        tables = weights, ref_logp, recorded, old_logp, torch.full_like(old_logp, torch.nan)
+        return Batch(groups, rewards, lengths, kl, *tables)
 
     def mini_batches(self, groups: int) -> list[slice]:
         """The groups of each optimiser step in a pass over a batch."""
@@ -147,14 +157,35 @@ class Learner:
         self._stopwatch.lap("gradient")
         self._before_weights_change()
         self.placement.weights_change()
-        stats.lr, stats.grad_norm = lr, self.clip_gradient()
+        stats.lr = lr * (self.trust_region.scale if self.trust_region else 1)
+        stats.grad_norm = self.clip_gradient()
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        if math.isfinite(stats.grad_norm):
+            group["lr"] = stats.lr
+        if is_finite := math.isfinite(stats.grad_norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.trust_region and is_finite and stats.lr and stats.scored_tokens:
+            kept, stats.update_kl = self.trust_region.enforce(
+                partial(self._update_kl, batch), self._take_back
+            )
+            stats.lr *= kept
         self._stopwatch.lap("optimizer")
         return stats
+
+    @torch.no_grad()
+    def _update_kl(self, batch: Batch) -> float:
+        """From the policy before the latest update to the present one, on a few of its groups."""
+        before = torch.stack(self.world.gather(batch.latest_logp))
+        scored, size = (~before[..., 0].isnan()).any(dim=0), batch.lengths.shape[1]
+        rows = scored.nonzero()[:, 0].tolist()
+        groups = sorted({row // size for row in rows})[:MEASURED_GROUPS]
+        rows = [row for row in rows if row // size in groups]
+        now = self._score_rows(self.policy, batch.groups, rows).logp
+        return float(k3((now - before.nanmean(dim=0))[rows][batch.mask[rows]]).mean())
+
+    def _take_back(self, share: float) -> None:
+        self.placement.weights_change()
+        take_back(self.optimizer, share)
 
     @torch.enable_grad()
     def accumulate_gradient(
@@ -184,6 +215,7 @@ class Learner:
         if micro_batch is FILLER:
             (0 * logp.sum()).backward()
             return
+        batch.latest_logp[index] = logp.detach()
         old_logp, recorded = batch.old_logp[index], batch.sampler_logp[index]
         old_logp = batch.old_logp[index] = logp.detach().where(old_logp.isnan(), old_logp)
         ref_logp = None if batch.ref_logp is None else batch.ref_logp[index]
@@ -206,6 +238,7 @@ class Learner:
         with_entropy, mask = bool(self.objective.entropy_coef), batch.mask
         with torch.no_grad():
             logp, entropy = self._score_rows(self.policy, batch.groups, rows, with_entropy)
+        batch.latest_logp[rows] = logp[rows]
         batch.old_logp.copy_(logp.where(batch.old_logp.isnan(), batch.old_logp))
         inputs = logp, batch.old_logp, batch.ref_logp, advantages, mask
         truncated = torch.tensor([episode.truncated for episode in episodes_of(batch.groups)])

@@ -1,0 +1,114 @@
+"""What an episode gets when it fails.
+
+If a crash were left unscored, it would get an advantage of 0, and so beat a wrong answer.
+"""
+
+import errno
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import repeat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo.records import Episode, Group, episodes_of
+
+# httpx, requests, aiohttp, openai and redis have their own, which are no ConnectionError.
+_NO_CONNECTION = {
+    *("ConnectionError", "ConnectError", "ConnectTimeout", "APIConnectionError"),
+    *("ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError"),
+}
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_UNAVAILABLE = (401, 429, 502, 503, 504)  # not 500, which a model's odd request can cause
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether it, or an error behind it, says that a service could not be reached or used."""
+    return any(map(_says_outage, _causes(error, set())))
+
+
+def describe_failures(groups: Sequence[Group]) -> str:
+    """How many episodes failed, what they get, and an example. Empty if none did."""
+    episodes, sentences = episodes_of(groups), []
+    outcomes = {True: "after a reply, which counts against the model", False: "and go unscored"}
+    for at_fault, outcome in outcomes.items():
+        if failed := [e for e in episodes if e.failure and e.at_fault == at_fault]:
+            count = f"{len(failed)} of {len(episodes)}"
+            sentences.append(f"{count} episodes failed {outcome}. {failed[0].failure}")
+    return " ".join(sentences)
+
+
+def with_failure_rewards(groups: Sequence[Group], fixed: float | None = None) -> list[Group]:
+    """Give rewards to the episodes that failed through the model's fault.
+
+    They add up to `fixed`. Without it, each is below all that its function gave in the group or,
+    if the whole group failed, in all the groups.
+    """
+    everywhere = _scored(episodes_of(groups))
+
+    def rewarded(episode: Episode, peers: list[Episode]) -> Episode:
+        weights = dict(zip(episode.rewards, episode.reward_weights or repeat(1.0), strict=False))
+        scores = {name: [peer.rewards[name] for peer in peers] for name in weights}
+        used = [name for name in weights if any(s is not None for s in scores[name])] or [*weights]
+        total_weight = sum(abs(weights[name]) for name in used) or 1
+        rewards: dict[str, float | None] = dict.fromkeys(weights)
+        for name in used:
+            sign = -1 if weights[name] < 0 else 1  # under a negative weight, higher is worse
+            signed = [sign * score for score in scores[name] if score is not None]
+            rewards[name] = sign * (_below(signed) if fixed is None else fixed / total_weight)
+        return replace(episode, rewards=rewards, ranks_last=fixed is None)
+
+    def filled(group: Group) -> Group:
+        peers = _scored(group.episodes) or everywhere
+        episodes = [rewarded(e, peers) if _is_open(e) else e for e in group.episodes]
+        return replace(group, episodes=episodes)
+
+    return [filled(g) if any(map(_is_open, g.episodes)) else g for g in groups]
+
+
+def with_failures_last(
+    advantages: NDArray[np.float64], groups: Sequence[Group]
+) -> NDArray[np.float64]:
+    """[P, G]. A penalty for length or KL comes after the rewards, and could undo their order."""
+    last = np.array([[episode.ranks_last for episode in group.episodes] for group in groups])
+    scored = np.array([[e.reward is not None for e in group.episodes] for group in groups])
+    lowest = np.where(scored & ~last, advantages, np.inf).min(axis=1, keepdims=True)
+    return np.where(last, np.minimum(advantages, lowest), advantages)
+
+
+def _is_open(episode: Episode) -> bool:
+    """A reward that was set below others is set again when the episode meets new ones."""
+    return episode.at_fault and (episode.ranks_last or episode.reward is None)
+
+
+def _scored(episodes: Sequence[Episode]) -> list[Episode]:
+    return [e for e in episodes if not e.at_fault and e.reward is not None]
+
+
+def _below(scores: Sequence[float]) -> float:
+    """By a margin on the scores' own scale. It is at most 0, as a missing score counts as 0."""
+    low, high = min(scores, default=0.0), max(scores, default=0.0)
+    return low - (max(high - low, abs(low)) or 1.0)
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for cause in (error.__cause__ or error.__context__, *members):
+            yield from _causes(cause, seen)
+
+
+def _says_outage(error: BaseException) -> bool:
+    if isinstance(error, BrokenPipeError):  # a process that ran the model's code has ended
+        return False
+    holders = error, getattr(error, "response", None)
+    statuses = [getattr(each, key, None) for each in holders for key in ("status_code", "status")]
+    return (
+        any(kind.__name__ in _NO_CONNECTION for kind in type(error).__mro__)
+        or isinstance(error, socket.gaierror)
+        or (isinstance(error, OSError) and error.errno in _NO_ROUTE)
+        or any(isinstance(status, int) and status in _UNAVAILABLE for status in statuses)
+    )
