@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import peft
@@ -12,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import grpo
 from commands import USUAL, invoke
+from grpo.runs.files import new_folder
 from tiny import BOS, save_tiny, tiny_adapter, tiny_model, tiny_tokenizer
 
 pytestmark = [
@@ -137,3 +140,34 @@ def test_nothing_is_overwritten_and_only_a_run_with_a_model_is_taken():
     assert "not a run directory" in export("tiny").stderr
     shutil.rmtree("run/model")
     assert "--resume" in export().stderr
+
+
+def test_a_killed_export_is_cleared_by_the_next_and_the_users_folders_are_left():
+    trained()
+    die = (
+        "import os, pathlib; from grpo.runs.files import new_folder\n"
+        "with new_folder(pathlib.Path('out')) as folder: (folder / 'half').touch(); os._exit(9)"
+    )
+    assert subprocess.run([sys.executable, "-c", die]).returncode == 9
+    for own in map(Path, ("out.partial", "out.old")):
+        own.mkdir()
+        (own / "notes").touch()
+    exported()
+    assert not list(Path().rglob("half"))
+    assert sorted(map(str, Path().glob("out.*/*"))) == ["out.old/notes", "out.partial/notes"]
+
+
+def test_an_export_that_is_under_way_is_not_taken_for_a_leftover():
+    trained()
+    with new_folder(Path("out")) as folder:
+        (folder / "first").touch()
+        assert "Another process is writing" in export().stderr
+    assert [path.name for path in Path("out").iterdir()] == ["first"]
+
+
+def test_resuming_clears_its_own_leftovers_and_keeps_the_users_copy_of_the_model():
+    trained()
+    for name in ("model.old", "model.partial", "model.old.partial"):
+        shutil.copytree("run/model", f"run/{name}")
+    trained(resume=True, steps=2)
+    assert sorted(path.name for path in Path("run").glob("model*")) == ["model", "model.old"]

@@ -11,7 +11,7 @@ from grpo.config import PYTHON_OBJECT
 from grpo.errors import UserError, WriteError
 from grpo.report.card import model_card
 from grpo.runs.checkpoints import read_progress
-from grpo.runs.files import PARTIAL, whole_folder
+from grpo.runs.files import new_folder
 from grpo.runs.reading import read_record, read_settings, read_version
 from grpo.runs.schema import BEST, HEADER, MODEL, Header
 from grpo.system.display import Display
@@ -34,13 +34,8 @@ def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best
     if best and not (run / BEST).is_dir():
         raise UserError(f"{run} was trained without --keep-best. Leave out --best.")
     place = Path(os.path.realpath(to))
-    for path in (
-        place,
-        place.with_name(place.name + PARTIAL),
-        place.with_name(place.name + ".old"),
-    ):
-        if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-            raise UserError(f"{path} is in the way, and nothing is overwritten. Use another --to.")
+    if place.exists() and not (place.is_dir() and not any(place.iterdir())):
+        raise UserError(f"{place} is in the way, and nothing is overwritten. Use another --to.")
     if place == Path.cwd():  # it would be replaced, under the user's shell
         raise UserError("--to is the current folder. Name a new one.")
     card, display = model_card(run, settings, best), Display()
@@ -54,7 +49,7 @@ def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best
         with display.working(f"Exporting {run}"):
             model, warnings = _plain_model(run, source, settings, dtype)
             try:
-                with whole_folder(place) as folder:
+                with new_folder(place) as folder:
                     save_model(model, folder)
                     files = source.base().processor_files() | source.processor_files()
                     save_companions(source.tokenizer(), files, folder)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from grpo.errors import UserError, WriteError, describe
 
 PARTIAL = ".partial"
@@ -30,26 +32,64 @@ def replace_file(path: Path, text: str, draft: Path) -> None:
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder to fill, which then takes the place of `path`."""
-    partial, old = (path.with_name(path.name + suffix) for suffix in (PARTIAL, ".old"))
+    """Yields an empty folder to fill, which then takes the place of `path`, inside a run."""
+    # Not `.old` alone, which is what people call their own copies.
+    partial, old = (path.with_name(path.name + suffix + PARTIAL) for suffix in ("", ".old"))
     with writing(path):
         try:
-            shutil.rmtree(partial, ignore_errors=True)
+            _remove(partial, old)
             partial.mkdir(parents=True)
             yield partial
-            for file in filter(Path.is_file, partial.rglob("*")):
-                with suppress(OSError):  # some file systems have no modes
-                    file.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask
-            for each in (*partial.rglob("*"), partial):
-                sync(each)
+            _settle(partial)
             if path.exists():
-                shutil.rmtree(old, ignore_errors=True)
                 path.rename(old)
             partial.rename(path)
             sync(path.parent)
-            shutil.rmtree(old, ignore_errors=True)
+            _remove(old)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            _remove(partial)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """As `whole_folder`, among the user's own files: `path` must be absent or empty.
+
+    Beside it, only a name that says it is ours is cleared, and only if its writer has died.
+    """
+    scratch = path.with_name(f"{path.name}.grpo{PARTIAL}")
+    with writing(path):
+        scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(scratch / "lock", blocking=False).acquire()
+        except Timeout:
+            raise UserError(f"Another process is writing {path}. Wait for it to end.") from None
+        try:
+            with held:
+                _remove(partial := scratch / "new")
+                partial.mkdir()
+                yield partial
+                _settle(partial)
+                if path.exists():
+                    path.rmdir()  # which fails if it has been filled meanwhile
+                partial.rename(path)
+                sync(path.parent)
+        finally:
+            _remove(scratch)
+
+
+def _settle(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with suppress(OSError):  # some file systems have no modes
+            file.chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+    for each in (*folder.rglob("*"), folder):
+        sync(each)
+
+
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()  # a link is not followed
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
