@@ -17,7 +17,7 @@ from transformers import (
 
 from grpo.config import BasePrecision
 from grpo.errors import UserError, describe
-from grpo.model import families, lora, storage
+from grpo.model import families, forms, lora, storage
 from grpo.model.layers import blocks
 from grpo.model.plan import Plan, quantisation, require_fit
 from grpo.model.policy import Policy, Published
@@ -86,6 +86,12 @@ def load_base(adapter: Source, plan: Plan) -> PreTrainedModel:
     config = adapter.adapter_config()
     lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
     base, plan = adapter.base(), replace(plan, lora_rank=config.r)
+    form = forms.recorded(adapter)
+    wanted = form and plan.base_precision in ("auto", form.name)
+    if form and wanted and form.rounds(base.config()) and not quantisation(base.config()):
+        # The nearest of the names, for the estimate of memory and for what it rules out.
+        nearest: BasePrecision = "nf4" if form.quantization_config else "bfloat16"
+        plan = replace(plan, base_precision=nearest, base_form=form)
     if plan.base_precision == "auto" and lora.saves_whole_layers(config):
         # Outside our passes, float32 layers would not run inside a bfloat16 model.
         plan = plan if quantisation(base.config()) else replace(plan, base_precision="float32")
@@ -137,18 +143,15 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
-def _storage_options(form: BasePrecision, plan: Plan) -> dict[str, Any]:
-    if form in ("float32", "bfloat16"):
-        return {"dtype": getattr(torch, form)}
-    if form == "auto":  # it is quantised already
+def _storage_options(name: BasePrecision, plan: Plan) -> dict[str, Any]:
+    if name == "auto":  # it is quantised already
         return {"dtype": "auto", "device_map": {"": plan.device}}
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=plan.dtype,
-    )
-    return {"dtype": torch.bfloat16, "device_map": {"": plan.device}, "quantization_config": nf4}
+    form = plan.base_form or forms.NAMED[name]
+    options: dict[str, Any] = {"dtype": getattr(torch, form.dtype)}
+    if settings := form.quantization_config:
+        quantiser = BitsAndBytesConfig(**settings, bnb_4bit_compute_dtype=plan.dtype)
+        options |= {"device_map": {"": plan.device}, "quantization_config": quantiser}
+    return options
 
 
 def _release_checkpoint(model: PreTrainedModel) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from grpo.config import BasePrecision
 from grpo.errors import UserError
 from grpo.model import families
+from grpo.model.forms import BaseForm
 from grpo.model.memory import RUNTIME_BYTES, automatic_budget, device_bytes
 
 NF4_BYTES = 0.52  # 4 bits, and the scales of the blocks
@@ -30,6 +31,7 @@ class Plan:
     as_format_2: bool = False
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
+    base_form: BaseForm | None = None  # what exactly `base_precision` stands for, by an adapter
 
     def storage(self, config: Any, dtype: torch.dtype | None, adapted: bool) -> BasePrecision:
         """How to hold the weights of a model that comes in `dtype`. `auto`: as they come."""

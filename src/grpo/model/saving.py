@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from grpo.model import lora
+from grpo.model import forms, lora
 from grpo.model.policy import Policy, blank_generation_config
 
 GENERATION_FILE = "generation_config.json"
@@ -17,6 +17,7 @@ def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path
         save_model(policy.model, folder)
     else:
         lora.save_adapter(policy.adapter, folder)
+        forms.record(policy.model, folder)
         policy.model.generation_config.to_json_file(folder / GENERATION_FILE)  # for its end tokens
     save_companions(tokenizer, policy.published.processor_files, folder)
 
