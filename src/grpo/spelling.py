@@ -60,10 +60,10 @@ def as_keywords(message: str, keys: Collection[str]) -> str:
     """Messages name flags. For a caller in Python, --lora-rank 16 becomes lora_rank=16."""
 
     def keyword(found: re.Match[str]) -> str:
-        key, number = found[1].replace("-", "_"), found[2] or ""
+        key, value = found[1].replace("-", "_"), found[2] or ""
         key = "tools" if key == "tool" else key
         if key.startswith("no_") and key[3:] in keys:
-            return f"{key[3:]}=False{number}"
-        return f"{key}={number.strip()}" if key in keys else found[0]
+            return f"{key[3:]}=False{value}"
+        return f"{key}={value.strip().replace('none', repr('none'))}" if key in keys else found[0]
 
-    return re.sub(r"(?<![^\s(])--(\w[\w-]*)( \d+\b)?", keyword, message)
+    return re.sub(r"(?<![^\s(])--(\w[\w-]*)( \d+\b| none\b)?", keyword, message)

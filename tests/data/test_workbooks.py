@@ -8,6 +8,8 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from openpyxl.drawing.image import Image as Pasted
+from PIL import Image
 
 from grpo.data import fingerprint, read_rows, rows
 from grpo.errors import UserError
@@ -189,3 +191,19 @@ def test_a_missing_openpyxl_is_named_with_its_install_command(file, monkeypatch)
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(UserError, match=re.escape('pip install ".[excel]"')):
         read_rows(file, "prompt")
+
+
+@pytest.mark.parametrize(
+    ("cells", "row"), [(["B3"], 3), (["C2", "C3"], 2), (["A1"], None), (["E2"], None)]
+)
+def test_pictures_pasted_into_rows_are_refused_and_a_logo_is_not(cells, row, file):
+    book = workbook()
+    Image.new("RGB", (4, 4)).save(picture := file.with_suffix(".png"))
+    for cell in cells:
+        book.active.add_image(Pasted(picture), cell)
+    book.save(file)
+    if row is None:
+        assert len(read_rows(file, "prompt")) == 2
+    else:
+        with pytest.raises(UserError, match=f"row {row} has a pasted picture"):
+            read_rows(file, "prompt")

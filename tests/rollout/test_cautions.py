@@ -1,5 +1,6 @@
 import pytest
 
+from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec
@@ -8,10 +9,10 @@ from tiny import TURNS, chat_tokenizer
 ASKED = {"role": "user", "content": "3+4?"}
 
 
-def warned(*prompts, columns=None, template=TURNS, **settings):
+def warned(*prompts, columns=None, template=TURNS, resumes=False, **settings):
     codec = Codec(chat_tokenizer(template), **{"chat": True} | settings)
     rows = [Row(prompt, columns or {}, f"line {n}") for n, prompt in enumerate(prompts, 1)]
-    return "\n".join(prompt_warnings(codec, codec.encode_all(rows)))
+    return "\n".join(prompt_warnings(codec, codec.encode_all(rows), resumes=resumes))
 
 
 def replied(content, **rest):
@@ -27,7 +28,7 @@ def replied(content, **rest):
     ],
 )
 def test_a_prompt_that_ends_in_a_finished_reply_gets_a_warning(chat):
-    warning = warned([*replied("1"), ASKED], chat, chat)
+    warning = warned([*replied("1"), ASKED], chat, chat, template=TURNS + "{# tool_calls #}")
     assert "2 of 3 prompts, the last message is an assistant message" in warning
     assert "line 2" in warning
 
@@ -65,6 +66,23 @@ def test_tokens_that_are_meant_get_no_warning():
 def test_an_option_that_the_template_never_reads_gets_a_warning():
     settings = {"template": TURNS + "{{ enable_thinking }}", "columns": {"tools": [{"name": "f"}]}}
     chat = [*replied(None, tool_calls=[{"name": "f"}]), ASKED]
-    warning = warned(chat, options={"enable_thinking": False, "enable": 1}, **settings)
+    warning = warned(
+        chat, options={"enable_thinking": False, "enable": 1}, resumes=True, **settings
+    )
     names = [line.split("'")[2] for line in warning.splitlines()]
     assert names == ["enable", "tools", "tool_calls"]
+
+
+@pytest.mark.parametrize(
+    ("name", "chat", "settings"),
+    [
+        ("tools", [ASKED], {"columns": {"tools": [{"function": {"name": "add"}}]}}),
+        ("documents", [ASKED], {"options": {"documents": [{"title": "3", "text": "add"}]}}),
+        ("tool_calls", [*replied(None, tool_calls=[{"name": "add"}]), ASKED], {}),
+    ],
+)
+def test_a_part_of_the_task_that_the_template_leaves_out_is_refused(name, chat, settings):
+    with pytest.raises(UserError, match=f"line 1 has '{name}', which .* never reads"):
+        warned(chat, **settings)
+    spelled_out = [{"role": "system", "content": "add"}, *chat]
+    assert f"never reads '{name}'" in warned(spelled_out, **settings)

@@ -3,6 +3,8 @@
 import base64
 import io
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import datasets
@@ -16,7 +18,6 @@ from transformers import AutoModelForSequenceClassification
 from grpo.data import fingerprint, pictures
 from grpo.data.images import for_users, with_image_parts
 from grpo.errors import UserError
-from grpo.trainer.job import evaluation_task, make_job, training_task
 from seeing import noise
 from tiny import save_tiny, tiny_model, tiny_tokenizer, write_jsonl
 
@@ -34,20 +35,6 @@ def digests(*images):
 def saved(image, form="PNG", **options):
     image.save(file := io.BytesIO(), form, **options)
     return file.getvalue()
-
-
-@pytest.fixture
-def task_of(folder_of, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    Path("data/pictures").mkdir(parents=True)
-    for seed in range(2):
-        noise(seed).save(f"data/pictures/{seed}.png")
-
-    def task(data, whole=True, **settings):
-        job = make_job({"model": folder_of(), "data": data, "reward": "pattern:a"} | settings)
-        return evaluation_task(job, True) if whole else training_task(job)
-
-    return task
 
 
 def seen(task):
@@ -122,6 +109,62 @@ def test_a_phone_s_photo_is_turned_upright():
     exif[0x0112] = 6
     lying = saved(noise(0).transpose(Image.Transpose.ROTATE_90), exif=exif)
     assert digests(lying, Image.open(io.BytesIO(lying))) == digests(noise(0)) * 2
+    (picture,) = pictures.checked([(lying, "")])
+    assert for_users(picture).tobytes() == noise(0).tobytes()
+
+
+def deep(levels, form="PNG", **options):
+    return saved(Image.fromarray(np.asarray(levels, np.uint16)), form, **options)
+
+
+def deep_colour(levels):
+    """Pillow writes no PNG file with 16 bits for each colour."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    lines = b"".join(b"\0" + line.repeat(3).astype(">u2").tobytes() for line in levels)
+    header = struct.pack(">IIBBBBB", *levels.shape[::-1], 16, 2, 0, 0, 0)
+    chunks = b"IHDR" + header, b"IDAT" + zlib.compress(lines), b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, chunks))
+
+
+RAMP = np.arange(4096).reshape(64, 64)  # 12 bits
+WHITE = Image.new("L", (64, 64), 255)
+GREYS = Image.fromarray((RAMP >> 4).astype(np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("image", "words"),
+    [
+        (deep(RAMP), "values from 0 to 4095"),
+        (deep(RAMP, "TIFF"), "values from 0 to 4095"),
+        (deep(RAMP >> 4), "values from 0 to 255"),
+        (deep(RAMP * 4), "values from 0 to 16380"),
+        (deep(np.where(RAMP == 7, 65535, RAMP)), "values from 0 to 4095"),
+        (deep(RAMP + 31744), "values from 31744 to 35839"),
+        (deep(RAMP * 16, "TIFF", tiffinfo={262: 0}), "its negative"),
+        (deep_colour(RAMP), "at most 14 of its 16 bits"),
+        (Image.fromarray(RAMP.astype(np.int32) - 1024), "values from -1024 to 3071"),
+        (saved(Image.fromarray(RAMP.astype(np.float32) / 4096), "TIFF"), "no pixels of a known"),
+        (saved(Image.fromarray((RAMP % 2).astype(np.uint8))), "only the values 0 and 1"),
+        (saved(Image.merge("LA", (WHITE, GREYS))), "blank on white"),
+        (saved(Image.merge("LA", (GREYS, Image.new("L", (64, 64), 0)))), "blank on white"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_image_that_would_arrive_black_blank_or_wrong_is_refused(image, words, task_of):
+    with pytest.raises(UserError, match=f"row 1: its image .*{words}"):
+        task_of([{"prompt": "?", "image": image}])
+
+
+def test_an_image_that_uses_its_range_or_is_plain_on_purpose_is_seen():
+    twelve_bits = b"P5 64 64 4095\n" + RAMP.astype(">u2").tobytes()  # which says its range
+    for file in (deep(RAMP * 16), deep_colour(RAMP * 16), twelve_bits):
+        shown = pictures.pixels(*pictures.checked([(file, "")]))
+        assert np.abs(np.asarray(shown, int)[..., 0] - (RAMP >> 4)).max() <= 1
+    plain = deep(RAMP * 0), deep(RAMP % 2 * 65535), saved(WHITE.convert("RGBA"))
+    assert len(set(digests(*plain))) == 3
 
 
 @pytest.mark.parametrize(
@@ -171,27 +214,21 @@ def test_the_split_and_the_fingerprint_tell_rows_apart_by_their_pictures(task_of
     assert fingerprint(task_of(named).held_out) != before
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        {"image": "python:3.11"},
-        {"image": {"name": "python", "tag": "3"}},
-        {"picture": noise(0)},
-        {"image_path": "data/pictures/0.png"},
-        {"prompt": "Is <image> a cat?", "img": "elsewhere"},
-    ],
-)
-def test_a_model_that_could_see_and_is_shown_nothing_is_a_warning(row, task_of):
-    task = task_of(rows := [{"prompt": "?"} | row])
+@pytest.mark.parametrize("cell", ["python:3.11", {"name": "python", "tag": "3"}])
+def test_a_column_image_that_holds_nothing_like_one_is_a_warning(cell, task_of):
+    task = task_of(rows := [{"prompt": "?", "image": cell}])
     assert seen(task) == [[]]
     assert "is shown no image" in task.warnings()[0]
     assert task_of(rows, image_column="none").warnings() == []
 
 
-def test_held_out_rows_without_the_training_rows_images_are_a_warning(task_of):
-    rows, held_out = [{"prompt": "?", "pic": noise(0)}], [{"prompt": "?", "image": noise(1)}]
-    task = task_of(rows, whole=False, eval_data=held_out, image_column="pic")
-    assert "No row has an image" in task.warnings()[0]
+@pytest.mark.parametrize(
+    ("other", "words"), [({"image": noise(1)}, "'image' holds images"), ({}, "No row has an image")]
+)
+def test_held_out_rows_without_the_training_rows_images_are_refused(other, words, task_of):
+    rows, held_out = [{"prompt": "?", "pic": noise(0)}], [{"prompt": "?"} | other]
+    with pytest.raises(UserError, match=words):
+        task_of(rows, whole=False, eval_data=held_out, image_column="pic")
 
 
 def test_a_reward_model_that_cannot_see_is_refused(task_of):
@@ -214,10 +251,10 @@ def test_an_environment_gets_a_data_set_s_images_as_bytes(task_of):
     )
 
 
-def test_a_model_of_text_warns_of_images_or_refuses_them(task_of):
+def test_a_model_of_text_refuses_images(task_of):
     model, row = str(save_tiny("text")), {"prompt": "?", "image": "missing.png"}
-    assert "never sees them" in task_of([row], model=model).warnings()[0]
-    for rows, column in [([row], "image"), ([row | {"prompt": "<image>"}], None)]:
+    assert task_of([row], model=model, image_column="none").warnings() == []
+    for rows, column in [([row], None), ([row], "image"), ([row | {"prompt": "<image>"}], None)]:
         with pytest.raises(UserError, match="reads only text"):
             task_of(rows, model=model, image_column=column)
 

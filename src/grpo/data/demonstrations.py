@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from grpo.data.columns import ABSENT, find_path, paths_of, value_at
+from grpo.data.images import asks_for_images
 from grpo.data.prompts import plain, read_prompt, without_nulls
 from grpo.errors import UserError
 from grpo.records import Messages, Row
@@ -28,6 +30,8 @@ def read_demonstrations(rows: Sequence[Row], column: str | None) -> dict[int, st
         found[place] = shown = without_nulls(read_prompt(cell, where))
         if not isinstance(shown, str) and not any(m["role"] == "assistant" for m in shown):
             raise UserError(f"{where} has no message from the assistant to learn. Add one.")
+        if asks_for_images(replace(row, prompt=shown)) and not row.images:
+            raise UserError(f"{where} has an image part, and its row no image. Remove that part.")
     if not found:
         raise UserError(f"The column {path!r} is empty in every training row. Fill in some.")
     return found

@@ -12,6 +12,7 @@ from typing import Any
 
 from grpo.data import pictures
 from grpo.data.columns import columns_of
+from grpo.data.media import in_base64
 from grpo.data.prompts import IMAGE_PARTS, parse_literal, plain
 from grpo.data.rows import matching
 from grpo.data.tables import is_a
@@ -19,7 +20,6 @@ from grpo.errors import UserError
 from grpo.records import Messages, Picture, Row, as_parts
 
 USUAL_COLUMNS = "image", "images"
-SURVEYED_ROWS = 20
 MARK = "<image>"  # in a text, as LLaVA's and verl's data have it
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
@@ -30,21 +30,13 @@ def image_columns(rows: Sequence[Row], wanted: str | None, folder: Path) -> list
     """The column with images, if any. One of a usual name may hold others, such as Docker's."""
     if wanted:
         return matching(columns_of(rows), wanted)
-    usual = _usual_columns(rows)
+    usual = usual_columns(rows)
     return [c for c in usual if any(_is_like_images(row.columns.get(c), folder) for row in rows)]
 
 
-def other_image_columns(rows: Sequence[Row], folder: Path) -> list[str]:
-    """Those of any name whose first cells hold images, and those of a usual name."""
-
-    def is_image(item: Any) -> bool:
-        if isinstance(item, str):
-            return bool(_FILE_NAME.search(item[-6:]) and os.path.isfile(folder / item))
-        return _is_stored(item) or is_a(item, "PIL.Image", "Image")
-
-    cells = (cell for row in rows[:SURVEYED_ROWS] for cell in row.columns.items())
-    found = [column for column, cell in cells if any(map(is_image, _items(cell)))]
-    return list(dict.fromkeys([*found, *_usual_columns(rows)]))
+def usual_columns(rows: Sequence[Row]) -> list[str]:
+    columns = columns_of(rows)
+    return [column for name in USUAL_COLUMNS for column in matching(columns, name)]
 
 
 def asks_for_images(row: Row) -> bool:
@@ -52,12 +44,14 @@ def asks_for_images(row: Row) -> bool:
     return not isinstance(row.prompt, str) and any(map(_image_parts, row.prompt))
 
 
-def with_images(rows: Sequence[Row], columns: Sequence[str], folder: Path) -> list[Row]:
+def with_images(
+    rows: Sequence[Row], columns: Sequence[str], folder: Path, allow_faint: bool = False
+) -> list[Row]:
     """With their `images`, each checked. Relative paths start in `folder`."""
     cells = [_cell_of(row, columns) for row in rows]
     placed = [_placed(row, items) for row, (_, items) in zip(rows, cells, strict=True)]
     named = [_source(item, row.source, folder) for row, items in placed for item in items]
-    found, result = iter(pictures.checked(named)), []
+    found, result = iter(pictures.checked(named, allow_faint)), []
     for (row, items), (column, own) in zip(placed, cells, strict=True):
         images = tuple(next(found) for _ in items)
         if not all(isinstance(item, str | os.PathLike) for item in own):
@@ -68,13 +62,22 @@ def with_images(rows: Sequence[Row], columns: Sequence[str], folder: Path) -> li
     return result
 
 
+def repeats_images(row: Row, column: str, folder: Path) -> bool:
+    """Whether the column has only pictures that the row shows to the model anyway."""
+    try:
+        named = [_source(item, row.source, folder) for item in _items(row.columns[column])]
+        return bool(named) and set(pictures.checked(named)) <= set(row.images)
+    except UserError:
+        return False
+
+
 def for_users(cell: Any) -> Any:
     """A cell as users' code gets it: with PIL images, as in TRL, and with bytes for Arrow's."""
     if isinstance(cell, list) and any(isinstance(each, Picture | dict) for each in cell):
         return list(map(for_users, cell))
     if isinstance(cell, dict) and is_a(cell.get("bytes"), "pyarrow", "Buffer"):
         return cell | {"bytes": cell["bytes"].to_pybytes()}
-    return pictures.opened(cell.source) if isinstance(cell, Picture) else cell
+    return pictures.upright(cell) if isinstance(cell, Picture) else cell
 
 
 def with_image_parts(messages: Messages, count: int) -> Messages:
@@ -86,11 +89,6 @@ def with_image_parts(messages: Messages, count: int) -> Messages:
     place = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     parts = [{"type": "image"}] * count + _split_at_marks(messages[place].get("content"))
     return [*messages[:place], messages[place] | {"content": parts}, *messages[place + 1 :]]
-
-
-def _usual_columns(rows: Sequence[Row]) -> list[str]:
-    columns = columns_of(rows)
-    return [column for name in USUAL_COLUMNS for column in matching(columns, name)]
 
 
 def _cell_of(row: Row, columns: Sequence[str]) -> tuple[str, list[Any]]:
@@ -183,6 +181,8 @@ def _is_in(item: Any, items: list[Any]) -> bool:
 
 def _is_like_images(cell: Any, folder: Path) -> bool:
     for item in _items(cell):
+        if isinstance(item, dict) and not _is_stored(item):
+            item = _payload(item) or item
         if not isinstance(item, str):
             if _is_stored(item) or not isinstance(item, int | float | dict):
                 return True
@@ -190,13 +190,15 @@ def _is_like_images(cell: Any, folder: Path) -> bool:
         text = item.strip()
         if _FILE_NAME.search(text) or _DATA_URI.match(text) or os.path.isfile(folder / text):
             return True
-        if text.lower().startswith(("http://", "https://")):
+        if text.lower().startswith(("http://", "https://")) or in_base64(text):
             return True
     return False
 
 
 def _source(item: Any, row: str, folder: Path) -> tuple[Any, str]:
     """(a path, bytes or a PIL image; its name in messages)"""
+    if isinstance(item, dict) and not _is_stored(item):  # as in verl's data
+        item = _payload(item) or item
     if _is_stored(item):
         item = item["path"] if item.get("bytes") is None else item["bytes"]
     if (
@@ -208,9 +210,9 @@ def _source(item: Any, row: str, folder: Path) -> tuple[Any, str]:
     if not isinstance(item, str | os.PathLike):
         raise UserError(f"{row} has {item!r:.80} as an image. Give a file's path, or a PIL image.")
     name = os.fsdecode(item).strip()
-    if start := _DATA_URI.match(name):
+    if _DATA_URI.match(name) or in_base64(name):
         try:
-            return base64.b64decode(name[start.end() :]), f"{row}: its image"
+            return base64.b64decode(name.rpartition(",")[2]), f"{row}: its image"
         except (binascii.Error, ValueError):
             raise UserError(f"{row}: its image is not valid base64. Encode it again.") from None
     if _ADDRESS.match(name := name.removeprefix("file://")):

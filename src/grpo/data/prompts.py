@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 from unicodedata import normalize
@@ -10,7 +11,7 @@ from unicodedata import normalize
 import numpy as np
 
 from grpo.errors import UserError
-from grpo.records import Messages
+from grpo.records import Messages, as_parts
 
 _OPENS_OBJECT = re.compile(r"""\s*"?[\[(]*\s*\{\s*\\?["']""")
 _OPENS_CHAT = re.compile(r"""\s*\[\s*\{([^{}]*?,)?\s*["'](role|content)["']\s*:""")
@@ -35,6 +36,7 @@ def read_prompt(value: Any, where: str) -> str | Messages:
                     '{"role": "...", "content": "..."}. Its content must be text, a list of '
                     '{"type": "text", "text": "..."} parts, or null beside "tool_calls".'
                 )
+            _require_known_parts(message, where)
         prompt = [{**message, "role": _role(message["role"])} for message in prompt]
     elif not (isinstance(prompt, str) and prompt.strip()):
         raise UserError(
@@ -75,6 +77,14 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
+
+
 def _is_message(message: Any) -> bool:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         return False
@@ -82,6 +92,16 @@ def _is_message(message: Any) -> bool:
     if content is None or content == []:
         return isinstance(calls, list) and bool(calls) and all(isinstance(c, dict) for c in calls)
     return all(map(_is_part, content)) if isinstance(content, list) else isinstance(content, str)
+
+
+def _require_known_parts(message: dict[str, Any], where: str) -> None:
+    """A template would write a placeholder for a video, and the model would see nothing there."""
+    for part in as_parts(message.get("content")):
+        if part["type"] not in ("text", *IMAGE_PARTS):
+            raise UserError(
+                f"{where} has a content part of the type {part['type']!r:.40}, and only text and "
+                "images can be trained on. Remove that part or the row."
+            )
 
 
 def _role(written: str) -> str:

@@ -29,6 +29,7 @@ class _Sheet:
     merged: list[Any] = field(default_factory=list)  # openpyxl's CellRange
     # (row number, message). They count only in the table, not in a title or on another sheet.
     faults: list[tuple[int, str]] = field(default_factory=list)
+    pictures: list[tuple[int, int]] = field(default_factory=list)  # (row, column), from 1
 
 
 def is_workbook(content: bytes) -> bool:
@@ -55,6 +56,7 @@ def workbook_records(content: bytes, name: str, prompt_column: str) -> Iterator[
     header, *rows = skip_title(sheet.rows, f"{where}, row", prompt_column)
     if faults := [fault for fault in sheet.faults if fault[0] >= header.first]:
         raise UserError(f"{where}, {min(faults)[1]}.")
+    _require_no_pictures(sheet.pictures, header, rows, where)
     width = max(len(row.cells) for row in (header, *rows))
     for row in (header, *rows):
         row.cells.extend([""] * (width - len(row.cells)))
@@ -83,6 +85,7 @@ def _visible_sheets(content: bytes, name: str) -> Iterator[_Sheet]:
             sheet = _Sheet(worksheet.title)
             _read_cells(worksheet, sheet)
             _read_layout(worksheet, sheet, never_calculated)
+            sheet.pictures += _picture_corners(worksheet, archive)
             yield sheet
 
 
@@ -121,6 +124,32 @@ def _read_layout(worksheet: Any, sheet: _Sheet, never_calculated: bool) -> None:
                 sheet.faults.append((CellRange(node.get("r")).min_row, fault))
         elif tag == "row":
             node.clear()
+
+
+def _picture_corners(worksheet: Any, archive: zipfile.ZipFile) -> Iterator[tuple[int, int]]:
+    """A pasted picture floats above the cells, in a part of its own."""
+    from openpyxl.packaging import relationship  # type: ignore[import-untyped]
+
+    links = relationship.get_rels_path(worksheet._worksheet_path)
+    for link in relationship.get_dependents(archive, links) if links in archive.namelist() else ():
+        if link.Type.endswith("/drawing"):
+            for anchor in ElementTree.fromstring(archive.read(link.target)):
+                row, column = (anchor.findtext(f"{{*}}from/{{*}}{x}") for x in ("row", "col"))
+                if row and column and anchor.find("{*}pic") is not None:
+                    yield int(row) + 1, int(column) + 1
+
+
+def _require_no_pictures(
+    corners: list[tuple[int, int]], header: GridRow, rows: list[GridRow], where: str
+) -> None:
+    """One beside the table may be a logo."""
+    numbers = {row.first for row in rows}
+    found = sorted(corner for corner in corners if corner[0] in numbers)
+    if len(found) > 1 or (found and found[0][1] <= len(header.cells)):
+        raise UserError(
+            f"{where}, row {found[0][0]} has a pasted picture, which the model is not shown. Save "
+            "each as a file and give its path in a column `image`, or remove them."
+        )
 
 
 def _fill_merged(merged: list[Any], header: GridRow, rows: list[GridRow], where: str) -> None:

@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from grpo.data.prompts import strings_in
+from grpo.errors import UserError
 from grpo.model.stops import special_tokens
-from grpo.records import Prompt, message_text
+from grpo.records import Messages, Prompt, as_parts, message_text
 from grpo.rollout.chat import Codec
 
 # How the start of an answer breaks off, as in "Answer:", "<think>" or "The answer is".
@@ -13,11 +15,15 @@ _BREAKS_OFF = re.compile(
     r"""(^|[:=,(\[{]["']?|\.\.\.|<\w+>|</think>|####|```[a-z]+|\b(is|are|the|that))\s*\Z"""
 )
 _THOUGHT_TAGS = ("<think>", "</think>")  # instructions name these on purpose
+_CONTENT = ("tools", "documents", "tool_calls")  # unlike an option, these are part of the task
 
 
 def prompt_warnings(
-    codec: Codec, prompts: Sequence[Prompt], in_episodes: bool = False
+    codec: Codec, prompts: Sequence[Prompt], in_episodes: bool = False, resumes: bool = False
 ) -> list[str]:
+    """A new run is refused if its template would leave out a part of the task."""
+    if not (in_episodes or resumes):
+        _require_read(codec, prompts)
     if in_episodes:  # which continue no reply, and in which all text stays text
         return list(_unread_options(codec, prompts))
     return [
@@ -25,6 +31,42 @@ def prompt_warnings(
         *_control_tokens(codec, prompts),
         *_unread_options(codec, prompts),
     ]
+
+
+def _require_read(codec: Codec, prompts: Sequence[Prompt]) -> None:
+    unread = [name for name in _CONTENT if not codec.template.mentions(name)]
+    for prompt in prompts:
+        for name in (name for name in unread if _held(prompt, name)):
+            texts = [codec.system_prompt or "", *map(_content_of, _chat_of(prompt))]
+            if not all(word in "\n".join(texts) for word in _gist(_held(prompt, name))):
+                raise UserError(
+                    f"{prompt.row.source} has {name!r}, which the model's chat template never "
+                    "reads, so the model would not see them. Write them into the messages, remove "
+                    "them, or use a model or a --chat-template that reads them."
+                )
+
+
+def _chat_of(prompt: Prompt) -> Messages:
+    own = prompt.row.prompt
+    return [{"content": own}] if isinstance(own, str) else own
+
+
+def _content_of(message: dict[str, Any]) -> str:
+    return "".join(part.get("text") or "" for part in as_parts(message.get("content")))
+
+
+def _held(prompt: Prompt, name: str) -> Any:
+    if name == "tool_calls":
+        return [call for message in _chat_of(prompt) for call in message.get(name) or ()]
+    return prompt.options.get(name)
+
+
+def _gist(items: Any) -> Iterator[str]:
+    """What a prompt that spells them out itself would have: a tool's name, a document's text."""
+    for item in items if isinstance(items, list) else [items]:
+        item = item.get("function", item) if isinstance(item, dict) else item
+        name = item.get("name") if isinstance(item, dict) else getattr(item, "__name__", None)
+        yield str(name or max(strings_in(item), key=len, default=item))
 
 
 def _finished_replies(prompts: Sequence[Prompt]) -> Iterator[str]:
@@ -56,7 +98,7 @@ def _control_tokens(codec: Codec, prompts: Sequence[Prompt]) -> Iterator[str]:
     found = []
     for prompt in prompts:
         if not codec.is_formatted_by_hand(prompt.row):
-            texts = _strings([codec.system_prompt, prompt.row.prompt, prompt.options])
+            texts = strings_in([codec.system_prompt, prompt.row.prompt, prompt.options])
             if spelled := [t for t in pattern.findall("\n".join(texts)) if tokens[t] in prompt.ids]:
                 found.append((prompt.row.source, spelled))
     if found:
@@ -71,8 +113,7 @@ def _control_tokens(codec: Codec, prompts: Sequence[Prompt]) -> Iterator[str]:
 def _unread_options(codec: Codec, prompts: Sequence[Prompt]) -> Iterator[str]:
     first_use: dict[str, str] = {}
     for prompt in prompts:
-        chat = [] if isinstance(prompt.row.prompt, str) else prompt.row.prompt
-        for name in (*prompt.options, *("tool_calls" for m in chat if m.get("tool_calls"))):
+        for name in (*prompt.options, *["tool_calls"] * bool(_held(prompt, "tool_calls"))):
             first_use.setdefault(name, prompt.row.source)
     for name, source in first_use.items():
         if not codec.template.mentions(str(name)):
@@ -80,11 +121,3 @@ def _unread_options(codec: Codec, prompts: Sequence[Prompt]) -> Iterator[str]:
                 f"The model's chat template never reads {name!r}, so it has no effect, first at "
                 f"{source}. Check its spelling, or use a model whose template has it."
             )
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)

@@ -1,0 +1,197 @@
+"""Find the cells of rows that hold images, audio or video, whatever their column is called."""
+
+import base64
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from numbers import Real
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grpo.data.prompts import IMAGE_PARTS, parse_literal
+from grpo.data.tables import is_a
+from grpo.records import Row, as_parts
+
+IMAGES, AUDIO, VIDEO = "images", "audio", "video"
+FILES = "files"  # of no known kind
+
+_SUFFIXES = {
+    IMAGES: "png jpg jpeg jfif webp gif bmp tif tiff avif ppm pgm pbm heic heif dcm",
+    AUDIO: "wav mp3 flac ogg oga opus m4a aac wma aif aiff amr sph pcm",
+    VIDEO: "mp4 m4v mov avi mkv webm mpg mpeg wmv flv 3gp ogv",
+}
+_WORDS = {
+    IMAGES: "image img picture pic photo screenshot figure diagram chart scan pixel",
+    AUDIO: "audio wav waveform speech sound voice recording music",
+    VIDEO: "video vid clip movie frame",
+}
+# The rest of a name such as audio_path, which says only how the thing is stored.
+_STORAGE = "path file filepath filename name url uri link src byte data array value base b list"
+_FIRST_BYTES = {
+    IMAGES: rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II\*\0|MM\0\*|BM....\0{4}"
+    rb"|....ftyp(avif|hei|mif1)",
+    AUDIO: rb"RIFF....WAVE|ID3[\x02-\x04]|fLaC|OggS|FORM....AIF|....ftypM4A",
+    VIDEO: rb"RIFF....AVI |\x1aE\xdf\xa3|....ftyp|FLV\x01|\0\0\x01\xba",
+    FILES: rb"%PDF-",
+}
+_BY_SUFFIX = {suffix: kind for kind, listed in _SUFFIXES.items() for suffix in listed.split()}
+_BY_WORD = {word: kind for kind, listed in _WORDS.items() for word in listed.split()}
+_BY_CLASS = {"AudioDecoder": AUDIO, "AudioSegment": AUDIO, "VideoDecoder": VIDEO}
+_SUFFIX = re.compile(r"\S\.(\w{3,4})(?:[?#]\S*)?\s*\Z")
+_DATA_URI = re.compile(r"\s*data:(image|audio|video)/", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{32}")
+_ADDRESS = re.compile(r"\s*(?:https?|s3|gs|hf|file)://\S+\s*\Z", re.IGNORECASE)
+_LONGEST_NAME = 2048
+_FEWEST_SAMPLES = 17  # fewer whole numbers may be a size, a box or a list of ids
+
+
+class Media(NamedTuple):
+    kind: str
+    is_sure: bool  # the content is there, and not only a name that suggests it
+
+
+class MediaColumn(NamedTuple):
+    name: str
+    row: Row  # the first that shows it
+    media: Media
+
+
+def media_columns(rows: Sequence[Row], names: Iterable[str], folder: Path) -> Iterator[MediaColumn]:
+    """A name alone counts only if most cells are like it: a title, too, may end in `.mp4`."""
+    for name in names:
+        likely, filled = [], 0
+        for row in rows:
+            if not is_blank(cell := row.columns.get(name)):
+                filled += 1
+                media = media_in(cell, name, folder)
+                if media and media.is_sure:
+                    yield MediaColumn(name, row, media)
+                    break
+                # A task about a file's name spells that name in its prompt.
+                if media and (_kind_named(name) != FILES or str(cell) not in str(row.prompt)):
+                    likely.append(MediaColumn(name, row, media))
+        else:
+            yield from likely[:1] if 2 * len(likely) > filled else ()
+
+
+def media_in_messages(row: Row, folder: Path) -> tuple[str, str] | None:
+    """(where, the kind) of what a prompt holds in a place that a template would pass over."""
+    for message in [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt:
+        parts = [p for p in as_parts(message.get("content")) if p["type"] == "text"]
+        for holder in (message, *parts):
+            for key, value in holder.items():
+                if key in ("role", "content", "type", "tool_calls") or is_blank(value):
+                    continue
+                media = media_in(value, key, folder)
+                if key == "text" and media and media.is_sure:
+                    return "its text", media.kind
+                if key != "text" and (media or key.rstrip("s") in (*IMAGE_PARTS, AUDIO, VIDEO)):
+                    return f"a message's key {key!r}", media.kind if media else _BY_WORD[_stem(key)]
+    return None
+
+
+def media_in(value: Any, name: str, folder: Path) -> Media | None:
+    """What a cell holds, at any depth. `name` is its column's, or its key's."""
+    named = _kind_named(name)
+    if isinstance(value, str | os.PathLike):
+        return _in_text(os.fsdecode(value), name, folder)
+    if value is None or isinstance(value, Real):
+        return None
+    if isinstance(value, bytes | bytearray) or is_a(value, "pyarrow", "Buffer"):
+        kind = _kind_of_bytes(bytes(value[:16])) or (named if named != FILES else None)
+        return Media(kind, True) if kind and len(value) else None
+    if isinstance(value, Mapping):
+        return _in_mapping(value, name, folder)
+    if is_a(value, "PIL.Image", "Image"):
+        return Media(IMAGES, True)
+    if kind := _BY_CLASS.get(type(value).__name__):
+        return Media(kind, True)
+    if _is_samples(value):
+        is_rgb = getattr(value, "dtype", None) == np.uint8 and value.shape[2:] in ((3,), (4,))
+        kind = named if named not in (None, FILES) else IMAGES if is_rgb else None
+        return Media(kind, True) if kind else None
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    is_list = isinstance(items, list | tuple)
+    return _surest(media_in(item, name, folder) for item in items) if is_list else None
+
+
+def in_base64(text: str) -> str | None:
+    """The kind of the file that a text encodes, if it does."""
+    return _kind_of_bytes(base64.b64decode(text[:32])) if _BASE64.match(text) else None
+
+
+def is_blank(value: Any) -> bool:
+    """Arrow fills an absent value with nulls, and pandas with NaN."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _in_text(text: str, name: str, folder: Path) -> Media | None:
+    if start := _DATA_URI.match(text):
+        return Media(_BY_WORD[start[1].lower()], True)
+    if kind := in_base64(text):
+        return Media(kind, True)
+    named = _kind_named(name)
+    if named and text.startswith(("[", "{")) and (spelled := parse_literal(text)):  # in a CSV file
+        return media_in(spelled, name, folder)
+    if len(text) > _LONGEST_NAME:
+        return None
+    suffix = _SUFFIX.search(text if named else text[-8:])
+    if kind := _BY_SUFFIX.get(suffix[1].lower()) if suffix else None:
+        is_there = os.path.isfile(folder / os.path.expanduser(text.strip().replace("\\", "/")))
+        return Media(kind, is_there) if is_there or named else None
+    if not named or named == FILES or not text.strip():
+        return None
+    return Media(named, False) if _ADDRESS.match(text) or os.path.exists(folder / text) else None
+
+
+def _in_mapping(table: Mapping[Any, Any], name: str, folder: Path) -> Media | None:
+    if not is_blank(table.get("array")) and "sampling_rate" in table:
+        return Media(AUDIO, True)
+    # A key such as `path` says nothing of the kind, so the column's name still does.
+    keys = {key: str(key) for key in table}
+    if _kind_named(name):
+        keys |= {key: name for key in table if _kind_named(str(key)) == FILES}
+    found = _surest(media_in(value, keys[key], folder) for key, value in table.items())
+    if table.keys() == {"bytes", "path"} and not is_blank(table):  # as `datasets` stores media
+        return Media(found.kind if found else FILES, True)
+    return found
+
+
+def _surest(found: Iterable[Media | None]) -> Media | None:
+    return max(filter(None, found), key=lambda media: media.is_sure, default=None)
+
+
+def _is_samples(value: Any) -> bool:
+    """Whether it is an array of pixels or of sound."""
+    if hasattr(value, "shape"):  # numpy's or torch's
+        return bool(re.search("float|int", str(getattr(value, "dtype", ""))))
+    if not (isinstance(value, list | tuple) and value):
+        return False
+    first = value[0]
+    if isinstance(first, Real):  # two may be the start and the end of a clip
+        return len(value) >= _FEWEST_SAMPLES or (len(value) > 2 and isinstance(value[-1], float))
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    return isinstance(first, Real)
+
+
+def _kind_of_bytes(start: bytes) -> str | None:
+    return next((k for k, first in _FIRST_BYTES.items() if re.match(first, start, re.DOTALL)), None)
+
+
+@lru_cache(maxsize=4096)
+def _kind_named(name: str) -> str | None:
+    """What `input_audio` or `imagePath2` would hold. `video_title` holds none, and `path` FILES."""
+    return _BY_WORD.get(stem) if (stem := _stem(name)) else FILES
+
+
+def _stem(name: str) -> str:
+    words = [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
+    return next((word for word in reversed(words) if word not in _STORAGE.split()), "")
