@@ -56,6 +56,21 @@ class AmbiguousNumber(str):
     """A cell such as 1,250 or 1.250, from a file that may use either mark for decimals."""
 
 
+class ListResult(str):
+    """A tool's list as the model reads it. Rewards get the list itself, as in TRL."""
+
+    items: list[Any]
+
+    def __new__(cls, text: str, items: list[Any]) -> "ListResult":
+        result = super().__new__(cls, text)
+        result.items = items
+        return result
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        """A copy is plain text, since what the list holds may not reach another process."""
+        return str, (str(self),)
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A row, with its prompt as the model reads it."""
@@ -63,6 +78,7 @@ class Prompt:
     row: Row
     ids: TokenIds
     options: dict[str, Any] = field(default_factory=dict)  # what the chat template was given
+    begun: str = ""  # the start of the reply, with which it ends, such as "<think>\n"
 
 
 @dataclass(frozen=True)
@@ -118,6 +134,7 @@ class Reply:
     turn: Turn
     text: str  # as it was sampled, with any special tokens
     fault: str = ""  # why a tool call in it could not be parsed
+    begun: str = ""  # as in Prompt
 
 
 @dataclass(frozen=True)
@@ -129,6 +146,7 @@ class Conversation:
     tool_calls: int
     tool_errors: int  # calls that were malformed or unknown, raised, or ran out of time
     malformed_calls: int
+    ids: TokenIds = ()  # those that it sampled, with those of the tools' results between them
 
 
 @dataclass(frozen=True)
@@ -140,7 +158,7 @@ class Episode:
     """
 
     turns: tuple[Turn, ...]  # none, if it failed before the first
-    completion: str = ""  # the text that the rewards read
+    completion: str = ""  # the text that users' rewards read
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function; None: unscored
     reward_weights: Sequence[float] = ()  # one for each function, or none for a plain sum
     logged: dict[str, Any] = field(default_factory=dict)  # by the rewards, through log_extra
@@ -149,6 +167,9 @@ class Episode:
     failure: str = ""  # why it has no rewards of its own: users' code raised or timed out
     at_fault: bool = False  # the model's reply may have caused that, so it counts against it
     ranks_last: bool = False  # its rewards were set below those of the episodes beside it
+    begun: str = ""  # the start of its last reply, which the prompt wrote
+    # (that start, the rest of the reply) for the built-in rewards: any thought is in <think> tags.
+    tagged: tuple[str, str] | None = None
 
     @property
     def sampled_ids(self) -> TokenIds:

@@ -1,5 +1,7 @@
 """Where a turn ends and what a reward receives, each beside TRL's own result."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,7 +79,7 @@ def test_a_text_prompt_gets_the_content_where_decoding_would_run_the_thought_int
 @pytest.mark.parametrize("case", [{"parser": None}, {"prompt": "?", "chat": False}])
 def test_nothing_is_parsed_without_a_response_template_or_outside_the_chat_template(case):
     episode = answered(THOUGHT, **case)
-    assert (episode.completion, episode.messages) == ("not 37", [])
+    assert (episode.completion, episode.messages) == ("<|think|>not 3<|done|>7", [])
 
 
 CALLS = ['{"name": "f", "arguments": {"a": 1}}', '{"name": "f"}', '{"name": 1}', "[]", '{"a']
@@ -93,4 +95,6 @@ def test_any_reply_is_parsed_as_trl_parses_it(trl, text, ending, template):
     episode = answered(text + ending, template=template)
     tokenizer, (turn,) = chat_tokenizer(response_template=RESPONSE_TEMPLATE), episode.turns
     expected = trl.parse_response(tokenizer, list(turn.sampled_ids), list(turn.context_ids))
-    assert episode.messages == [expected]
+    if episode.messages != [expected]:  # it does not parse, and TRL then deletes special tokens
+        assert episode.messages == [{"role": "assistant", "content": text}]
+        assert expected["content"] == re.sub(r"<\|\w+\|>", "", text)

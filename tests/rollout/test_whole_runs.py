@@ -66,7 +66,7 @@ def test_an_answer_ends_with_its_turn_and_the_reward_gets_it_parsed():
 def test_an_answer_ends_with_a_special_token_that_is_given_as_a_stop():
     seen = []
     train(save_reciter(), reward=spy(seen), stop="<|done|>")
-    assert {(reply["content"], len(ids)) for (reply,), ids in seen} == {("not 3", 7)}
+    assert {(reply["content"], len(ids)) for (reply,), ids in seen} == {("<|think|>not 3", 7)}
 
 
 def test_a_dated_template_resumes_the_next_day_with_its_options(monkeypatch):
@@ -139,6 +139,7 @@ def test_a_run_that_began_in_format_2_resumes_by_that_formats_rules(monkeypatch)
         earlier.setattr("grpo.trainer.start.FORMAT_VERSION", 2)
         train(tokenizer, **settings)
     tokenizer.response_template = RESPONSE_TEMPLATE
+    seen.clear()
     for steps in (2, 3):
         train(tokenizer, resume=True, steps=steps, **settings)
     assert {reply["content"] for (reply,), _ in seen} == {"not 379"}

@@ -50,6 +50,8 @@ class Session:
     at_fault: bool = False
     reward: float | None = None  # from the agent or the environment
     over: bool = False
+    _last: Reply | None = None
+    _ids: list[int] = field(default_factory=list)  # as in Conversation
     _contexts: Counter[int] = field(default_factory=Counter)  # of its requests, by checksum
 
     def request(self, chat: Chat) -> Request:
@@ -86,6 +88,10 @@ class Session:
         *new, message = self.history.add(chat, reply)
         (self.messages if self.turns else self.opening).extend(new)
         self.messages.append(message)
+        if self.turns and new and all(each["role"] == "tool" for each in new):
+            self._ids += self.dialect.ids_between(self.turns[-1], turn)
+        self._ids += turn.sampled_ids
+        self._last = reply
         self.turns.append(turn)
         self.counts["calls"] += len(message.get("tool_calls", ())) + bool(reply.fault)
         self.counts.update(errors=bool(reply.fault), malformed=bool(reply.fault))
@@ -110,7 +116,9 @@ class Session:
             tuple(self.turns),
             self.messages[-1]["content"] if self.messages else "",
             messages=self.messages,
-            conversation=Conversation(self.opening, ending, *calls),
+            conversation=Conversation(self.opening, ending, *calls, tuple(self._ids)),
+            begun=self._last.begun if self._last else "",
+            tagged=self.dialect.tagged(self._last) if self._last else None,
             failure=self.failure,
             at_fault=self.at_fault,
         )

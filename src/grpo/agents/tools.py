@@ -10,16 +10,15 @@ from typing import Any
 
 from grpo.agents.environments import Environments
 from grpo.agents.harness import name_of
+from grpo.agents.results import MAX_RESULT_CHARACTERS, NotText, are_text_parts, result_text
 from grpo.agents.session import Refused, Session
 from grpo.agents.stage import Stage
 from grpo.agents.workers import Outcome, Worker
 from grpo.errors import UserError, describe
-from grpo.records import Chat, Messages, Reply, Row
+from grpo.records import Chat, Messages, Reply, Row, as_parts
 from grpo.rewards.results import as_reward
 
 Tools = Mapping[str, Callable[..., Any]]
-
-MAX_RESULT_CHARACTERS = 500_000
 
 
 class ToolLoop:
@@ -111,7 +110,12 @@ async def _results(
         if name in tools:
             work = partial(tools[name], **arguments)
             outcome = await stage.call(name, work, worker, session.limits.timeout)
-        text, error = outcome if outcome.error else Outcome.of(partial(_as_text, outcome.value))
+        text, error = outcome if outcome.error else Outcome.of(partial(result_text, outcome.value))
+        if isinstance(error, NotText):
+            raise UserError(
+                f"The tool {name} returned {error}, at {session.prompt.row.source}. Only text can "
+                "be shown to the model. Have the tool return text, or plain lists and dicts."
+            )
         if error:
             session.counts["errors"] += 1
             text = str({"error": str(error)[:MAX_RESULT_CHARACTERS] or describe(error)})
@@ -123,32 +127,22 @@ async def _results(
     return [await result(call) for call in calls]  # in order, since each may change a state
 
 
-def _as_text(value: Any) -> str:
-    """As TRL shows it: a list of content parts by their text, and all else by `str`."""
-    listed = value if isinstance(value, list) else []
-    kinds = {part.get("type") if isinstance(part, dict) else None for part in listed}
-    if "image" in kinds:
-        raise ValueError("The result holds an image, and only text can be shown.")
-    text = "".join(part["text"] for part in listed) if kinds == {"text"} else str(value)
-    if len(text) > MAX_RESULT_CHARACTERS:
-        raise ValueError(
-            f"The result has {len(text)} characters, and the limit is {MAX_RESULT_CHARACTERS}."
-        )
-    return text
-
-
 def _opening(row: Row, observation: Any) -> Messages:
     """The row's messages, with what the environment's reset returned at the end of the last."""
     chat = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
     if observation is None:
         return chat
-    text, error = Outcome.of(partial(_as_text, observation))
+    text, error = Outcome.of(partial(result_text, observation))
     if error or not isinstance(observation, str | list):
-        cause = error or f"It is {observation!r:.80}."
+        kind = f"a value of the type {type(observation).__name__}"
+        cause = f"It returned {error or kind}." if isinstance(error, NotText | None) else error
         raise UserError(f"The environment's reset must return text or None. {cause}")
     content: Any = chat[-1]["content"]
-    more: Any = text if isinstance(content, str) else [{"type": "text", "text": text}]
-    return [*chat[:-1], chat[-1] | {"content": content + more}]
+    if are_text_parts(observation):
+        content = as_parts(content) + observation
+    else:
+        content = content + (text if isinstance(content, str) else as_parts(str(text)))
+    return [*chat[:-1], chat[-1] | {"content": content}]
 
 
 def _schemas(tools: Sequence[Any]) -> list[dict[str, Any]]:

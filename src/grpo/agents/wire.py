@@ -133,6 +133,8 @@ def _call_for_template(function: _Function) -> dict[str, Any]:
 
 def completion(reply: Reply) -> dict[str, Any]:
     """Its ids and its time are the same in every run."""
+    from grpo.rollout.form import thought_of
+
     turn, message = reply.turn, reply.message
     number = zlib.crc32(array("q", turn.context_ids + turn.sampled_ids))
     calls = [
@@ -145,7 +147,7 @@ def completion(reply: Reply) -> dict[str, Any]:
     ]
     said = {"role": "assistant", "content": message["content"] or (None if calls else "")}
     said |= {"tool_calls": calls} if calls else {}
-    if thought := message.get("reasoning_content") or message.get("thinking"):
+    if thought := thought_of(message):
         said["reasoning_content"] = thought
     reason = "length" if turn.truncated else "tool_calls" if calls else "stop"
     read, written = len(turn.context_ids), len(turn.sampled_ids)

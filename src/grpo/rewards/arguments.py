@@ -8,13 +8,15 @@ from typing import Any
 from grpo.data.columns import ABSENT, columns_of, find_path, paths_of, value_at
 from grpo.data.images import for_users
 from grpo.errors import UserError
-from grpo.records import Row
+from grpo.records import Episode, ListResult, Row
 from grpo.rewards.loading import BuiltIn, RewardFunction
 
 SUPPLIED = (
     *("prompts", "completions", "completion_ids", "truncated"),
     *("trainer_state", "log_metric", "log_extra"),
 )
+# Only for a function that names them. For a user's, a column of the same name wins.
+ON_REQUEST = ("begun", "completion_texts")
 ANSWER = "answer"  # the built-ins' argument, and the default of --answer-column
 VERL_TEXT, VERL_ANSWER = "solution_str", "reward_model.ground_truth"
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
@@ -38,6 +40,34 @@ class Keywords:
         return values
 
 
+def episode_values(function: RewardFunction, row: Row, episode: Episode) -> dict[str, Any]:
+    """One episode's entry in each of the supplied lists."""
+    start, text = episode.tagged or (episode.begun, episode.completion)
+    is_text = isinstance(row.prompt, str) and not episode.conversation
+    messages = episode.messages or [{"role": "assistant", "content": episode.completion}]
+    values = {
+        "prompts": row.prompt,
+        "completions": episode.completion if is_text else messages,
+        "completion_ids": list(episode.sampled_ids),
+        "completion_texts": text,
+        "begun": episode.begun,
+        "truncated": episode.truncated,
+        VERL_TEXT: episode.completion,
+    }
+    if not isinstance(function, BuiltIn):
+        if episode.conversation:
+            values["completions"] = list(map(_with_own_list, messages))
+            values["completion_ids"] = list(episode.conversation.ids or episode.sampled_ids)
+    elif episode.tagged and not getattr(function.function, "reads_messages", False):
+        values |= {"completions": text, "begun": start}
+    return values
+
+
+def _with_own_list(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": content.items} if isinstance(content, ListResult) else message
+
+
 def choose_keywords(
     name: str, function: RewardFunction, datasets: Sequence[Sequence[Row]], answer_column: str
 ) -> Keywords:
@@ -49,6 +79,10 @@ def choose_keywords(
         named = _named(signature)
         one_answer = VERL_TEXT in named and "completions" not in {*named, *_named(outer)}
         supplied = [VERL_TEXT] if one_answer else _accepted(signature, SUPPLIED)
+        asked = [keyword for keyword in ON_REQUEST if keyword in named]
+        if not isinstance(function, BuiltIn):
+            asked = [k for k in asked if not any(find_path(rows, k) for rows in datasets)]
+        supplied += asked
         columns: dict[str, list[str]] = {}
         fault, reads_answer = None, False
         for rows in datasets:
@@ -123,6 +157,7 @@ def _match(
         exact, supplied = _accepted(signature, columns_of(rows)), list(SUPPLIED)
     is_ours = isinstance(function, BuiltIn)
     found = {column: column for column in exact if column not in supplied and not is_ours}
+    supplied += ON_REQUEST if is_ours else ()
     places = {ANSWER: [answer_column] if is_ours else [ANSWER, answer_column]}
     if one_answer:
         places["ground_truth"] = [VERL_ANSWER, "ground_truth", answer_column]

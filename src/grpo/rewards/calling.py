@@ -17,8 +17,8 @@ import numpy as np
 
 from grpo.data.columns import columns_of
 from grpo.errors import UserError
-from grpo.records import Episode, Messages, Row, TrainerState
-from grpo.rewards.arguments import ANSWER, SUPPLIED, VERL_TEXT, choose_keywords
+from grpo.records import Episode, Row, TrainerState
+from grpo.rewards.arguments import ANSWER, SUPPLIED, choose_keywords, episode_values
 from grpo.rewards.blame import explain, raised
 from grpo.rewards.failures import is_outage
 from grpo.rewards.loading import BuiltIn, RewardFunction
@@ -235,18 +235,13 @@ class Rewards:
     def _arguments(self, call: _Call, inputs: _Inputs) -> dict[str, Any]:
         """Copies, so that a function which edits its arguments cannot edit the data."""
         keywords, call.metrics, call.extras = self._keywords[call.name], [], {}
-        rows = [inputs.rows[place] for place in call.places]
-        episodes = [inputs.episodes[place] for place in call.places]
-        values = [keywords.values(row) for row in rows]
+        function, values = self._functions[call.name], []
+        for place in call.places:
+            row, episode = inputs.rows[place], inputs.episodes[place]
+            values.append(episode_values(function, row, episode) | keywords.values(row))
+        names = (*keywords.supplied, *keywords.columns)
         if keywords.one_answer:
-            return copy.deepcopy(values[0]) | {VERL_TEXT: episodes[0].completion}
-        lists: dict[str, list[Any]] = {
-            "prompts": [row.prompt for row in rows],
-            "completions": list(map(_completion, rows, episodes)),
-            "completion_ids": [list(episode.sampled_ids) for episode in episodes],
-            "truncated": [episode.truncated for episode in episodes],
-            **{keyword: [each[keyword] for each in values] for keyword in keywords.columns},
-        }
+            return {name: copy.deepcopy(values[0][name]) for name in names}
         hooks: dict[str, Any] = {
             "trainer_state": inputs.state,
             "log_metric": lambda name, value: call.metrics.append((name, float(value))),
@@ -255,8 +250,8 @@ class Rewards:
         if self._with_environments:
             hooks[ENVIRONMENTS] = [inputs.environments[place] for place in call.places]
         return {
-            k: hooks[k] if k in hooks else copy.deepcopy(lists[k])
-            for k in (*keywords.supplied, *keywords.columns)
+            name: hooks[name] if name in hooks else copy.deepcopy([each[name] for each in values])
+            for name in names
         }
 
     def _give_up(self, call: _Call, inputs: _Inputs) -> None:
@@ -327,13 +322,6 @@ def seeded_generators(seeds: list[int]) -> Iterator[None]:
             restore.enter_context(torch.random.fork_rng(devices=[]))
             torch.default_generator.manual_seed(seed)
         yield
-
-
-def _completion(row: Row, episode: Episode) -> str | Messages:
-    """Text for a text prompt, and messages for a chat or for several turns."""
-    if isinstance(row.prompt, str) and not episode.conversation:
-        return episode.completion
-    return episode.messages or [{"role": "assistant", "content": episode.completion}]
 
 
 async def _awaited(call: _Call) -> Any:

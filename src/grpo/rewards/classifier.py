@@ -1,5 +1,6 @@
 """A sequence classifier as a reward. Imported only when one is used, since it needs torch."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,13 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo.errors import UserError, describe
-from grpo.records import Row
+from grpo.records import Messages, Row
 
 
 class Classifier:
     """The reward is the first logit on prompt + completion, as in TRL."""
+
+    reads_messages = True  # where the other built-ins read the last reply's text
 
     def __init__(self, model: Any) -> None:
         source = model.config.name_or_path
@@ -31,12 +34,12 @@ class Classifier:
         settings = model.config.get_text_config()
         settings.pad_token_id = self._tokenizer.eos_token_id if pad is None else pad
 
-    def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
+    def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], begun: Sequence[str]
+    ) -> list[float]:
         # One at a time, so that memory stays small and no score depends on padding.
-        pairs = zip(prompts, completions, strict=True)
-        return [  # an episode's messages may follow a text prompt
-            self._score(p + c if type(p) is type(c) else [{"role": "user", "content": p}, *c])
-            for p, c in pairs
+        return [
+            self._score(_joined(*each)) for each in zip(prompts, completions, begun, strict=True)
         ]
 
     def require_template(self, rows: Sequence[Row]) -> None:
@@ -68,6 +71,22 @@ class Classifier:
             text = self._tokenizer.apply_chat_template(text, tokenize=False)
         inputs = self._tokenizer(text, add_special_tokens=False, return_tensors="pt")
         return float(self._model(**inputs.to(self._model.device)).logits[0, 0])
+
+
+def _joined(prompt: Any, completion: Any, begun: str) -> str | Messages:
+    """The prompt with a whole reply, of which it or the policy's template wrote the start."""
+    # An empty thought is the template's way to ask for none, and no part of what is judged.
+    start = re.sub(r"\A\s*(<think>\s*)?</think>\s*", "", begun)
+    if isinstance(completion, str):
+        return str(prompt + ("" if prompt.endswith(begun) else start) + completion)
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if chat[-1]["role"] == "assistant" and chat[-1].get("content"):
+        chat = chat[:-1]
+    *earlier, reply = completion
+    was_parsed = reply.keys() - {"role", "content"}
+    if not (was_parsed or str(reply["content"]).startswith(start.strip())):
+        reply = reply | {"content": f"{start}{reply['content']}"}
+    return [*chat, *earlier, reply]
 
 
 def from_module(model: Any) -> Classifier:

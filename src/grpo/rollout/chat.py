@@ -14,9 +14,10 @@ from grpo.data.prompts import without_nulls
 from grpo.errors import UserError
 from grpo.model.stops import special_tokens
 from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn, as_parts
+from grpo.rollout.form import END_THINK, THINK, ReplyForm, thought_of
 from grpo.rollout.options import Options, checked_options, row_options
 from grpo.rollout.replies import marks_fields_invisibly, parse_reply
-from grpo.rollout.template import ChatTemplate, as_text, is_begun
+from grpo.rollout.template import ChatTemplate, as_text, is_begun, shared_start
 
 if TYPE_CHECKING:
     from grpo.model.processor import Processor
@@ -48,6 +49,7 @@ class Codec:
         self.template = ChatTemplate(tokenizer, time or datetime.now())
         self.wraps_text = chat and bool(tokenizer.chat_template)
         self._run_options = checked_options(options or {}, "chat_template_kwargs")
+        self.form = ReplyForm(tokenizer, self.template, self._run_options)
         self._legacy = legacy
         self._bos = tokenizer.bos_token or ""
         self._markers = tuple(tokenizer.all_special_tokens)
@@ -61,9 +63,9 @@ class Codec:
         text = self._text(row, options)
         if self._processor and (row.images or self._processor.mark in text):
             seen = self._processor.encode(text, self._adds_special(row), row.images, row.source)
-            return Prompt(row, seen, options)
+            return self._prompt(row, text, seen, options)
         ids = self.tokenizer.encode(text, add_special_tokens=self._adds_special(row))
-        return _prompt(row, tuple(ids), options)
+        return self._prompt(row, text, tuple(ids), options)
 
     def encode_all(self, rows: Sequence[Row]) -> list[Prompt]:
         prompts = []
@@ -74,16 +76,30 @@ class Codec:
         return prompts
 
     def decode(self, turn: Turn) -> str:
-        return str(self.tokenizer.decode(list(turn.text_ids), skip_special_tokens=True))
+        """A special token such as `</think>` stays, or the texts on its two sides would join."""
+        ids = [token for token in turn.text_ids if token not in self.form.silent_ids]
+        return str(self.tokenizer.decode(ids, skip_special_tokens=self._legacy))
 
     def episode(self, prompt: Prompt, turn: Turn) -> Episode:
         """An episode of one turn, with what the rewards will read."""
-        if not self._parses or self.is_bare(prompt.row):
-            return Episode((turn,), self.decode(turn))
-        reply = parse_reply(self.tokenizer, turn, prompt.options.get("tools"))
-        as_content = self._content_only and isinstance(reply["content"], str)
-        text = reply["content"] if as_content else self.decode(turn)
-        return Episode((turn,), text, messages=[reply])
+        text, begun, messages = self.decode(turn), prompt.begun, []
+        completion, reply = text, {"role": "assistant", "content": text}
+        if self._parses and not self.is_bare(prompt.row):
+            with suppress(Exception):  # a model can write anything, and that must not end the run
+                reply = parse_reply(self.tokenizer, turn, prompt.options.get("tools"))
+            messages = [reply]
+            if self._content_only and isinstance(reply["content"], str):
+                completion = reply["content"]
+        tagged = self.tagged(begun, text, reply)
+        return Episode((turn,), completion, messages=messages, begun=begun, tagged=tagged)
+
+    def tagged(self, begun: str, text: str, message: Mapping[str, Any]) -> tuple[str, str]:
+        """As in Episode. Parsing strips white space, so it serves only to leave calls out."""
+        start, rest = self.form.tagged(begun), self.form.tagged(text)
+        if not (message.get("tool_calls") and isinstance(content := message["content"], str)):
+            return start, rest
+        thought = thought_of(message)
+        return "", (f"{THINK}{thought}{END_THINK}" if thought else "") + self.form.tagged(content)
 
     def end_of_turn_ids(self, prompts: Sequence[Prompt]) -> set[int]:
         """The token that closes a turn in the template, if these prompts are in the template."""
@@ -105,8 +121,18 @@ class Codec:
             texts = self._texts(rows, first.options)
             ids = _batch_ids(self.tokenizer, texts, self._adds_special(rows[0]))
             if ids[0] == first.ids:
-                return [_prompt(*pair, first.options) for pair in zip(rows, ids, strict=True)]
+                each = zip(rows, texts, ids, strict=True)
+                return [self._prompt(*parts, first.options) for parts in each]
         return [first, *map(self.encode, rows[1:])]
+
+    def _prompt(self, row: Row, text: str, ids: TokenIds, options: Options) -> Prompt:
+        if not ids:
+            raise UserError(f"{row.source} gives no tokens. Check the model's tokenizer files.")
+        if self.is_bare(row):
+            return Prompt(row, ids, options, self.form.begun_in_bare(text))
+        continues = not isinstance(row.prompt, str) and is_begun(row.prompt)
+        chat = self._messages(row) if continues else None
+        return Prompt(row, ids, options, self.form.begun_in(text, options, chat))
 
     def _form(self, row: Row) -> tuple[bool, bool, bool, str]:
         begun = not isinstance(row.prompt, str) and is_begun(row.prompt)
@@ -199,12 +225,6 @@ def require_room(prompts: Sequence[Prompt], max_new_tokens: int, context: int | 
         )
 
 
-def _prompt(row: Row, ids: TokenIds, options: Options) -> Prompt:
-    if not ids:
-        raise UserError(f"{row.source} gives no tokens. Check the model's tokenizer files.")
-    return Prompt(row, ids, options)
-
-
 def _require_known_parts(messages: Messages, row: Row) -> None:
     """A template would write a placeholder for a video, and the model would see nothing there."""
     for part in (part for message in messages for part in as_parts(message.get("content"))):
@@ -243,8 +263,3 @@ def _batch_ids(tokenizer: Any, texts: list[str], add_special: bool) -> list[Toke
     opening = backend.encode(shared[:cut], add_special_tokens=False).ids
     rests = backend.encode_batch_fast([t[cut:] for t in texts], add_special_tokens=add_special)
     return [(*opening, *rest.ids) for rest in rests]
-
-
-def shared_start(texts: list[str]) -> str:
-    low, high = min(texts), max(texts)  # all the others sort between these
-    return next((low[:i] for i, letter in enumerate(low) if letter != high[i]), low)

@@ -11,9 +11,10 @@ from grpo.records import Chat, Episode, Group, Messages, Prompt, Reply, TokenIds
 from grpo.rollout.calls import tool_call
 from grpo.rollout.chat import Codec
 from grpo.rollout.dialect import BREAK, Dialect
+from grpo.rollout.form import ReplyForm, thought_of
 from grpo.rollout.history import History
 from grpo.rollout.options import row_options
-from grpo.rollout.template import as_text
+from grpo.rollout.template import as_text, is_begun
 
 
 def demonstrated(
@@ -29,9 +30,10 @@ def demonstrated(
         closing = codec.end_of_turn_ids([prompt]) or {codec.tokenizer.eos_token_id}
         end = min(closing & set(policy.end_ids) or policy.end_ids, default=None)
         try:
-            if codec.is_bare(prompt.row) and not isinstance(cell, str) and len(cell) > 1:
+            is_bare = codec.is_bare(prompt.row)
+            if is_bare and not isinstance(cell, str) and len(cell) > 1:
                 raise UserError("a bare prompt takes one reply. Use the chat template, with --chat")
-            turns = _turns(prompt, cell, dialect, policy.end_ids, end)
+            turns = _turns(prompt, cell, dialect, policy.end_ids, end, is_bare)
         except Exception as error:  # a template is a program, and can raise anything
             cause = str(error) if isinstance(error, UserError) else describe(error)
             raise UserError(
@@ -47,7 +49,12 @@ def demonstrated(
 
 
 def _turns(
-    prompt: Prompt, cell: str | Messages, dialect: Dialect, end_ids: TokenIds, end: int | None
+    prompt: Prompt,
+    cell: str | Messages,
+    dialect: Dialect,
+    end_ids: TokenIds,
+    end: int | None,
+    is_bare: bool,
 ) -> list[Turn]:
     """Messages that open with the assistant's follow the prompt. Others are the whole chat."""
     own = prompt.row.prompt
@@ -64,10 +71,15 @@ def _turns(
     for message in map(_with_parsed_calls, shown):
         if message["role"] == "assistant":
             chat = Chat(list(messages), tools, prompt.options)
-            ids = dialect.encode(text := _as_written(message, chat, dialect), False)
+            if messages == opening:
+                context, begun = prompt.ids, prompt.begun
+            else:
+                context = history.context_ids(chat)
+                begun = dialect.form.begun_in(dialect.render(chat), chat.options)
+            whole = _as_written(message, chat, dialect, begun, is_bare and messages == opening)
+            ids = dialect.encode(text := _rest(whole, begun, dialect.form), False)
             if end is not None and not set(ids[-1:]) & set(end_ids):
                 ids += (end,)
-            context = prompt.ids if messages == opening else history.context_ids(chat)
             turns.append(Turn(context, ids, (0.0,) * len(ids), "end_token"))
             if len(shown) > 1:
                 history.add(chat, Reply(message, turns[-1], dialect.turn_end.split(text)[0]))
@@ -84,25 +96,64 @@ def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"tool_calls": calls} if calls else message
 
 
-def _as_written(message: dict[str, Any], chat: Chat, dialect: Dialect) -> str:
+def _as_written(
+    message: dict[str, Any], chat: Chat, dialect: Dialect, begun: str, is_bare: bool
+) -> str:
     """Text is learned as it is. Tool calls and thoughts take the form that the template gives."""
-    if not {"tool_calls", "reasoning_content", "thinking"} & {k for k in message if message[k]}:
-        return as_text(message.get("content"))
-    if "tool_calls" in message and not chat.tools:
+    form, content, thought = dialect.form, as_text(message.get("content")), thought_of(message)
+    calls = [call["function"]["name"] for call in message.get("tool_calls") or ()]
+    if not (calls or thought):
+        if is_bare or form.closing in content:
+            return content
+        before = "" if begun or is_begun(chat.messages) else form.before
+        after = "" if dialect.turn_end.match(form.after) else form.after
+        return before + content.removeprefix(before).removesuffix(after) + after
+    if calls and not chat.tools:
         raise UserError("it calls a tool, but the model is shown none. Add --tool")
+    if not calls and (is_bare or not form.field):
+        start = begun if begun.strip() == form.opening else f"{form.opening}\n"
+        return start + thought.strip() + form.end_of_thought(start) + content
     # A result after the call makes the template close the turn.
-    calls = [call["function"]["name"] for call in message.get("tool_calls", ())]
     results = [{"role": "tool", "name": name, "content": "?"} for name in calls]
-    before = dialect.render(chat)
-    whole = dialect.render(replace(chat, messages=[*chat.messages, message, *results]))
-    if not whole.startswith(before):
+    asked = replace(chat, messages=chat.messages[: -1 if is_begun(chat.messages) else None])
+    head = dialect.render(asked)
+    head = head.removesuffix(form.begun_in(head, chat.options))
+    whole = dialect.render(
+        replace(chat, messages=[*asked.messages, message, *results]), closed=True
+    )
+    if not whole.startswith(head):
         raise UserError(
             "the chat template does not write it as a reply to the messages before it. Give the "
             "reply as plain content, as the model should write it"
         )
-    closed = dialect.turn_end.search(whole, len(before))
-    text = whole[len(before) : closed.end() if closed else None]
-    thought = message.get("reasoning_content") or message.get("thinking") or ""
+    said = whole.find(content.strip(), len(head)) if not calls else -1
+    closed = dialect.turn_end.search(whole, max(said, len(head)))
+    text = whole[len(head) : closed.end() if closed else None]
     if not all(part.strip() in text.replace(BREAK, "") for part in (thought, *calls)):
         raise UserError("the chat template leaves out its thought or its call. Put it in content")
     return text
+
+
+def _rest(reply: str, begun: str, form: ReplyForm) -> str:
+    """What is left for the model to write. The reply may repeat what the prompt began, or not."""
+    if not begun:
+        return reply
+    thought, closed, answer = reply.partition(form.closing)
+    if form.is_thinking(begun):
+        if not (closed or form.is_thinking(reply)):  # an answer cannot stand inside the thought
+            return form.end_of_thought(begun) + reply
+        if reply.startswith(begun):
+            return reply.removeprefix(begun)
+        if not form.is_thinking(thought):
+            return reply
+        words = begun.partition(form.opening)[2].lstrip()
+        return reply.partition(form.opening)[2].lstrip().removeprefix(words)
+    earlier, was_closed, words = begun.rpartition(form.closing)
+    if was_closed and closed:
+        if thought.replace(form.opening, "").strip() not in earlier:
+            raise UserError(
+                "it has a thought, and the prompt has already closed the model's. Remove the "
+                "thought, or turn thinking on in chat_template_kwargs"
+            )
+        reply = answer.lstrip()
+    return reply.removeprefix(words.lstrip()) or reply

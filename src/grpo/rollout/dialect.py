@@ -10,12 +10,15 @@ from grpo.errors import UserError, describe
 from grpo.model.stops import StopStrings, special_tokens
 from grpo.records import Chat, Messages, Reply, TokenIds, Turn
 from grpo.rollout.calls import FORMATS, CallFormat, tool_call
-from grpo.rollout.chat import Codec, shared_start, with_system
-from grpo.rollout.template import as_text
+from grpo.rollout.chat import Codec, with_system
+from grpo.rollout.form import THOUGHT_FIELDS, thought_of
+from grpo.rollout.replies import parse, parse_reply
+from grpo.rollout.template import as_text, shared_start
 
 # Goes inside the spelling of a control token. Text is cut there before it is encoded, so the
 # model reads the letters. Unicode reserves this code point for such use.
 BREAK = "\ufdd0"
+_START_TOKENS = 256  # of a context's end, in which a template may have begun the reply
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "?"}}}
 _PROBE = {"name": "probe_weather", "description": "?", "parameters": _PARAMETERS}
 
@@ -23,10 +26,13 @@ _PROBE = {"name": "probe_weather", "description": "?", "parameters": _PARAMETERS
 class Dialect:
     def __init__(self, codec: Codec, end_ids: Collection[int]) -> None:
         self._codec, self._tokenizer = codec, codec.tokenizer
+        self.form, self._end_ids = codec.form, end_ids
         added = self._tokenizer.added_tokens_decoder
         self._ends = [added[id_].content for id_ in end_ids if id_ in added]
         self.turn_end = _any_of(self._ends)
-        self._special = _any_of([*special_tokens(self._tokenizer), *self._ends])
+        marks = self.form.opening, self.form.closing
+        special = [token for token in special_tokens(self._tokenizer) if token not in marks]
+        self._special = _any_of([*special, *self._ends])
         written = [
             t.content for t in added.values() if t.special or t.content in codec.template.source
         ]
@@ -34,13 +40,19 @@ class Dialect:
         self.encode = lru_cache(256)(self._encode)  # every turn repeats the long opening
         self.stop_strings = lru_cache(16)(lambda strings: StopStrings(strings, self._tokenizer))
 
-    def render(self, chat: Chat, count: int | None = None) -> str:
-        """The prompt after the first `count` messages. Nothing in them can end or forge a turn."""
+    def render(self, chat: Chat, count: int | None = None, closed: bool = False) -> str:
+        """The prompt after the first `count` messages. Nothing in them can end or forge a turn.
+
+        If `closed`, a last message from the assistant is finished, and not left to be continued.
+        """
         messages = list(map(self._defused, _with_ids(chat.messages[:count])))
         if system := self._codec.system_prompt:
             messages = with_system(system, messages)
         tools = {"tools": _broken(chat.tools, self._control)} if chat.tools else {}
-        return self._codec.template.render([messages], chat.options | tools)[0]
+        template, options = self._codec.template, chat.options | tools
+        return (
+            template.whole(messages, options) if closed else template.render([messages], options)[0]
+        )
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -55,40 +67,55 @@ class Dialect:
 
     def read(self, chat: Chat, turn: Turn) -> Reply:
         """The message that a turn spells. If a call in it is malformed, all of it is content."""
-        text = self.decode(turn.text_ids)
-        for stop in chat.stop:  # as in OpenAI's API, the reply ends before it
-            text = text.partition(stop)[0]
+        form, sampled = self.form, self.decode(turn.text_ids)
+        text = _before(chat.stop, sampled)  # as in OpenAI's API
+        begun = form.begun_in(self.decode(turn.context_ids[-_START_TOKENS:]), chat.options)
+        said = _before(chat.stop, self._codec.decode(turn))
+        whole = said if form.closing in begun else begun + said
+        message, fault = {"content": whole}, ""
         try:
-            return Reply(self._message(text, chat, turn.context_ids), turn, text)
+            if getattr(self._tokenizer, "response_template", None) is None:
+                message = self._message(whole, chat)
+            elif text == sampled:
+                message = _checked(parse_reply(self._tokenizer, turn, chat.tools), chat, said)
+            else:
+                context = self.decode(turn.context_ids)
+                message = _checked(parse(self._tokenizer, text, context, chat.tools), chat, said)
         except Exception as error:  # a model can write anything
-            message = {"role": "assistant", "content": self._special.sub("", text)}
             fault = "" if turn.truncated or not chat.tools else f"{error}" or describe(error)
-            return Reply(message, turn, text, fault)
+        if form.is_thinking(whole):  # so it has neither answered nor called, whoever opened that
+            thought = whole.replace(form.opening, "", 1).strip()
+            message, fault = {form.field or THOUGHT_FIELDS[0]: thought, "content": ""}, ""
+        return Reply({"role": "assistant"} | message, turn, text, fault, begun)
 
-    def _message(self, text: str, chat: Chat, context_ids: Sequence[int]) -> dict[str, Any]:
-        if getattr(self._tokenizer, "response_template", None) is not None:
-            return self._by_own_template(text, chat, self.decode(context_ids))
-        message: dict[str, Any] = {"role": "assistant"}
-        if "</think>" in text and self._codec.template.mentions("reasoning_content"):
-            thought, _, text = text.partition("</think>")
-            message["reasoning_content"], text = (
-                thought.replace("<think>", "").strip(),
-                text.lstrip(),
-            )
+    def tagged(self, reply: Reply) -> tuple[str, str]:
+        """As in Episode."""
+        text = self._codec.decode(reply.turn)
+        was_cut = reply.text != self.decode(reply.turn.text_ids)
+        return self._codec.tagged(reply.begun, reply.text if was_cut else text, reply.message)
+
+    def ids_between(self, first: Turn, second: Turn) -> TokenIds:
+        """What the second's context has after the first's reply, which it may have rewritten."""
+        context, earlier = second.context_ids, first.context_ids + first.sampled_ids
+        if context[: len(earlier)] == earlier:
+            return context[len(earlier) :]
+        ends = [place for place, token in enumerate(context) if token in self._end_ids]
+        later = ends[sum(token in self._end_ids for token in first.context_ids) :]
+        return context[later[0] + 1 :] if later else ()
+
+    def _message(self, whole: str, chat: Chat) -> dict[str, Any]:
+        """A thought stays in the content, unless the template reads it from a field."""
+        form = self.form
+        thought, closed, text = whole.partition(form.closing)
+        if not closed or (thought.strip() and form.opening not in thought and not form.field):
+            thought, closed, text = "", "", whole  # it only mentions the mark
+        text = text.removeprefix(form.before.strip()).removesuffix(form.after)
         text, calls = self._format.split(text, chat.tools) if chat.tools else (text, [])
-        message["content"] = self._special.sub("", text)
+        message: dict[str, Any] = {"content": thought + closed + text}
+        if closed and form.field:
+            thought = thought.replace(form.opening, "").strip()
+            message = ({form.field: thought} if thought else {}) | {"content": text.lstrip()}
         return message | ({"tool_calls": calls} if calls else {})
-
-    def _by_own_template(self, text: str, chat: Chat, context: str) -> dict[str, Any]:
-        tokenizer: Any = self._tokenizer
-        message = dict(tokenizer.parse_response(text, prefix=context, tools=chat.tools or None))
-        content = message.get("content") or ""
-        message["content"] = self._special.sub("", content) if isinstance(content, str) else text
-        found = [call.get("function", call) for call in message.pop("tool_calls", None) or ()]
-        if found and not chat.tools:
-            raise ValueError("there are no tools")
-        calls = [tool_call(call.get("name"), call.get("arguments")) for call in found]
-        return {"role": "assistant"} | message | ({"tool_calls": calls} if calls else {})
 
     def require_tools(self) -> None:
         """Refuse a model whose template does not show tools, or whose calls we cannot read."""
@@ -101,10 +128,10 @@ class Dialect:
             )
 
     def _own_template_reads_calls(self) -> bool:
-        prompt, written = self._probe
+        (prompt, written, end), chat = self._probe, _probe_chat()
         with suppress(Exception):
-            message = self._by_own_template(written, _probe_chat(), prompt)
-            return bool(message["tool_calls"] == _probe_chat().messages[1]["tool_calls"])
+            message = _checked(parse(self._tokenizer, written + end, prompt, chat.tools), chat, "")
+            return bool(message["tool_calls"] == chat.messages[1]["tool_calls"])
         return False
 
     @cached_property
@@ -121,8 +148,8 @@ class Dialect:
         )
 
     @cached_property
-    def _probe(self) -> tuple[str, str]:
-        """(a prompt with a tool, the call after it as the template writes it)"""
+    def _probe(self) -> tuple[str, str, str]:
+        """(a prompt with a tool, the call after it as the template writes it, its end token)"""
         chat, cause = _probe_chat(), "it does not show them to the model"
         try:
             prompt, whole = self.render(chat, 1), self.render(chat)
@@ -135,13 +162,37 @@ class Dialect:
             )
         shared = shared_start([prompt, whole])
         shared = shared if shared == prompt else re.sub(r"<[^>]*\Z", "", shared)  # a whole tag
-        return shared, self.turn_end.split(whole[len(shared) :])[0]
+        end = self.turn_end.search(whole, len(shared))
+        return shared, whole[len(shared) : end and end.start()], end[0] if end else ""
 
     def _defused(self, message: dict[str, Any]) -> dict[str, Any]:
         # The model's own tags, such as </think>, are for the template to find.
         tokens = self._special if message["role"] == "assistant" else self._control
+        form, content = self.form, as_text(message.get("content"))
+        if thought := thought_of(message):  # where this template will find it
+            if form.field:
+                message = message | {form.field: thought}
+            else:
+                content = f"{form.opening}{thought}{form.closing}{content}"
         others: dict[str, Any] = _broken(message | {"content": ""}, self._control)
-        return others | {"content": _broken(as_text(message.get("content")), tokens)}
+        return others | {"content": _broken(content, tokens)}
+
+
+def _before(stops: Sequence[str], text: str) -> str:
+    for stop in stops:
+        text = text.partition(stop)[0]
+    return text
+
+
+def _checked(message: dict[str, Any], chat: Chat, text: str) -> dict[str, Any]:
+    """A parsed message, with text as its content and calls that can be made."""
+    if not isinstance(message["content"], str):
+        message["content"] = text
+    found = [call.get("function", call) for call in message.pop("tool_calls", None) or ()]
+    if found and not chat.tools:
+        raise ValueError("there are no tools")
+    calls = [tool_call(call.get("name"), call.get("arguments")) for call in found]
+    return message | ({"tool_calls": calls} if calls else {})
 
 
 def _probe_chat() -> Chat:

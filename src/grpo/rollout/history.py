@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo.records import Chat, Messages, Reply, TokenIds
 from grpo.rollout.dialect import BREAK, Dialect
+from grpo.rollout.form import thought_of
 from grpo.rollout.template import as_text
 
 
@@ -52,7 +53,7 @@ class History:
         header = prompt[earlier[-1].end() if earlier else 0 :]
         if len(ends) > len(earlier) and text.startswith(header, start):
             start, stop = start + len(header), ends[len(earlier)].start()
-            if _thought(reply) in text[start:stop].replace(BREAK, ""):  # many templates drop it
+            if self._thought(reply) in text[start:stop].replace(BREAK, ""):  # many drop it
                 return start, stop
         if text.startswith(prompt + reply.text):  # a template with no token between turns
             return len(prompt), len(prompt + reply.text)
@@ -65,11 +66,11 @@ class History:
             ids = ids[:-1]
         return ids + dialect.encode(reply.text[len(kept) :], False)
 
-
-def _thought(reply: Reply) -> str:
-    message, (before, closed, _) = reply.message, reply.text.partition("</think>")
-    parsed = message.get("reasoning_content") or message.get("thinking")
-    return str(parsed or (before.replace("<think>", "") if closed else "")).strip()
+    def _thought(self, reply: Reply) -> str:
+        form = self._dialect.form
+        before, closed, _ = reply.text.partition(form.closing)
+        unparsed = before.replace(form.opening, "") if closed else ""
+        return (thought_of(reply.message) or unparsed).strip()
 
 
 def _key(message: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
-"""A sampled turn as the message that rewards receive, by the tokenizer's `response_template`."""
+"""A sampled turn as a message, by the tokenizer's `response_template`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from grpo.model.stops import special_tokens
@@ -7,20 +8,21 @@ from grpo.records import Turn
 
 
 def parse_reply(tokenizer: Any, turn: Turn, tools: list[Any] | None) -> dict[str, Any]:
-    """It always has a `content`. A turn that does not parse is all content."""
-    ids = list(turn.sampled_ids)
-    try:
-        # The prompt may have opened a field, as `<think>` does.
-        reply = tokenizer.parse_response(
-            ids, prefix=[t for t in turn.context_ids if t >= 0], tools=tools
-        )
-        content = reply.get("content") or ""
-        is_text = isinstance(content, str)  # a template may ask for JSON
-        reply["content"] = content.removesuffix(tokenizer.eos_token or "") if is_text else content
-        _complete_calls(reply.get("tool_calls"))
-    except Exception:  # a model can write anything, and that must not end the run
-        return {"role": "assistant", "content": tokenizer.decode(ids, skip_special_tokens=True)}
-    return dict(reply)
+    """It always has a `content`. A turn that does not parse raises."""
+    context = [token for token in turn.context_ids if token >= 0]
+    return parse(tokenizer, list(turn.sampled_ids), context, tools)
+
+
+def parse(
+    tokenizer: Any, reply: str | Sequence[int], prompt: str | Sequence[int], tools: list[Any] | None
+) -> dict[str, Any]:
+    """The prompt may have opened a field, as `<think>` does."""
+    message = dict(tokenizer.parse_response(reply, prefix=prompt, tools=tools or None))
+    content = message.get("content") or ""
+    is_text = isinstance(content, str)  # a template may ask for JSON
+    message["content"] = content.removesuffix(tokenizer.eos_token or "") if is_text else content
+    _complete_calls(message.get("tool_calls"))
+    return message
 
 
 def marks_fields_invisibly(tokenizer: Any) -> bool:

@@ -45,6 +45,12 @@ class ChatTemplate:
         fitted = [_reshaped(chat, self._reshape_for(chat, options)) for chat in chats]
         return self._prompts(fitted, options, is_begun(chats[0]))
 
+    def whole(self, chat: Messages, options: Options) -> str:
+        """As `render`, but a last message from the assistant is closed."""
+        fitted = _reshaped(chat, self._reshape_for(chat[:-1] or chat, options))
+        asks = {"add_generation_prompt": chat[-1]["role"] != "assistant"}
+        return self._apply([fitted], options | asks)[0]
+
     def end_of_turn(self, options: Options) -> int | None:
         """The last token after a final reply, but for white space, if it is an added token."""
         reply = _MARK.format("")
@@ -110,6 +116,11 @@ def is_begun(chat: Messages) -> bool:
 
 def as_text(content: Content) -> str:
     return "".join(part["text"] for part in as_parts(content))
+
+
+def shared_start(texts: list[str]) -> str:
+    low, high = min(texts), max(texts)  # all the others sort between these
+    return next((low[:i] for i, letter in enumerate(low) if letter != high[i]), low)
 
 
 def _as_given(content: Content) -> Content:

@@ -1,0 +1,99 @@
+"""What a tool or an environment returns, as the text that the model reads."""
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterable
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from grpo.records import ListResult
+
+MAX_RESULT_CHARACTERS = 500_000
+MAX_ARRAY_ITEMS = 1000  # beyond that it is a picture or a sound, and numpy prints only its ends
+
+_MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video")
+_PAYLOADS = {*_MEDIA, "url", "path", "data", "source", "base64"}
+
+
+class NotText(Exception):
+    """A result whose `str` would not say what it holds. The message names its kind."""
+
+
+def result_text(value: Any) -> str:
+    """As TRL shows it: a list of text parts by their text, and all else by `str`."""
+    if are_text_parts(value):
+        text = "".join(part["text"] for part in value)
+    elif hasattr(value, "to_string") and hasattr(value, "iloc"):  # pandas' `str` leaves rows out
+        text = str(value.to_string())
+    else:
+        text = str(_readable(value))
+    if len(text) > MAX_RESULT_CHARACTERS:
+        raise ValueError(
+            f"The result has {len(text)} characters, and the limit is {MAX_RESULT_CHARACTERS}."
+        )
+    # A copy, since an environment may go on changing the list that it returned.
+    return ListResult(text, copy.deepcopy(value)) if isinstance(value, list) else text
+
+
+def are_text_parts(value: Any) -> bool:
+    parts = value if isinstance(value, list) else []
+    return bool(parts) and all(
+        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        for part in parts
+    )
+
+
+def _readable(value: Any) -> Any:
+    """With text for bytes and lists for arrays, at any depth."""
+    if isinstance(value, str | Number | None):
+        return value
+    if isinstance(value, bytes | bytearray):
+        return _decoded(value)
+    if isinstance(value, dict):
+        if (kind := str(value.get("type"))) in _MEDIA and _PAYLOADS & value.keys():
+            raise NotText(f"a content part of the type {kind!r}")
+        items = _all_readable(value.values())
+        return value if items is None else dict(zip(value, items, strict=True))
+    if isinstance(value, list | tuple | set | frozenset):
+        items = _all_readable(value)
+        return value if items is None else tuple(items) if isinstance(value, tuple) else items
+    kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
+    if hasattr(value, "shape") and hasattr(value, "tolist"):
+        if len(value.shape) > 2 or np.prod(value.shape) > MAX_ARRAY_ITEMS:
+            raise NotText(f"an array ({kind}) of the shape {tuple(value.shape)}")
+        return _readable(value.tolist())
+    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
+        # No tool is written to return code, but a calculator does when the model gives it "abs".
+        raise ValueError(f"The result is a {kind}, and not a value.")
+    if any(hasattr(value, name) for name in ("_repr_png_", "savefig")):
+        raise NotText(f"an image ({kind})")
+    if type(value).__str__ is object.__str__ and repr(value).startswith("<"):
+        raise NotText(f"an object of the type {kind}")
+    _all_readable(_printed_fields(value))
+    return value
+
+
+def _all_readable(items: Iterable[Any]) -> list[Any] | None:
+    """None if they all are as they stand, so that their container prints as it does in TRL."""
+    pairs = [(item, _readable(item)) for item in items]
+    return None if all(old is new for old, new in pairs) else [new for _, new in pairs]
+
+
+def _printed_fields(value: Any) -> list[Any]:
+    if isinstance(value, BaseModel | SimpleNamespace):
+        return list(vars(value).values())
+    if dataclasses.is_dataclass(value) and type(value).__str__ is object.__str__:
+        return [getattr(value, field.name) for field in dataclasses.fields(value) if field.repr]
+    return []
+
+
+def _decoded(data: bytes | bytearray) -> str:
+    text = data.decode(errors="replace")
+    if "\0" in text or "\N{REPLACEMENT CHARACTER}" in text:
+        raise NotText("bytes that are not UTF-8 text")
+    return text
