@@ -1,9 +1,11 @@
 """Where the answer is in a completion. Every built-in reward looks for it here."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from grpo.records import Messages
+from grpo.rewards.numerals import MAX_LENGTH, WORDS, Spellings, respell
 
 Completions = Sequence[str | Messages]
 Begun = Sequence[str] | None  # for each completion, the start of the reply that the prompt wrote
@@ -22,6 +24,52 @@ _LEAD_IN = re.compile(
     r"(?:<answer>(?!.*</answer>).*|\\boxed *\{[^{}]*|(?:####|\banswer(?: is|:))[\s:*$(\\-]*)\Z",
     re.DOTALL | re.IGNORECASE,
 )
+
+_TAG = re.compile(r"(?:<(?:final_)?answer>|<\|begin_of_box\|>)(?! tags?\b)", re.IGNORECASE)
+_END_TAG = re.compile(r"</(?:final_)?answer>|<\|end_of_box\|>", re.IGNORECASE)
+_TAGS_NAMED = re.compile(r"`?<answer>[\s.`]*(?:and `?)?</answer>`? tags", re.IGNORECASE)
+_BOX = re.compile(r"\\(?:boxed|fbox) *\{")
+_BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is only skipped
+_BETWEEN_LISTED = re.compile(r"(?:[ $]|\\[()])*(?:,? and |,? or |,)(?:[ $]|\\[()])*")
+
+_BOLD = re.compile(r"(?<![\w)*])\*{2,3}([^\s*](?:[^*\n]|\*(?!\*)){0,200}?)(?<!\s)\*{2,3}")
+_WITHOUT_MARKDOWN: Spellings = [
+    (_BOLD.pattern, r"\1"),
+    (r"(?<![\w)*])\*([^\s*][^*\n]*)(?<!\s)\*(?![\w(])", r"\1"),
+    (r"(?<![\w}])__(?![a-z]+__)([^\s_][^_\n]*)__(?!\w)", r"\1"),  # but __init__ is a name
+    (r"```(?:[a-z]*\n)?([^`]*)```", r"\1"),
+    (r"`([^`\n]+)`", r"\1"),
+]
+# A heading or a list counts its steps with numbers that answer nothing.
+_STEP_TITLE = re.compile(
+    r"^[#* ]*+(?i:step|part) \d+\b[.:)]?"
+    r"|^ *#++ *\d\d?(?:\.\d\d?)*(?:[:)]|(?:\.| [-\u2013\u2014])(?= .*\n\s*\S))"
+    r" +(?=[^\W\d]{2}|[AI] )"
+    r"|^ *#++ *\d(?:\.\d)* (?=(?:[A-Z][a-z]{2}|(?:[a-z]+ ){2}[a-z]+$).*\n\s*\S)",
+    re.MULTILINE,
+)
+_FIRST_ITEM = re.compile(r"^[#* ]*+1[.)] +\S", re.MULTILINE)
+_ITEM_NUMBER = re.compile(r"^[#* ]*+\d+[.)] ", re.MULTILINE)
+
+_HASHES = re.compile(r"####+[\s:]*")
+_ANSWER_IS = re.compile(r"\banswer(?: is\b|\**:)[\s:]*", re.IGNORECASE)
+_ANSWER_TITLE = re.compile(r"^[# ]*+(?:final )?answer *\n\s*", re.IGNORECASE | re.MULTILINE)
+_LINE = re.compile(r"(?s:\$\$.+?\$\$|\\\[.+?\\\])?.*")  # a displayed formula may span lines
+_WORD = re.compile(r"[^\W\d]{2}")
+_REASONS = re.compile(r"=|\b(?:so|then|thus|hence|therefore|but|or)\b", re.IGNORECASE)
+_SENTENCE_END = re.compile(r"[.!](?= +[A-Z]|\Z)|\n")
+_WRAPPED = re.compile(
+    rf"\$\$(.+)\$\$|\$(.+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*|{WORDS}", re.DOTALL
+)
+_QUOTED = re.compile(r'"(.+)"|\u201c(.+)\u201d|\((\w)\)')
+
+
+class Place(NamedTuple):
+    """A box holds the answer. A declaration starts with it. Prose ends with it, if it has one."""
+
+    kind: Literal["box", "declared", "prose"]
+    text: str
+    after: str = ""  # what follows a box
 
 
 def written(completions: Completions, begun: Begun) -> list[tuple[str, str]]:
@@ -42,6 +90,124 @@ def after_thoughts(text: str) -> str:
 
 def has_thought_tag(text: str) -> bool:
     return bool(_OPENS.search(text) or _CLOSES.search(text))
+
+
+def tagged(reply: str) -> str | None:
+    """What the last answer tags hold that are not blank. A stop string may have cut off the end."""
+    parts = _TAG.split(_TAGS_NAMED.sub("", reply))[1:]
+    contents = [_END_TAG.split(part)[0].strip() for part in parts]
+    return next(filter(None, reversed(contents)), "") if contents else None
+
+
+def boxes(text: str) -> list[tuple[str, int, int]]:
+    r"""The content of each `\boxed{}` that is closed and not blank, its start and its end."""
+    found = []
+    for box in _BOX.finditer(text):
+        depth = 1
+        for brace in _BRACE.finditer(text, box.end(), box.end() + MAX_LENGTH + 1):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if not depth:
+                found.append((text[box.end() : brace.start()].strip(), box.start(), brace.end()))
+                break
+    return [box for box in found if box[0]]
+
+
+def places(reply: str) -> Iterator[Place]:
+    """Where a reply gives its answer, the most explicit place first.
+
+    A reward takes the first that holds its kind of answer, since "the answer is below" holds none.
+    """
+    in_tags = tagged(reply)
+    marked_up = reply if in_tags is None else in_tags
+    text = _without_steps(respell(marked_up, _WITHOUT_MARKDOWN))
+    if box := _last_box(text):
+        yield box
+        return
+    titles = []  # words after #### or in bold may be no more than a title, so they come last
+    for line, is_last in _lines_after(_HASHES, text):
+        if _ANSWER_IS.search(line) or (_WORD.match(line) and not is_last):
+            titles.append(line)
+        else:
+            yield Place("declared", line)
+    yield from (Place("declared", line) for line, _ in _lines_after(_ANSWER_IS, text))
+    if bold := _in_bold(marked_up):
+        if _WORD.match(bold):
+            titles.append(bold)
+        else:
+            yield Place("declared", bold)
+    lines = [line for line, is_last in _lines_after(_ANSWER_TITLE, text) if is_last]
+    for line in lines + [text] * (in_tags is not None and "\n" not in text):
+        if not _REASONS.search(line):
+            yield Place("declared", line)
+    yield Place("prose", text)
+    yield from (Place("declared", title) for title in titles)
+
+
+def wordings(reply: str) -> set[str]:
+    """The reply's answer as text, with and without each layer of marks around it."""
+    found = list(places(reply))
+    place = next((place for place in found if place.kind != "prose"), found[0])
+    texts = [place.text]
+    if place.kind == "declared" and place.text != tagged(reply):  # a sentence has punctuation
+        texts += [place.text.removesuffix("."), _SENTENCE_END.split(place.text)[0]]
+        texts += [inside(quoted) for text in texts if (quoted := _QUOTED.fullmatch(text))]
+    for text in texts:
+        texts += [inside(wrapped)] if (wrapped := _WRAPPED.fullmatch(text)) else []
+    return {reply, tagged(reply) or "", *texts} - {""}
+
+
+def unwrapped(text: str) -> str:
+    """Without the marks that LaTeX or Markdown put around a whole text, and its full stop."""
+    while wrapped := _WRAPPED.fullmatch(text := text.strip().removesuffix(".")):
+        text = inside(wrapped)
+    return text
+
+
+def inside(match: re.Match[str]) -> str:
+    return next(filter(None, match.groups()), "").strip()
+
+
+def _last_box(text: str) -> Place | None:
+    """Boxes side by side are one list. A last box that is left open holds nothing yet."""
+    found = boxes(text)
+    end = found[-1][2] if found else 0
+    if re.search(_BOX.pattern + r"(?!\s*\})", text[end:]):
+        return Place("box", "")
+    if not found:
+        return None
+    content, start, _ = found.pop()
+    listed = [content]
+    while found and _BETWEEN_LISTED.fullmatch(text, found[-1][2], start):
+        content, start, _ = found.pop()
+        listed.insert(0, content)
+    return Place("box", ", ".join(dict.fromkeys(listed)), text[end:])
+
+
+def _without_steps(text: str) -> str:
+    is_list = _FIRST_ITEM.search(text)
+    text = _STEP_TITLE.sub("Step ", text)
+    return (_ITEM_NUMBER.sub("Step ", text) if is_list else text).strip()
+
+
+def _lines_after(mark: re.Pattern[str], text: str) -> Iterator[tuple[str, bool]]:
+    """From the last mark to the first: the line that follows it, and whether that ends the text."""
+    for found in reversed(list(mark.finditer(text))[-20:]):
+        if (line := _LINE.match(text, found.end())) and line[0]:
+            yield line[0].strip(), line.end() == len(text)
+
+
+def _in_bold(text: str) -> str:
+    """What a conclusion sets in bold, as in "She has **42** apples after 3 days"."""
+    if not (found := list(_BOLD.finditer(text))):
+        return ""
+    bold = found[-1]
+    sentence, *later = _SENTENCE_END.split(text[bold.end() :])
+    goes_on = _REASONS.search(sentence) or re.search(r"[,;:]|^ ?[-+*/^\u00d7]", sentence)
+    is_denied = text[: bold.start()].endswith((" not ", " or ", "-"))
+    is_sentence = re.search(r"[a-z]{2} \$?\d|[:.)]\Z", bold[1])
+    if goes_on or is_denied or is_sentence or re.search(r"[\d$\\]", "".join(later)):
+        return ""
+    return bold[1] if _WORD.match(bold[1]) else bold[1] + sentence
 
 
 def _written(completion: str | Messages, start: str) -> tuple[str, str]:

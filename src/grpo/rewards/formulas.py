@@ -4,8 +4,9 @@ import math
 import re
 from typing import NamedTuple
 
+from grpo.rewards.answers import Place, boxes, places
 from grpo.rewards.gold import gold_number, gold_text, is_doubtful
-from grpo.rewards.number import final_number
+from grpo.rewards.number import number_at
 from grpo.rewards.numerals import (
     MAX_LENGTH,
     MODIFIER,
@@ -13,24 +14,25 @@ from grpo.rewards.numerals import (
     TYPOGRAPHY,
     WORDS,
     Spellings,
-    boxes,
     plain_number,
     respell,
     split_scale,
 )
+from grpo.rewards.units import SUBSTANCE, UNIT, unit_named, with_small_digits
 
 
 class Formula(NamedTuple):
     latex: str = ""  # empty if there is no clear formula
     unit: str = ""
+    as_algebra: str = ""  # the LaTeX if its unit may be variables, as in "2 m"
 
 
 # A dollar before a digit opens a price, and closes no formula.
 _DELIMITED = (
     r"(?<!\\)(?:\$\$([^$]+)\$\$|\$((?:\\.|[^$\\\n])+)\$(?!\d)|\\\((.+?)\\\)|\\\[(?s:(.+?))\\\])"
 )
+_OPENED = r"(?<!\\)\$|\\[(\[]"
 _LISTED = re.compile(rf"{_DELIMITED}(?:(?:,? and |,? or |, ?){_DELIMITED})*")
-_DECLARED = re.compile(r"####|\banswer(?: is\b|\**:)[\s:*]*", re.IGNORECASE)
 _COMMAND = re.compile(
     r"\\(?:begin\{array\}|text\w*|math\w+|mbox|operatorname|begin|end) *\{[^{}]*\}|\\[a-zA-Z]+"
     r"|sqrt(?=\()"
@@ -41,30 +43,15 @@ _PROSE = re.compile(
     r"|(?<![\d_^#])\d+\s+(?:\d|[a-z]{2})"
 )
 
-_UNIT_NAMES = {
-    **{"mm": "millimet(er|re)", "cm": "centimet(er|re)", "m": "met(er|re)"},
-    **{"km": "kilomet(er|re)", "in": "inch(es)?", "ft": "foot|feet", "yd": "yard", "mi": "mile"},
-    **{"mg": "milligram", "g": "gram", "kg": "kilogram", "lb": "pound|lb", "oz": "ounce"},
-    **{"ml": "millilit(er|re)|mL", "l": "lit(er|re)|L", "s": "sec(ond)?", "min": "min(ute)?"},
-    **{"h": "hour|hr", "day": "day", "week": "week", "month": "month", "year": "year"},
-    **{"°": "deg(ree)?", "rad": "radian", "$": "dollar|USD", "€": "euro", "cent": "cent"},
-    **{"mi/h": "mph", "km/h": "kph", "/": "per", "2": "square|sq", "3": "cubic"},
-}
-_UNIT_SPELLINGS: Spellings = [
-    *((rf"\b(?i:{names})s?\b", short) for short, names in _UNIT_NAMES.items()),
-    (r"\b([23]) +(\w+)", r"\2\1"),  # square cm is cm^2
-    (r"(?<=[a-z]{3})s(?![a-z])|[\s^{}.]", ""),
-    ("²", "2"),
-    ("³", "3"),
-]
-_KNOWN_UNIT = "|".join(rf"{re.escape(short)}|(?:{names})s?" for short, names in _UNIT_NAMES.items())
 # Of the prose after an answer, only this belongs to it.
 _MEANT = re.compile(
-    rf"(?:[ *]{{0,3}}(?:%|°|(?:per ?cent\b|{SCALE}|{MODIFIER})"
-    rf"|(?!in \w|per |\d|\$)(?:{_KNOWN_UNIT})(?:(?:/| per )\w+|\^?[23²³])?(?![\w^])))*"
+    rf"(?:[ *]{{0,3}}(?:%|per ?cent\b|{SCALE}|{MODIFIER}|{UNIT}(?:(?:/| per )[a-z]+)?))*"
 )
+_MEASURED = re.compile(rf" *(?:{UNIT})(?: (?:of [\w ()]+|{SUBSTANCE}))?")
+_NO_FORMULA = re.compile(rf"(?!.*\d)(?:(?:{UNIT})? ?(?:of )?(?:(?=.*[₀-₉]){SUBSTANCE})?|[²³₀-₉]+)")
 _CLOSING_WORDS = re.compile(
-    rf"(?<=[\d}})])(?:[ ~]*(?:°|{WORDS}(?:\^\d|\^\{{\d\}})?(?:/(?=\\))?)"
+    rf"(?<=[\d}})])(?:[ ~]*(?:°|{WORDS}(?:[\^_]\d|[\^_]\{{-?\d\}})?"
+    r"(?:(?:/| *\\cdot *)(?=\\(?:text|math)))?)"
     rf"| +(?:{SCALE}|[a-z]{{4,}}+|[ckm]m|kg))++\Z"
 )
 _ANGLE = re.compile(r"(\\(?:sin|cos|tan|cot|sec|csc)) *(?:([\d.]+)°|[({]([\d.]+)°[)}])")
@@ -106,31 +93,54 @@ def gold_formula(cell: object) -> Formula:
         content, words = text, ""
     else:
         return Formula() if (value := gold_number(cell)) is None else Formula(str(value))
-    return Formula() if is_doubtful(content) else _formula(content, words)
+    formula = Formula() if is_doubtful(content) else _formula(content, words)
+    is_algebra = formula.as_algebra and not formula.unit.startswith("m/s")
+    return Formula(formula.as_algebra) if is_algebra else formula
 
 
 def final_formula(reply: str) -> Formula:
     """The formula that a reply boxes, else declares, else ends with."""
-    text = respell(reply, TYPOGRAPHY)
-    if r"\boxed" in text:
-        content, end = [("", 0), *boxes(text)][-1]
-        unclosed = re.search(r"\\boxed *\{(?!\s*\})", text[end:])
-        return Formula() if unclosed else _formula(content, _meant(text[end:]))
+    return next(filter(None, map(_formula_at, places(reply))), Formula())
+
+
+def _formula_at(place: Place) -> Formula | None:
+    """None if a declaration leaves the answer to a later place."""
+    text = respell(place.text, TYPOGRAPHY)
+    if place.kind == "box":
+        return _formula(text, _meant(respell(place.after[:200], TYPOGRAPHY)))
     if _is_formula(text):
         return _formula(text)
+    if place.kind == "declared":
+        sentence = re.split(r"\. |,? (?:\(?[a-z]{4}|in )", text)[0]
+        is_whole = sentence.count("{") == sentence.count("}") and not re.search(_OPENED, sentence)
+        if is_whole and _is_formula(sentence) and re.search(r"[\\^]|\d[a-z]", sentence):
+            return _formula(sentence, _meant(text[len(sentence) :]))
     tail = text[-MAX_LENGTH:]
     if tail != text:  # half a line may begin with half a formula
         tail = tail.partition("\n")[2] or tail.partition(" ")[2]
-    *before, declared = _DECLARED.split(tail)
-    if before and _is_formula(line := declared.strip().partition("\n")[0]) and line:
-        return _formula(line)
-    listed = list(_LISTED.finditer(declared))
-    if listed and before and not re.search(r"\d", declared[: listed[0].start()]):
-        return _formula(_joined(listed[0][0]), _meant(declared[listed[0].end() :]))
-    if listed and not before and not re.search(r"\d", after := declared[listed[-1].end() :]):
-        return _formula(_joined(listed[-1][0]), _meant(after))
-    value, words = final_number(tail)
+    listed = [each for each in _LISTED.finditer(tail) if not _is_unit(each)]
+    if listed:
+        chosen = listed[-1 if place.kind == "prose" else 0]
+        before, after = tail[: chosen.start()], tail[chosen.end() :]
+        if not re.search(r"\d", _plain_words(after if place.kind == "prose" else before)):
+            return _formula(_joined(chosen[0]), _meant(after))
+    if not (reading := number_at(place)):
+        return None
+    value, words = reading
     return Formula() if value is None else _formula(str(value), _meant(words))
+
+
+def _is_unit(listed: re.Match[str]) -> bool:
+    """Whether it is only a piece of the words after a number, as in 44 g of CO$_2$."""
+    content, before = _joined(listed[0]), listed.string[: listed.start()]
+    follows_number = re.search(r"\d[$ ]*(?:[a-zA-Z]+ (?:of )?)?\Z", before[-30:])
+    is_unit = follows_number and _NO_FORMULA.fullmatch(_plain_words(content))
+    return bool(is_unit or re.match(r"(?:\{\})?[\^_]", content))
+
+
+def _plain_words(latex: str) -> str:
+    words = with_small_digits(re.sub(WORDS, r"\1", latex.replace("~", " ")))
+    return re.sub(" +", " ", words.replace("$", "")).strip()
 
 
 def _is_formula(text: str) -> bool:
@@ -144,15 +154,21 @@ def _joined(listed: str) -> str:
 
 
 def _meant(after: str) -> str:
-    match = _MEANT.match(re.sub(WORDS, r" \1", re.sub(r"^ *(?:\$+|\\[)\]])", "", after[:100])))
+    match = _MEANT.match(" " + _plain_words(re.sub(r"^ *\\[)\]]", "", after[:100])))
     return match[0].replace("*", "") if match else ""
 
 
 def _formula(latex: str, words: str = "") -> Formula:
     """`words` followed the formula. They and its own closing words give a scale and a unit."""
     latex = _ANGLE.sub(r"\1(\2\3\\pi/180)", latex.strip().removesuffix("."))
-    if closing := _CLOSING_WORDS.search(latex):
-        latex, words = latex[: closing.start()], re.sub(WORDS, r" \1", closing[0]) + words
+    as_algebra = ""
+    if unit_start := _unit_start(latex):
+        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", re.sub(WORDS, "", latex[unit_start:])):
+            as_algebra = respell(latex, _SAFER)
+        latex, words = latex[:unit_start], f" {_plain_words(latex[unit_start:])}{words}"
+    elif closing := _CLOSING_WORDS.search(latex):
+        spaced = re.sub(WORDS, r" \1", closing[0])
+        latex, words = latex[: closing.start()], f" {_plain_words(spaced)}{words}"
     if price := re.fullmatch(r"(-?)\\?([$€£]) ?([^$]+)", latex):
         latex = price[1] + price[3]
     scale, words = split_scale(words.replace("~", " "))
@@ -165,4 +181,17 @@ def _formula(latex: str, words: str = "") -> Formula:
     latex += r"\cdot \frac{1}{100}" * percents
     if re.search(rf"\b(?:{MODIFIER})|(?<![\^{{a-z])\d|^ *[eixyzkKMB]\b", words):  # no unit
         return Formula(latex + r"\cdot \text{" + re.sub(r"[\s{}^]", "", words) + "}")
-    return Formula(latex, respell(words, _UNIT_SPELLINGS) or (price[2] if price else ""))
+    return Formula(latex, unit_named(words) or (price[2] if price else ""), as_algebra)
+
+
+def _unit_start(latex: str) -> int:
+    """Where the unit begins in "9.8 m/s^2", or 0. The 2m of algebra has no space."""
+    for end in list(re.finditer(r"[\d}]|\\pi\b", latex))[-12:]:
+        head, rest = latex[: end.end()], latex[end.end() :]
+        is_number = head.count("{") == head.count("}") and not re.search(
+            r"[a-df-zA-Z]", re.sub(r"\\[a-z]+", "", head)
+        )
+        is_algebra = re.fullmatch(r"[a-zA-Z]{1,2}|[a-ln-zA-Z]\^.*", rest) and rest[1:] != "m"
+        if is_number and not is_algebra and _MEASURED.fullmatch(_plain_words("1 " + rest)[1:]):
+            return end.end()
+    return 0

@@ -10,13 +10,12 @@ import numpy as np
 
 from grpo.errors import UserError
 from grpo.records import AmbiguousNumber, Row
+from grpo.rewards.answers import after_thoughts, boxes, tagged, unwrapped
 from grpo.rewards.numerals import (
     CURRENCY,
     MAX_LENGTH,
     MODIFIER,
     SCALE,
-    WORDS,
-    boxes,
     plain_number,
     plainly,
 )
@@ -26,9 +25,6 @@ _RESULT_MARK = re.compile(r"####|\b(?i:answer(?: is\b:?|:))|^A:", re.MULTILINE)
 _CHANGED_BEFORE_BOX = re.compile(r"(?:[\d^]|(?<![\w-])-)\\boxed")
 _CHANGED_AFTER_BOX = re.compile(
     rf"\^(?!\{{?\\circ)|(?:[ $*]|\\[ ,)]|\\text\{{)*(?:\\?%|percent|or \$?-?\d|{SCALE}|{MODIFIER})"
-)
-_WRAPPED = re.compile(
-    rf"\$\$(.+)\$\$|\$(.+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*|{WORDS}|[a-z] ?= ?(.+)"
 )
 _DECORATION = re.compile(rf"^\+(?=[\d.])|^[{CURRENCY}] ?(?=-?[\d.])|°$")
 # Each of these has the form of a number, or of a formula, but may well mean something else.
@@ -54,8 +50,7 @@ def gold_number(cell: object) -> Fraction | None:
         return None
     if text.isdecimal():  # most rows of a large file
         return Fraction(int(text))
-    while wrapped := _WRAPPED.fullmatch(text := text.strip().removesuffix(".")):
-        text = next(filter(None, wrapped.groups()), "")
+    text = unwrapped(re.sub(r"^[a-z] ?= ?", "", unwrapped(text)))
     return None if is_doubtful(text) else plain_number(_DECORATION.sub("", plainly(text)))
 
 
@@ -70,13 +65,15 @@ def gold_text(cell: object) -> str:
         return str(cell) if is_short else ""
     if not isinstance(cell, str) or isinstance(cell, AmbiguousNumber):
         return ""
+    reply = after_thoughts(cell)
+    cell = tagged(reply) or reply
     *before, result = _RESULT_MARK.split(cell)
     found = boxes(cell)
     # A marked result outranks an earlier box, but "the answer is as above" marks none.
     if not found or (before and not boxes(result) and re.search(r"\d", result)):
         return result.strip()
-    content, end = found[-1]
-    is_clear = all(other == content for other, _ in found) and not _CHANGED_BEFORE_BOX.search(cell)
+    content, _, end = found[-1]
+    is_clear = all(other == content for other, *_ in found) and not _CHANGED_BEFORE_BOX.search(cell)
     return content if is_clear and not _CHANGED_AFTER_BOX.match(cell, end) else ""
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from grpo.records import Row
-from grpo.rewards.answers import Begun, Completions, replies_of
+from grpo.rewards.answers import Begun, Completions, Place, places, replies_of
 from grpo.rewards.gold import gold_number, refusal
 from grpo.rewards.numerals import (
     CURRENCY,
@@ -14,44 +14,42 @@ from grpo.rewards.numerals import (
     SCALE,
     WORDS,
     Spellings,
-    boxes,
     plainly,
     respell,
     split_scale,
     value_of,
 )
+from grpo.rewards.units import POWER, with_small_digits
+
+Reading = tuple[Fraction | None, str]  # a number, and the words after it
+_NO_NUMBER: Reading = None, ""
 
 _PROSE: Spellings = [
-    (WORDS, r"\1"),
     (r"\\left|\\right|\\[()\[\]]", ""),
-    (r"(?:(?<=[a-z]{2})|(?<=[\d ]m))\^(?:[23]|\{[23]\})", "²"),  # square metres hold no number
+    (r"(?<=[a-zA-Z²³¹])\u00b7(?=[a-zA-Z])|~(?=[a-zA-Z ])", " "),
     (r"\\times|\\cdot|\\div|[\u00d7\u00f7\u00b7]|(?<=\d )x(?= \d)", "*"),
     (r"\\approx|≈", "="),
     (r"\b(?i:negative|minus) (?=\$?\d)|(?<=[{=])- (?=\d)|(?<== )- (?=\d)", "-"),
 ]
-_FIRST_STEP = re.compile(r"^[#* ]*1[.)] +\S", re.MULTILINE)
-_STEP_NUMBER = re.compile(r"^[#* ]*\d+[.)] ", re.MULTILINE)
 
 _SUM = (  # "5 + 3 = 8"
     rf"[-+*/={CURRENCY}() ]*+\.?\d(?:[-+*/={CURRENCY}()\d ]|[.,](?=\d)|(?<=\d)[eE](?=[-+]?\d))*"
 )
-# Where a text without a box declares its result, the more explicit form first.
-_DECLARATIONS = [
-    re.compile(rf"####({_SUM})"),
-    re.compile(rf"\banswer(?: is|\**:)[\s:*]*+({_SUM})", re.IGNORECASE),
-]
+_DECLARED = re.compile(rf"(?:[$ ]*[a-z] ?=|about|approximately|exactly)?({_SUM})")
+_SEVERAL = re.compile(r"-?[\d.]+(?:(?:[,;] |,? and )-?[\d.]+)+")
 
 # Beside these, digits are only a part of something else.
 _OPERATOR = r"(?: ?(?:[-+*/±]|\\pm) ?|\*\*| or | to )"
 _PART_BEFORE = re.compile(
     r"(?:(?:\^|[^\W_]_|sqrt|√|\\frac|\b(?:log|ln|sin|cos|tan) ?)[{(]?|\}\{"  # 2^10, \sqrt{3}
     r"|\d[.,:'\u2019]|[a-zA-Zπ}]/|(?<!-)-\("  # 1,5 and 3:45 and \pi/2
-    rf"|(?:[\d)%]|\b[xyz]){_OPERATOR}\(?[{CURRENCY}]?|{SCALE} "  # 3-5, x + 1, "1 million 200"
-    r"|(?:answer is|[aA]nswer:|####) - "  # a sign, or a dash?
+    rf"|(?:[\d)%₀-₉]|\b[xyz](?:{POWER})?){_OPERATOR}\(?[{CURRENCY}]?|{SCALE} "  # 3-5, x + 1, "1 million 200"
+    r"|\d[a-z]{1,3}"  # 5ft10
     r"|(?:[±≤≥≠]|\\(?:pm|[lgn]eq?)| [<>]) ?)\Z"
 )
 _PART_AFTER = re.compile(
-    r"[\^⁰¹²³⁴-⁹⁻]|\}\{| ?(?:\\sqrt|\\pi|[√π]|[xyz]\b)|\.?\\(?:overline|bar|dot)"
+    r"[\^⁰¹²³⁴-⁹⁻]|\}\{| ?(?:\\sqrt|\\pi|[√π]|[xyz](?![a-zA-Z]))|\.?\\(?:overline|bar|dot)"
+    r"|[a-z]{1,3}\d| ?[a-zA-Z]\^|[a-z][₀-₉]"  # 1h30 and 3h^2
     r"|[.,:'\u2019_]\d|_\{|[eE][-+]?\d|(?:[abiknBKM]|/[xyzn])\b|/[(\\]"  # 1,5 and 5k and 1/x
     rf"|%?{_OPERATOR}\(?[{CURRENCY}]?(?:\.?\d|[xyz]\b|\\[a-z])|[ $*-]{{0,4}}(?:{MODIFIER})"
 )
@@ -62,10 +60,11 @@ _SEVERAL_RESULTS = re.compile(r"=[^=]*(?:, |,[a-z]|;|\bor\b|\band\b)[^=]*=")
 
 def number(completions: Completions, answer: Sequence[object], begun: Begun = None) -> list[float]:
     """1 where the reply's final number equals `answer`, else 0."""
-    found = [final_number(reply)[0] for reply in replies_of(completions, begun)]
+    replies = replies_of(completions, begun)
+    found = {reply: final_number(reply)[0] for reply in set(replies)}
     return [
-        float(value is not None and value == gold_number(gold))
-        for value, gold in zip(found, answer, strict=True)
+        float(found[reply] is not None and found[reply] == gold_number(gold))
+        for reply, gold in zip(replies, answer, strict=True)
     ]
 
 
@@ -92,37 +91,48 @@ def require_numbers(rows: Sequence[Row]) -> None:
             )
 
 
-def final_number(text: str) -> tuple[Fraction | None, str]:
-    """The number that a text declares as its result, or else its last, and the words after it."""
-    text = respell(plainly(text), _PROSE)
-    if found := boxes(text):
-        content, end = found[-1]
-        return _boxed_number(content, text[end:])
-    if _FIRST_STEP.search(text):
-        text = _STEP_NUMBER.sub("", text)
-    for declaration in _DECLARATIONS:
-        for declared in reversed(list(declaration.finditer(text))):
-            start, end = declared.span(1)
-            match = NUMBER.search(text, max(start, text.rfind("=", start, end)), end)
-            # "The answer is 5 + 3, which makes 8" has its result further on.
-            if match and not re.match(r" ?[+*/] ?\d| - \d", text[match.end() : end]):
-                return _read(match)
-    matches = list(NUMBER.finditer(text))
-    return _read(matches[-1]) if matches else (None, "")
+def final_number(reply: str) -> Reading:
+    """The number that a reply declares as its result, or else its last, and the words after it."""
+    return next(filter(None, map(number_at, places(reply))), _NO_NUMBER)
 
 
-def _boxed_number(content: str, after: str) -> tuple[Fraction | None, str]:
+def number_at(place: Place) -> Reading | None:
+    """None if a declaration leaves the answer to a later place."""
+    text = _spelled_out(place.text)
+    if place.kind == "box":
+        return _boxed_number(text, _spelled_out(place.after[:200]))
+    if place.kind == "prose":
+        matches = [m for m in NUMBER.finditer(text) if not text.endswith("not ", 0, m.start())]
+        return _read(matches[-1]) if matches else _NO_NUMBER
+    if text.startswith("- ") or _SEVERAL.fullmatch(text):
+        return _NO_NUMBER if re.match(r"(?:- )?-?[\d.]", text) else None
+    if not (declared := _DECLARED.match(text)):
+        return _NO_NUMBER if re.match(r"[$ ]*(?:\\[a-z]|[π√∞])", text) else None
+    start, end = declared.span(1)
+    match = NUMBER.search(text, max(start, text.rfind("=", start, end)), end)
+    # "The answer is 5 + 3, which makes 8" has its result further on.
+    if not match or re.match(r" ?[+*/] ?\d| - \d", text[match.end() : end]):
+        return None
+    return _read(match)
+
+
+def _spelled_out(text: str) -> str:
+    text = re.sub(WORDS, r"\1", re.sub(WORDS, r"\1", plainly(text)))  # one may be inside another
+    return respell(with_small_digits(text), _PROSE).strip()
+
+
+def _boxed_number(content: str, after: str) -> Reading:
     """A box may hold words beside its number, but no other mathematics."""
     result = content.rpartition("=")[2].replace("**", "")
     match = NUMBER.search(result)
     if not match or _SEVERAL_RESULTS.search(content):
-        return None, ""
+        return _NO_NUMBER
     if _MORE_THAN_WORDS.search(result.replace(match[0], "", 1)):
-        return None, ""
+        return _NO_NUMBER
     return _read(match, after)
 
 
-def _read(match: re.Match[str], after_box: str = "") -> tuple[Fraction | None, str]:
+def _read(match: re.Match[str], after_box: str = "") -> Reading:
     text, (start, end) = match.string, match.span()
     scale, words = split_scale(text[end : end + 100] + after_box[:100])
     spaced = _SPACED_THOUSANDS.finditer(text, max(0, start - 30), end + 30)
@@ -134,4 +144,4 @@ def _read(match: re.Match[str], after_box: str = "") -> tuple[Fraction | None, s
         or any(group.start() < end and start < group.end() for group in spaced)
     )
     value = None if is_part else value_of(match)
-    return (None, "") if value is None else (value * scale, words)
+    return _NO_NUMBER if value is None else (value * scale, words)

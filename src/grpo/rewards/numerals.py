@@ -9,7 +9,9 @@ from fractions import Fraction
 
 MAX_LENGTH = 1000  # characters of one number or formula
 CURRENCY = "$€£¥₹"
-WORDS = r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|it|rm)|mbox) *\{([^{}]*)\}"  # words in LaTeX
+WORDS = (  # words in LaTeX
+    r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|it|rm)|mbox|ce|si) *\{((?:[^{}]|\{[^{}]*\})*)\}"
+)
 
 _SCALES = {
     **{"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6},
@@ -43,6 +45,11 @@ _WITHOUT_LATEX: Spellings = [
     (r"(?<=\d)(?=\\frac)", " "),
     (r"\\frac\{(-?[\d.,]+)\}\{([\d.,]+)\}", r"\1/\2"),
     (r"\u2044", "/"),
+    (  # 3 x 10^8 is one number
+        r"(?<=\d) *(?:\\times|\\cdot|[x*\u00d7\u00b7]) *10"
+        r"(?:\^(?:[{(]([-+]?\d+)[})]|([-+]?\d+)(?!\.?\d))|(⁻?[⁰¹²³⁴-⁹]+))",
+        lambda power: "e" + _levelled("".join(power.groups(""))),
+    ),
 ]
 
 _UNSIGNED = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
@@ -52,7 +59,6 @@ NUMBER = re.compile(
     rf"(?P<top>{_UNSIGNED})(?:[eE](?P<exponent>[-+]?\d{{1,3}})(?!\d))?(?:/(?P<bottom>{_UNSIGNED}))?"
 )
 _SCALE_WORDS = re.compile(rf"(?:[ $*~-]{{0,4}}{SCALE}){{0,4}}")
-_BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is only skipped
 
 
 def respell(text: str, spellings: Spellings) -> str:
@@ -92,17 +98,8 @@ def split_scale(text: str) -> tuple[int, str]:
     return math.prod(factors), text[len(words) :]
 
 
-def boxes(text: str) -> list[tuple[str, int]]:
-    r"""The content of each `\boxed{}` that is closed and not blank, and where the box ends."""
-    found = []
-    for box in re.finditer(r"\\boxed *\{", text):
-        depth = 1
-        for brace in _BRACE.finditer(text, box.end(), box.end() + MAX_LENGTH + 1):
-            depth += {"{": 1, "}": -1}.get(brace[0], 0)
-            if not depth:
-                found.append((text[box.end() : brace.start()].strip(), brace.end()))
-                break
-    return [(content, end) for content, end in found if content]
+def _levelled(power: str) -> str:
+    return unicodedata.normalize("NFKC", power).replace("\N{MINUS SIGN}", "-")
 
 
 def _digits_of(fraction: str) -> list[str]:

@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -44,8 +45,10 @@ class MathReward:
         begun: Begun = None,
     ) -> list[float]:
         """1 where the completion's final formula equals `answer`, else 0."""
+        # A group shares its gold answer, and often its replies.
+        read_gold, read_reply = cache(gold_formula), cache(final_formula)
         pairs = [
-            (gold_formula(gold), final_formula(reply))
+            (read_gold(gold), read_reply(reply))
             for reply, gold in zip(replies_of(completions, begun), answer, strict=True)
         ]
         equal = {pair: self._equal(*pair) for pair in dict.fromkeys(pairs)}
@@ -74,6 +77,8 @@ class MathReward:
 
     def _equal(self, gold: Formula, answer: Formula) -> bool | None:
         """A unit may be left out, since the question names it, but it may not be another."""
+        if gold.latex and answer.as_algebra and self._ask(gold.latex, answer.as_algebra):
+            return True
         if not (gold.latex and answer.latex) or len({gold.unit, answer.unit} - {""}) > 1:
             return False
         return self._ask(gold.latex, answer.latex)

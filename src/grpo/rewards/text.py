@@ -15,6 +15,8 @@ from grpo.rewards.answers import (
     after_thoughts,
     has_thought_tag,
     replies_of,
+    tagged,
+    wordings,
     written,
 )
 
@@ -24,11 +26,11 @@ PATTERN_SECONDS = 0.5
 
 
 def exact(completions: Completions, answer: Sequence[object], begun: Begun = None) -> list[float]:
-    """1 where the reply is `answer` as written, else 0."""
+    """1 where the reply's answer is `answer` as written, else 0."""
     pairs = zip(replies_of(completions, begun), answer, strict=True)
     # An accented letter has two encodings, which look the same.
     return [
-        float(normalize("NFC", reply) == normalize("NFC", str(gold).strip()))
+        float(normalize("NFC", str(gold).strip()) in wordings(normalize("NFC", reply)))
         for reply, gold in pairs
     ]
 
@@ -145,7 +147,7 @@ def _json_of(start: str, text: str) -> object:
     """The prompt may have begun the JSON, or only led up to it."""
     reply = after_thoughts(start + text)
     # The whole text comes first, since a string in it may hold "</think>".
-    texts = [start + text, reply, reply and after_thoughts(text)]
+    texts = [start + text, reply, reply and after_thoughts(text), tagged(reply) or ""]
     return next(filter(None, map(_read_json, texts)), None)
 
 
