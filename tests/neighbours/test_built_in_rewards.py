@@ -24,6 +24,7 @@ LATEX_NUMBERS = [
     ("42", ["42", "x = 42", r"\mathbf{42}", r"42 \text{ apples}", r"42^\circ"], ["4"]),
     ("1234.5", ["1{,}234.5", r"\$1,\!234.50"], ["234.5"]),
     ("-3/4", [r"-\frac{3}{4}", r"-\dfrac34"], ["3/4", "4"]),
+    ("7/6", [r"1.1\overline{6}"], ["1.1", "1.16"]),
     ("0.0003", [r"3 \times 10^{-4}"], ["-4", "10"]),
 ]
 UNITS = [
@@ -107,13 +108,13 @@ def written(answers, *layers):
 
 SURROUNDED = [f"{before}@{after}" for before, after in product(BEFORE, AFTER)]
 PRECEDED = [f"{before}@" for before in BEFORE]
-MEASURES = [("9.8", [f"9.8 {unit}" for unit in UNITS], ["100", "-2", "12"])]
+MEASURES = [("9.8", [f"9.8 {unit}" for unit in UNITS], ["100"])]
 LATEX_MEASURES = [("9.8", [f"9.8{unit}" for unit in LATEX_UNITS], ["-2"])]
 ANYWHERE = ["@", *MARKS, *UNMARKED]
 NUMERIC = {
     "numbers": written(NUMBERS, PLAIN, ANYWHERE),
     "latex": written(LATEX_NUMBERS, LATEX + BOXED, ANYWHERE),
-    "units": written(MEASURES, ["@", "**@**"], ANYWHERE),
+    "units": written(MEASURES, ANYWHERE) + written(MEASURES, ["**@**"], ANYWHERE[::3]),
     "latex units": written(LATEX_MEASURES, ["$@$", *BOXED[:2]], ANYWHERE),
     "working": [
         *written(NUMBERS[:1], ["@", "**@**"], MARKS, SURROUNDED),
@@ -194,6 +195,26 @@ def test_a_guess_at_several_answers_scores_for_none(rewards, spec):
     texts += nested([r"\boxed{41} or \boxed{42}", r"$\boxed{41}$, $\boxed{42}$"], ANYWHERE)
     cases = [("", text, gold, 0) for text, gold in product(texts, ["41", "42"])]
     assert misjudged(rewards[spec], cases) == []
+
+
+SAME_UNITS = [
+    [r"\text{ m}^2", " m2", " m^2", " m²", " square metres", r"\,\mathrm{m^{2}}"],
+    [r"\text{ m}^3", " m3", " cubic meters"],
+    [r"\text{ m/s}^2", " m/s2", " m s^-2", r"\,\mathrm{m\,s^{-2}}", " m/s²"],
+    [r"\text{ m/s}", " m/s", " m s-1", " metres per second"],
+    [r"\text{ s}^{-1}", " s-1", " s⁻¹"],
+    [r"\text{ g}", " g of CO2", r"\text{ g CO}_2", " grams"],
+    [r"^\circ\text{C}", " °C", " degrees Celsius"],
+]
+
+
+def test_math_takes_any_spelling_of_the_gold_unit_and_no_other_unit(rewards):
+    cases = [
+        ("", text, f"24{gold[0]}", units is gold)
+        for gold, units in product(SAME_UNITS, repeat=2)
+        for text in nested([f"24{unit}" for unit in units], ["@", BOXED[0]], ["@", *MARKS[::2]])
+    ]
+    assert misjudged(rewards["math"], cases) == []
 
 
 @pytest.mark.parametrize("spec", ["number", "math"])

@@ -22,6 +22,7 @@ CLEAR = {
         "3 eggs\nA: 18",
         r"So 9 gives $\boxed{18}$.",
         "The answer is 18.",
+        r"<think>Not \boxed{9}</think> <answer>18</answer>",
     ],
 }
 UNCLEAR = [

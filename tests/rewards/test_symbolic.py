@@ -39,7 +39,11 @@ def judge(math, texts, gold):
         (r"So $2+2$ gives \boxed{\{1, 4\}}.", [r"\boxed{\{4, 1\}}"], ["4"]),
         (r"$2\pi$", [r"\boxed{\pi + \pi}"], ["2"]),
         (r"2\pi r", [r"\boxed{2 r\pi}"], ["2"]),
-        (r"\text{even}", [r"\boxed{\text{even}}"], [r"\boxed{\text{odd}}"]),
+        (
+            r"\text{even}",
+            [r"\boxed{\text{even}}", "<answer>even</answer>"],
+            [r"\boxed{\text{odd}}"],
+        ),
         ("2 * 617 = 1234\n#### 1,234", ["So we have\n" * 500 + "1234 in all"], ["617"]),
         (1e-05, [r"\boxed{10^{-5}}", "1e-05"], [r"\boxed{e-5}"]),
         ("2t", [r"\boxed{t + t}"], [r"\boxed{2}"]),
@@ -56,6 +60,16 @@ def judge(math, texts, gold):
         (r"\sin 30^\circ", ["1/2"], [r"\boxed{\sin 30}"]),
         ("\N{EN DASH}2½", ["-2.5"], ["2.5", "-1", "2"]),
         ("1 1/2", ["1.5"], ["1"]),
+        (r"2\sqrt{3}", [r"<answer>2\sqrt{3}</answer>", r"So it is 2\sqrt{3}."], [r"\sqrt{3}"]),
+        ("1, 2", [r"$\boxed{2}$ and $\boxed{1}$"], [r"\boxed{2}"]),
+        ("2 m", ["2m"], ["2"]),
+        ("9.8 m/s^2", ["9.8", r"\boxed{9.8 \text{ m/s}^2}"], ["9.8 m/s"]),
+        (r"\text{odd number}", [r"<answer>\text{odd number}</answer>"], ["<answer>odd</answer>"]),
+        (
+            "42",
+            ["Answer: Let $x$ be the count.\nThen it is 42."],
+            ["Answer: Let $42$ be it. No: 7"],
+        ),
     ],
 )
 def test_equal_formulas_score(math, gold, right, wrong):

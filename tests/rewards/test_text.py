@@ -155,3 +155,15 @@ def test_a_thought_that_is_opened_twice_has_the_wrong_form():
 )
 def test_a_reply_that_the_prompt_began_is_read_on_from_there(spec, begun, text, score):
     assert direct(spec, {"content": text}, begun) == score
+
+
+@pytest.mark.parametrize("answer", ["Answer: B", "**B**", "<answer>B</answer>", "a*b*c", "1. Go"])
+def test_exact_keeps_the_marks_that_are_a_part_of_the_answer(answer):
+    assert score("exact", answer, answer) == 1
+    assert [score("exact", text, answer) for text in ("B", "abc", "Go")] == [0, 0, 0]
+
+
+def test_exact_finds_the_answer_where_the_other_rewards_do():
+    right = ["<answer>Paris</answer>", r"\boxed{Paris}", "#### Paris", "The answer is Paris."]
+    wrong = ["The answer is Paris, Texas", "Answer: Paris\nAnswer: Rome", "It is not **Paris**"]
+    assert [score("exact", text, "Paris") for text in right + wrong] == [1] * 4 + [0] * 3

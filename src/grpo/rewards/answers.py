@@ -42,21 +42,26 @@ _WITHOUT_MARKDOWN: Spellings = [
 ]
 # A heading or a list counts its steps with numbers that answer nothing.
 _STEP_TITLE = re.compile(
-    r"^[#* ]*+(?i:step|part) \d+\b[.:)]?"
-    r"|^ *#++ *\d\d?(?:\.\d\d?)*(?:[:)]|(?:\.| [-\u2013\u2014])(?= .*\n\s*\S))"
-    r" +(?=[^\W\d]{2}|[AI] )"
-    r"|^ *#++ *\d(?:\.\d)* (?=(?:[A-Z][a-z]{2}|(?:[a-z]+ ){2}[a-z]+$).*\n\s*\S)",
+    r"^[#* ]*+(?i:step|part) \d++[.:)]?(?=[\s*]++\S)"
+    r"|^ *#++ *(?:\d\d?[:)]|\d(?:\.\d)*(?:\.| [-\u2013\u2014])(?= +[^\W\d].*\n\s*\S)) ",
     re.MULTILINE,
 )
-_FIRST_ITEM = re.compile(r"^[#* ]*+1[.)] +\S", re.MULTILINE)
-_ITEM_NUMBER = re.compile(r"^[#* ]*+\d+[.)] ", re.MULTILINE)
+_FIRST_ITEM = re.compile(
+    r"^[#* ]*+1[.)] +\S|^ *#++ *1(?:\.1)? [A-Z][a-z]{2}.*\n\D*\d", re.MULTILINE
+)
+_ITEM_NUMBER = re.compile(r"^[#* ]*+\d+[.)] |^ *#++ *\d[\d.]* (?=[A-Z].*\n\s*\S)", re.MULTILINE)
 
 _HASHES = re.compile(r"####+[\s:]*")
-_ANSWER_IS = re.compile(r"\banswer(?: is\b|\**:)[\s:]*", re.IGNORECASE)
+_ANSWER_IS = re.compile(r"\banswer(?: is\b|\**:| =)[\s:]*(?:(?<=\n)- )?", re.IGNORECASE)
 _ANSWER_TITLE = re.compile(r"^[# ]*+(?:final )?answer *\n\s*", re.IGNORECASE | re.MULTILINE)
+_START = re.compile(r"\A")
 _LINE = re.compile(r"(?s:\$\$.+?\$\$|\\\[.+?\\\])?.*")  # a displayed formula may span lines
 _WORD = re.compile(r"[^\W\d]{2}")
-_REASONS = re.compile(r"=|\b(?:so|then|thus|hence|therefore|but|or)\b", re.IGNORECASE)
+_WORKING = re.compile(
+    r"(?i)=|\b(?:so|then|thus|hence|therefore|but|or)\b"
+    r"|\b(?:is|are|has|have|(?:make|give|equal|cost|hold)s?) \$?\d"
+)
+_GOES_ON = re.compile(r"(?i)(?:so|then|thus|hence|therefore)\b|[^a-z\n]*=")
 _SENTENCE_END = re.compile(r"[.!](?= +[A-Z]|\Z)|\n")
 _WRAPPED = re.compile(
     rf"\$\$(.+)\$\$|\$(.+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*|{WORDS}", re.DOTALL
@@ -124,20 +129,26 @@ def places(reply: str) -> Iterator[Place]:
         yield box
         return
     titles = []  # words after #### or in bold may be no more than a title, so they come last
-    for line, is_last in _lines_after(_HASHES, text):
-        if _ANSWER_IS.search(line) or (_WORD.match(line) and not is_last):
+    for line, rest in _lines_after(_HASHES, text):
+        if _ANSWER_IS.search(line) or (_WORD.match(line) and rest):
             titles.append(line)
         else:
             yield Place("declared", line)
-    yield from (Place("declared", line) for line, _ in _lines_after(_ANSWER_IS, text))
+    for line, rest in _lines_after(_ANSWER_IS, text):
+        if not ("=" in line and _GOES_ON.match(rest)):
+            yield Place("declared", line)
     if bold := _in_bold(marked_up):
         if _WORD.match(bold):
             titles.append(bold)
         else:
             yield Place("declared", bold)
-    lines = [line for line, is_last in _lines_after(_ANSWER_TITLE, text) if is_last]
-    for line in lines + [text] * (in_tags is not None and "\n" not in text):
-        if not _REASONS.search(line):
+    # Under a title or between tags there may be the answer, or all the working.
+    for line, rest in _lines_after(_ANSWER_TITLE if in_tags is None else _START, text):
+        if not rest and not _WORKING.search(line):
+            yield Place("declared", line)
+        elif _WORD.match(line):
+            titles.append(line)
+        elif " " not in line and re.match(r"\(?[^\W\d]", rest) and not _WORKING.search(line + rest):
             yield Place("declared", line)
     yield Place("prose", text)
     yield from (Place("declared", title) for title in titles)
@@ -189,11 +200,11 @@ def _without_steps(text: str) -> str:
     return (_ITEM_NUMBER.sub("Step ", text) if is_list else text).strip()
 
 
-def _lines_after(mark: re.Pattern[str], text: str) -> Iterator[tuple[str, bool]]:
-    """From the last mark to the first: the line that follows it, and whether that ends the text."""
+def _lines_after(mark: re.Pattern[str], text: str) -> Iterator[tuple[str, str]]:
+    """From the last mark to the first: the line that follows it, and the start of the rest."""
     for found in reversed(list(mark.finditer(text))[-20:]):
         if (line := _LINE.match(text, found.end())) and line[0]:
-            yield line[0].strip(), line.end() == len(text)
+            yield line[0].strip(), text[line.end() :].strip()[:MAX_LENGTH]
 
 
 def _in_bold(text: str) -> str:
@@ -202,7 +213,7 @@ def _in_bold(text: str) -> str:
         return ""
     bold = found[-1]
     sentence, *later = _SENTENCE_END.split(text[bold.end() :])
-    goes_on = _REASONS.search(sentence) or re.search(r"[,;:]|^ ?[-+*/^\u00d7]", sentence)
+    goes_on = _WORKING.search(sentence) or re.search(r"[,;:]|^ ?[-+*/^\u00d7]", sentence)
     is_denied = text[: bold.start()].endswith((" not ", " or ", "-"))
     is_sentence = re.search(r"[a-z]{2} \$?\d|[:.)]\Z", bold[1])
     if goes_on or is_denied or is_sentence or re.search(r"[\d$\\]", "".join(later)):

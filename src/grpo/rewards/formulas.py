@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from grpo.rewards.answers import Place, boxes, places
+from grpo.rewards.answers import Place, boxes, places, unwrapped
 from grpo.rewards.gold import gold_number, gold_text, is_doubtful
 from grpo.rewards.number import number_at
 from grpo.rewards.numerals import (
@@ -40,14 +40,14 @@ _COMMAND = re.compile(
 # LaTeX would misread these: a word as a product of letters, and "1 234" as 1 + 234.
 _PROSE = re.compile(
     r"[a-zA-Z]{4}|[A-Z][a-z]+\s|[a-zA-Z]{2}\s+-?\w|[a-zA-Z]:|(?<![a-z])pi\b|\*\*"
-    r"|(?<![\d_^#])\d+\s+(?:\d|[a-z]{2})"
+    r"|(?<![\d_^#])\d+\s+(?:\d|[a-z]{2})|[^\x00-\u25ff]"  # the last: CJK and emoji
 )
 
 # Of the prose after an answer, only this belongs to it.
 _MEANT = re.compile(
     rf"(?:[ *]{{0,3}}(?:%|per ?cent\b|{SCALE}|{MODIFIER}|{UNIT}(?:(?:/| per )[a-z]+)?))*"
 )
-_MEASURED = re.compile(rf" *(?:{UNIT})(?: (?:of [\w ()]+|{SUBSTANCE}))?")
+_MEASURED = re.compile(rf"{UNIT}(?: (?:of [\w ()]+|{SUBSTANCE}))?")
 _NO_FORMULA = re.compile(rf"(?!.*\d)(?:(?:{UNIT})? ?(?:of )?(?:(?=.*[₀-₉]){SUBSTANCE})?|[²³₀-₉]+)")
 _CLOSING_WORDS = re.compile(
     rf"(?<=[\d}})])(?:[ ~]*(?:°|{WORDS}(?:[\^_]\d|[\^_]\{{-?\d\}})?"
@@ -100,7 +100,11 @@ def gold_formula(cell: object) -> Formula:
 
 def final_formula(reply: str) -> Formula:
     """The formula that a reply boxes, else declares, else ends with."""
-    return next(filter(None, map(_formula_at, places(reply))), Formula())
+    formula = next(filter(None, map(_formula_at, places(reply))), Formula())
+    if formula.latex:
+        return formula
+    word = unwrapped(next(places(reply)).text)
+    return Formula(rf"\text{{{word}}}") if word.isalpha() and len(word) < MAX_LENGTH else formula
 
 
 def _formula_at(place: Place) -> Formula | None:
@@ -122,12 +126,18 @@ def _formula_at(place: Place) -> Formula | None:
     if listed:
         chosen = listed[-1 if place.kind == "prose" else 0]
         before, after = tail[: chosen.start()], tail[chosen.end() :]
-        if not re.search(r"\d", _plain_words(after if place.kind == "prose" else before)):
+        passed_over = after if place.kind == "prose" else before
+        is_working = place.kind == "declared" and re.match(r"(?:Let|If|Since|First)\b", before)
+        if not is_working and not re.search(r"\d", _plain_words(passed_over)):
             return _formula(_joined(chosen[0]), _meant(after))
     if not (reading := number_at(place)):
         return None
     value, words = reading
-    return Formula() if value is None else _formula(str(value), _meant(words))
+    if value is not None:
+        return _formula(str(value), _meant(words))
+    ending = re.split(r"(?<![\\{\w])[a-zA-Z]{2,}:? |\n", tail)[-1]
+    is_bare_latex = place.kind == "prose" and re.search(r"[\\^]", ending) and _is_formula(ending)
+    return _formula(ending) if is_bare_latex and not re.search(r" or ", tail) else Formula()
 
 
 def _is_unit(listed: re.Match[str]) -> bool:
@@ -139,12 +149,13 @@ def _is_unit(listed: re.Match[str]) -> bool:
 
 
 def _plain_words(latex: str) -> str:
-    words = with_small_digits(re.sub(WORDS, r"\1", latex.replace("~", " ")))
-    return re.sub(" +", " ", words.replace("$", "")).strip()
+    """Words without their LaTeX, read as if they followed a number."""
+    words = re.sub(WORDS, r"\1", latex.replace("~", " ")).lstrip()
+    return re.sub(" +", " ", with_small_digits(f"1 {words}")[2:].replace("$", "")).strip()
 
 
 def _is_formula(text: str) -> bool:
-    if len(text) > MAX_LENGTH or re.search(_DELIMITED, text):
+    if len(text) > MAX_LENGTH or re.search(_DELIMITED, text) or text.startswith("# "):
         return False
     return plain_number(text) is not None or not _PROSE.search(_COMMAND.sub("#", text))
 
@@ -160,7 +171,9 @@ def _meant(after: str) -> str:
 
 def _formula(latex: str, words: str = "") -> Formula:
     """`words` followed the formula. They and its own closing words give a scale and a unit."""
-    latex = _ANGLE.sub(r"\1(\2\3\\pi/180)", latex.strip().removesuffix("."))
+    latex = _ANGLE.sub(
+        r"\1(\2\3\\pi/180)", re.sub(r"^(?:\\approx|≈)|\.\Z", "", latex.strip()).strip()
+    )
     as_algebra = ""
     if unit_start := _unit_start(latex):
         if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]", re.sub(WORDS, "", latex[unit_start:])):
@@ -192,6 +205,6 @@ def _unit_start(latex: str) -> int:
             r"[a-df-zA-Z]", re.sub(r"\\[a-z]+", "", head)
         )
         is_algebra = re.fullmatch(r"[a-zA-Z]{1,2}|[a-ln-zA-Z]\^.*", rest) and rest[1:] != "m"
-        if is_number and not is_algebra and _MEASURED.fullmatch(_plain_words("1 " + rest)[1:]):
+        if is_number and not is_algebra and _MEASURED.fullmatch(_plain_words(rest)):
             return end.end()
     return 0

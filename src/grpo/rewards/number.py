@@ -31,6 +31,11 @@ _PROSE: Spellings = [
     (r"\\approx|≈", "="),
     (r"\b(?i:negative|minus) (?=\$?\d)|(?<=[{=])- (?=\d)|(?<== )- (?=\d)", "-"),
 ]
+_ASIDES: Spellings = [
+    (r"\bnot (?=-?\$?\d)[-$\d.,/]+(?<![.,])", "not"),
+    (r"(\d[a-zA-Z% ]{0,40} the )\d+(?:st|nd|rd|th)(?= [a-z])", r"\1"),  # 42 on the 3rd day
+    (r"\[\^\d+\]", ""),  # a footnote
+]
 
 _SUM = (  # "5 + 3 = 8"
     rf"[-+*/={CURRENCY}() ]*+\.?\d(?:[-+*/={CURRENCY}()\d ]|[.,](?=\d)|(?<=\d)[eE](?=[-+]?\d))*"
@@ -43,7 +48,8 @@ _OPERATOR = r"(?: ?(?:[-+*/±]|\\pm) ?|\*\*| or | to )"
 _PART_BEFORE = re.compile(
     r"(?:(?:\^|[^\W_]_|sqrt|√|\\frac|\b(?:log|ln|sin|cos|tan) ?)[{(]?|\}\{"  # 2^10, \sqrt{3}
     r"|\d[.,:'\u2019]|[a-zA-Zπ}]/|(?<!-)-\("  # 1,5 and 3:45 and \pi/2
-    rf"|(?:[\d)%₀-₉]|\b[xyz](?:{POWER})?){_OPERATOR}\(?[{CURRENCY}]?|{SCALE} "  # 3-5, x + 1, "1 million 200"
+    rf"|(?:[\d)%₀-₉]|\b[xyz](?:{POWER})?){_OPERATOR}\(?[{CURRENCY}]?"  # 3-5, x + 1
+    rf"|{SCALE} "  # 1 million 200
     r"|\d[a-z]{1,3}"  # 5ft10
     r"|(?:[±≤≥≠]|\\(?:pm|[lgn]eq?)| [<>]) ?)\Z"
 )
@@ -102,7 +108,7 @@ def number_at(place: Place) -> Reading | None:
     if place.kind == "box":
         return _boxed_number(text, _spelled_out(place.after[:200]))
     if place.kind == "prose":
-        matches = [m for m in NUMBER.finditer(text) if not text.endswith("not ", 0, m.start())]
+        matches = list(NUMBER.finditer(respell(text, _ASIDES)))
         return _read(matches[-1]) if matches else _NO_NUMBER
     if text.startswith("- ") or _SEVERAL.fullmatch(text):
         return _NO_NUMBER if re.match(r"(?:- )?-?[\d.]", text) else None

@@ -25,6 +25,13 @@ MODIFIER = (
     r"|[a-z]{1,9}illion(?:th)?s?|per ?mille|bn|mn|mln|mio)\b|[‰百千万萬亿億]"
 )
 
+
+def _repeating(match: re.Match[str]) -> str:
+    whole, once, period = match.groups()
+    top = int(whole + once + period) - int(whole + once or 0)
+    return rf"\frac{{{top}}}{{{10 ** len(once) * (10 ** len(period) - 1)}}}"
+
+
 Spellings = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 # Other ways to type the same thing. They are safe in a formula too.
 TYPOGRAPHY: Spellings = [
@@ -35,6 +42,7 @@ TYPOGRAPHY: Spellings = [
     (r"(?<=\d)(?:\{,\}|,\\! ?|\\,|[\u066c\uff0c\u2009\u202f])(?=\d{3}(?!\d))|\{,\}", ","),
     (r"(?<!\\)\\[ ,;:]|\\quad\b|[\xa0\u2009\u202f]", " "),
     (r"[¼-¾⅐-⅞]", lambda sign: r"\frac{{{}}}{{{}}}".format(*_digits_of(sign[0]))),
+    (r"(?<![\d.,])(\d{0,9})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}", _repeating),
     (r"\\[dt]frac", r"\\frac"),
     (r"\\frac ?(\d) ?(\d)(?!\d)", r"\\frac{\1}{\2}"),
     (r"\^\{\\circ\}|\^\\circ", "°"),

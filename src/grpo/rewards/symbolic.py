@@ -79,7 +79,10 @@ class MathReward:
         """A unit may be left out, since the question names it, but it may not be another."""
         if gold.latex and answer.as_algebra and self._ask(gold.latex, answer.as_algebra):
             return True
-        if not (gold.latex and answer.latex) or len({gold.unit, answer.unit} - {""}) > 1:
+        units = {gold.unit, answer.unit} - {""}
+        if units in ({"°", "°C"}, {"°", "°F"}):
+            units = {"°"}
+        if not (gold.latex and answer.latex) or len(units) > 1:
             return False
         return self._ask(gold.latex, answer.latex)
 

@@ -1,13 +1,13 @@
 """Units and chemical formulas. They follow a number, and their own digits are no part of it."""
 
 import re
+from unicodedata import normalize
 
 from grpo.rewards.numerals import Spellings, respell
 
 POWER = "⁻?[⁰¹²³⁴-⁹]+"
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "+")
 _LOWERED = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
-_LEVELLED = {small: plain for plain, small in (_RAISED | _LOWERED).items() if small}
 
 _NAMES = {
     **{"mm": "millimet(?:er|re)", "cm": "centimet(?:er|re)", "m": "met(?:er|re)"},
@@ -18,20 +18,23 @@ _NAMES = {
     **{"year": "year", "°": "deg(?:ree)?", "rad": "radian", "$": "dollar|USD", "€": "euro"},
     **{"cent": "cent", "mi/h": "mph", "km/h": "kph", "mol": "mole", "J": "joule", "N": "newton"},
     **{"W": "watt", "V": "volt", "A": "amp(?:ere)?", "Ω": "ohm", "Pa": "pascal", "Hz": "hertz"},
-    **{"K": "kelvin", "°C": "°? ?celsius", "°F": "°? ?fahrenheit"},
+    **{"K": "kelvin", "°C": "(?:° ?)?[Cc]elsius", "°F": "(?:° ?)?[Ff]ahrenheit"},
 }
 _SYMBOL = (
-    r"(?:[GMkcdmµμn]?(?:mol|Pa|Hz|eV|Wh|cal|[mgsLlJNWVAΩ])|in|ft|yd|mi|min|atm|rad|° ?[CF]?|[hK]"
+    r"(?:[GMkcdmµμn]?(?:mol|Pa|Hz|eV|Wh|cal|[mgsLlJNWVAΩ])"
+    r"|K[mg]|in|ft|yd|mi|min|atm|rad|° ?[CF]?|[hK]"
     rf"|(?:{'|'.join(_NAMES.values())}|unit)s?)(?![a-zA-Z])"
 )
 _FACTOR = rf"(?:(?:square|sq\.?|cubic) )?{_SYMBOL}(?:{POWER})?"
 UNIT = rf"(?!in \w){_FACTOR}(?:(?: ?/ ?| per |[ ·])[₀-₉]* ?\(?(?!in \w){_FACTOR}\)?)*"
 SUBSTANCE = r"(?:[A-Z][a-z]?|[()₀-₉]){1,30}(?![a-zA-Z])"
 
-_EXPONENT = r"(?:\$?(?:\{\})?\^|\*\*|<sup>)(?:[{(](-?\d)[})]|(-?\d)(?!\.?\d))(?:</sup>)?"
+_EXPONENT = r"(?: \^ |\$?(?:\{\})?\^|\*\*|<sup>)(?:[{(](-?\d)[})]|(-?\d)(?!\.?\d))(?:</sup>)?"
 _INDEX = r"(?:\$?(?:\{\})?_|<sub>)(?:\{(\d+)\}|(\d+))(?:</sub>)?"
 _ALONE = r"(?<![\\a-zA-Z])"  # no end of a word or of a LaTeX command
-_NO_NAME = r"(?:Rs|RM|Rp|USD|EUR|GBP|INR|log|ln|sqrt|sin|cos|tan|is|[xX])\d|(?<=\d)[eE]-?\d"
+_NO_NAME = (  # a currency, a function, a word without its space, 6x7 and 1e5
+    r"(?:Rs|RM|Rp|R\d|USD|EUR|GBP|INR|ln|is|[A-Z]?[a-z]{3,})\d|(?<=\d)[xXeE]-?\d|(?<=\d )[xX]\d"
+)
 
 
 def _small(table: dict[int, int | None], match: re.Match[str]) -> str:
@@ -62,7 +65,10 @@ _SMALL_DIGITS: Spellings = [
         rf"{_ALONE}([a-z]{{2,}}|[ms]|(?<=/){_SYMBOL}|{_SYMBOL}(?=\W{{1,4}}(?<=-))){_EXPONENT}",
         _raised,
     ),
-    (rf"{_ALONE}([ckdm]?m|ft|in|yd|mi|(?<=/)s)([23])(?!\w|\.\d)", _raised),  # m2
+    (
+        rf"{_ALONE}([cdkKmnµμ]?m|ft|in|yd|mi|(?<=/)s(?:ec)?|inch|met(?:er|re)s?)([23])(?!\w|\.\d)",
+        _raised,
+    ),  # m2
     (rf"(?<=[a-zA-Z][ ·])({_SYMBOL})(-[1-4])(?!\w|\.\d)", _raised),  # m s-2
     (r"(?<=\d )([ckm]?m|s|h|min)(-[1-4])(?!\w|\.\d)", _raised),
     (rf"{_ALONE}(?!log)([a-zA-Z]+\)?|(?<=[\d₀-₉])\)){_INDEX}", _lowered),
@@ -71,14 +77,16 @@ _SMALL_DIGITS: Spellings = [
         _name,
     ),
     (r"([A-Z][a-z]?[₀-₉]*)(?:\$?\^|<sup>)\{?(\d?)[-+](?!\d)\}?(?:</sup>)?", _raised),  # an ion
-    (rf"((?<=[a-zA-Z])/|(?<=[a-zA-Z] )per )(100+)(?= ?{_SYMBOL})", _lowered),  # L/100 km
+    (rf"((?<=[a-zA-Z])/|\bper )(100+)(?= ?{_SYMBOL})", _lowered),  # L/100 km
+    (r"(\bof (?:[A-Z][a-z]*|[a-z]{4,})-)(\d+)", _lowered),  # of carbon-14
+    (r"\b([23])(?=D [a-z])", lambda digit: digit[0].translate(_LOWERED)),  # 3D shapes
 ]
 _SPELLINGS: Spellings = [
-    (r"\b(?:of )?(?=\S*[₀-₉])" + SUBSTANCE + r"|\bof\b.*", ""),  # what was measured
+    (rf"\b(?=\S*[₀-₉]){SUBSTANCE}|\bof\b.*", ""),  # what was measured
     (r"[ ·]*([a-zA-Z]+)⁻", r"/\1"),
     (r"¹(?![⁰¹²³⁴-⁹])", ""),
-    (r"[⁰¹²³⁴-⁹]", lambda digit: digit[0].translate(_LEVELLED)),
-    *((rf"\b(?i:{names})s?(?![a-zA-Z])", short) for short, names in _NAMES.items()),
+    (r"[⁰¹²³⁴-⁹]", lambda digit: normalize("NFKC", digit[0])),
+    *((rf"(?<![a-zA-Z])(?i:{names})s?(?![a-zA-Z])", short) for short, names in _NAMES.items()),
     (r"\bper\b", "/"),
     (r"\b(?:(square|sq)|cubic)\.? +(\w+)", lambda size: size[2] + ("2" if size[1] else "3")),
     (r"(?<=[a-z]{3})s(?![a-z])|[\s^{}.·()]", ""),
