@@ -1,6 +1,7 @@
 """Units and chemical formulas. They follow a number, and their own digits are no part of it."""
 
 import re
+from collections.abc import Mapping
 from unicodedata import normalize
 
 from grpo.rewards.numerals import Spellings, respell
@@ -37,7 +38,7 @@ _NO_NAME = (  # a currency, a function, a word without its space, 6x7 and 1e5
 )
 
 
-def _small(table: dict[int, int | None], match: re.Match[str]) -> str:
+def _small(table: Mapping[int, int | None], match: re.Match[str]) -> str:
     base, *digits = filter(None, match.groups())
     return base + "".join(digits).translate(table)
 
