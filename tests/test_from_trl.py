@@ -4,19 +4,21 @@ import warnings
 from dataclasses import fields
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import yaml
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 from trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments
 
 import grpo
-from commands import USUAL, metrics, train
+from commands import USUAL, invoke, metrics, train
 from grpo import Objective, from_trl
 from grpo.config import resolve
 from grpo.core.peers import TRL_DEFAULTS
+from grpo.data import read_rows
 from grpo.rewards.text import tag_count
-from grpo.trl_options import CONVERTED, DROPPED, NOTED, REFUSED
+from grpo.trl_options import CHECKED, CONVERTED, DROPPED, NOTED, REFUSED
 from tiny import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -54,14 +56,14 @@ warmup_ratio: 0.1
 
 
 def test_every_field_has_exactly_one_fate_and_its_default_is_accepted():
-    tables = [CONVERTED.keys() | TRL_DEFAULTS.keys(), DROPPED, NOTED, REFUSED]
+    tables = [CONVERTED.keys() | TRL_DEFAULTS.keys(), CHECKED, DROPPED, NOTED, REFUSED]
     for kind in (GRPOConfig, ModelConfig, ScriptArguments):
         for field in fields(kind):
             assert sum(field.name in table for table in tables) == 1, field.name
     config = GRPOConfig(**ON_CPU)
     from_nothing = from_trl(ON_CPU | {"output_dir": config.output_dir})
-    assert from_trl(config) == from_nothing
-    assert from_trl(config.to_dict()) == from_nothing | {"gradient_checkpointing": True}
+    assert from_trl(config) == from_nothing | {"gradient_checkpointing": True}
+    assert from_trl(config.to_dict()) == from_trl(config)
     assert resolve(from_nothing).make_objective() == Objective.from_trl()
 
 
@@ -74,6 +76,7 @@ def test_a_value_that_would_change_the_result_is_refused_by_name(name):
 def test_every_converted_option_changes_the_settings():
     base = {
         "use_peft": True,
+        "reward_funcs": ["c.d"],
         "lora_target_modules": ["q_proj"],
         "dataset_name": "a/b",
         "eval_strategy": "steps",
@@ -123,6 +126,102 @@ def test_a_recipe_trains_and_flags_win_over_it():
     assert Path("run/model/chat_template.jinja").read_text() == found["chat_template"]
 
 
+PROBLEMS = [{"problem": f"{n}+1?", "solution": f"So \\boxed{{{n + 1}}}."} for n in range(12)]
+CHANGED = {"model_name_or_path": "tiny", "output_dir": "run", "max_steps": 2, **ON_CPU}
+CHANGED |= {"max_completion_length": 4, "activation_checkpointing": True}
+
+
+@pytest.fixture
+def problems(workplace, monkeypatch, tmp_path):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    table = Dataset.from_list(PROBLEMS)
+    table.to_parquet("problems/part-0.parquet")
+    table.to_csv("problems.csv")
+    table.save_to_disk("saved")
+    DatasetDict(train=table).save_to_disk("splits")
+
+
+def recipe(**options):
+    (file := Path("recipe.yaml")).write_text(yaml.safe_dump(options))
+    return file
+
+
+@pytest.mark.usefixtures("problems")
+@pytest.mark.parametrize("own", [{}, {"system_prompt": "ab"}])
+def test_a_recipe_without_rewards_trains_with_open_r1_s_defaults(own):
+    result = invoke("train", config=recipe(dataset_name="problems", **CHANGED, **own))
+    assert result.exit_code == 0, result.stderr
+    config = resolve({}, Path("run/config.toml"))
+    assert (
+        config.reward == from_trl({"reward_funcs": ["accuracy", "format", "tag_count"]})["reward"]
+    )
+    assert (config.chat, config.answer_column, config.lr) == (True, "solution", 1e-6)
+    assert config.gradient_checkpointing
+    assert "+1?" in Path("run/samples.jsonl").read_text()
+    assert invoke("train", out="run", resume=True, steps=3).exit_code == 0
+
+
+@pytest.mark.usefixtures("problems")
+@pytest.mark.parametrize(
+    "name", ["./problems", "problems/part-0.parquet", "problems.csv", "saved", "splits"]
+)
+def test_a_recipe_s_data_may_be_any_local_folder_or_file(name):
+    settings = from_trl(recipe(dataset_name=name, system_prompt="ab"))
+    rows = read_rows(settings["data"], settings["prompt_column"])
+    assert [{"problem": row.prompt, **row.columns} for row in rows] == PROBLEMS
+    assert len(settings["reward"]) == 3
+
+
+def test_open_r1_reads_prompt_before_problem_and_a_named_column_before_both():
+    rows = [{"problem": "a", "prompt": "b", "question": "c"}]
+    for named, text in ((None, "b"), ("problem", "a"), ("question", "c")):
+        settings = from_trl({"reward_funcs": ["format"], "dataset_prompt_column": named})
+        assert read_rows(rows, settings["prompt_column"])[0].prompt == text
+
+
+def test_a_recipe_for_a_reward_of_one_s_own_is_not_taken_for_open_r1_s():
+    file = recipe(dataset_name="a/b")
+    with pytest.warns(UserWarning, match="names no reward"):
+        assert not {"reward", "answer_column", "prompt_column"} & from_trl(file).keys()
+    for flags in ({"reward": "json"}, {"agent": "a.py:b"}, {"data": "rows.jsonl"}):
+        config = resolve(flags, file)
+        assert (config.chat, config.answer_column) == (False, "answer")
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"activation_checkpointing": True, "gradient_checkpointing": False}, True),
+        ({"activation_checkpointing": False, "gradient_checkpointing": True}, False),
+        ({"gradient_checkpointing": True}, True),
+    ],
+)
+def test_checkpointing_is_honoured_under_either_name_and_the_newer_wins(options, wanted):
+    for config in (options, recipe(**options), GRPOConfig(**ON_CPU, **options)):
+        assert from_trl(config)["gradient_checkpointing"] is wanted
+
+
+@pytest.mark.parametrize(
+    ("options", "wanted"),
+    [
+        ({"max_tool_calling_iterations": 0}, {"max_turns": 1}),
+        ({"shuffle_dataset": None}, {"shuffle": False}),
+        ({"chat_template_kwargs": '{"a": 1}'}, {"chat_template_kwargs": {"a": 1}}),
+        (
+            {"dtype": "bfloat16", "model_init_kwargs": {"dtype": "float32"}, "bf16": False},
+            {"precision": "float32"},
+        ),
+    ],
+)
+def test_a_value_means_what_it_does_in_trl(options, wanted):
+    assert (found := from_trl(options)) | wanted == found
+
+
+def test_the_flag_that_a_refusal_asks_for_lifts_it():
+    file = recipe(datasets=[{"path": "a/b"}], model_revision="v2")
+    assert resolve({"data": "rows.jsonl", "model": "tiny"}, file).data == "rows.jsonl"
+
+
 def test_a_flag_leaves_nothing_stale_that_came_from_the_recipe():
     (file := Path("recipe.yaml")).write_text("loss_type: dr_grpo\nmax_completion_length: 64")
     assert resolve({"method": "gspo"}, file).make_objective() == Objective.preset("gspo")
@@ -147,6 +246,12 @@ def test_tag_count_pays_a_quarter_for_each_tag_that_stands_once():
         ("seed: 1\nseed: 2", "seed twice"),
         ("eval_strategy: often", "use no, steps or epoch"),
         ("dtype: float16", "use bfloat16"),
+        ("dtype: half", "use bfloat16"),
+        ("model_init_kwargs: {tie_word_embeddings: false}", "model_init_kwargs is"),
+        ("accelerator_config: {gradient_accumulation_kwargs: {num_steps: 4}}", "set the sizes"),
+        ("{dataset_name: a/b, dataset_config: c, dataset_configs: [d]}", "name one"),
+        ("{dataset_name: rows.jsonl, dataset_train_split: dev}", "has no splits"),
+        ("env: {A: b}", "in the shell"),
         ("- a", "must hold"),
         ("a: [", "must be YAML"),
         (yaml.safe_dump({"fp16": True, "min_p": 0.1}), "(?s)fp16 is True.*min_p is 0.1"),
@@ -184,7 +289,7 @@ def test_on_the_same_samples_trl_and_grpo_end_in_the_same_weights(family, option
     rows, sampled = [{"prompt": f"{n}+{n}?"} for n in range(12)], []
 
     def reward(completion_ids, prompts, **_):
-        sampled.extend(completion_ids if len(prompts) > 1 else [])
+        sampled.extend(completion_ids if "a" not in prompts else [])
         return [sum(ids) % 5 / 4 for ids in completion_ids]
 
     own = {"model": USUAL["model"], "data": rows, "eval_data": [{"prompt": "a"}], "reward": reward}

@@ -3,12 +3,13 @@
 Each option is converted, or cannot change the result and is dropped, or is refused by name.
 """
 
+import json
 import math
 import os
 import warnings
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
+from dataclasses import asdict, fields, is_dataclass
 from difflib import get_close_matches
 from enum import Enum
 from pathlib import Path
@@ -19,7 +20,18 @@ from grpo.core.peers import TRL_DEFAULTS
 from grpo.core.rules import DEFAULTS, is_number
 from grpo.errors import UserError
 from grpo.spelling import flag
-from grpo.trl_options import CONVERTED, DROPPED, NOTED, OPEN_R1_REWARDS, REFUSED, REWARDS
+from grpo.trl_options import (
+    CHECKED,
+    CONVERTED,
+    DROPPED,
+    NOTED,
+    OPEN_R1_OPTIONS,
+    OPEN_R1_PROMPT,
+    OPEN_R1_REWARDS,
+    REFUSED,
+    REPLACED_BY,
+    REWARDS,
+)
 
 # Options that become one setting of ours, with the same value.
 RENAMED = {
@@ -34,14 +46,16 @@ RENAMED = {
     "load_best_model_at_end": "keep_best",
     **{name: name for name in ("weight_decay", "max_grad_norm", "adam_epsilon", "seed")},
     **{name: name for name in ("temperature", "top_p", "system_prompt", "trust_remote_code")},
-    **{name: name for name in ("chat_template", "chat_template_kwargs", "gradient_checkpointing")},
+    **{name: name for name in ("chat_template", "chat_template_kwargs")},
 }
 SCHEDULES = {
     **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
     "linear": "linear",
     **dict.fromkeys(("cosine", "cosine_with_min_lr"), "cosine"),
 }
-_USUAL = CONVERTED | TRL_DEFAULTS
+_TABLES = "_kwargs", "accelerator_config"  # how their names end
+_TYPED = CONVERTED | CHECKED
+_USUAL = _TYPED | TRL_DEFAULTS
 
 
 def from_trl(config: Any) -> dict[str, Any]:
@@ -51,13 +65,12 @@ def from_trl(config: Any) -> dict[str, Any]:
     `grpo.UserError`, and one that it honours only in part gives a warning.
     """
     if isinstance(config, str | os.PathLike):
-        settings, notes = read_recipe(Path(config).expanduser(), ())
+        settings, notes = read_recipe(Path(config).expanduser(), None)
     elif is_dataclass(config) and not isinstance(config, type):
         options = {field.name: getattr(config, field.name) for field in fields(config)}
-        options.pop("gradient_checkpointing", None)  # on by default there, and only slower here
-        settings, notes = _Conversion(options, "The TRL config", ()).result()
+        settings, notes = _Conversion(options, "The TRL config").result()
     elif isinstance(config, Mapping):
-        settings, notes = _Conversion(config, "The TRL config", ()).result()
+        settings, notes = _Conversion(config, "The TRL config").result()
     else:
         raise UserError(f"from_trl takes a GRPOConfig, a dict or a path, not {config!r:.80}.")
     for note in notes:
@@ -69,8 +82,11 @@ def is_recipe(file: Path) -> bool:
     return file.suffix.lower() in (".yaml", ".yml")
 
 
-def read_recipe(file: Path, overridden: Collection[str]) -> tuple[dict[str, Any], list[str]]:
-    """(the settings, warnings). The caller has values of its own for the `overridden` settings."""
+def read_recipe(file: Path, overridden: Collection[str] | None) -> tuple[dict[str, Any], list[str]]:
+    """(the settings, warnings). The caller has values of its own for the `overridden` settings.
+
+    None: it may yet replace any of them.
+    """
     try:
         import yaml
     except ImportError:
@@ -91,9 +107,12 @@ def read_recipe(file: Path, overridden: Collection[str]) -> tuple[dict[str, Any]
 
 
 class _Conversion:
-    def __init__(self, options: Mapping[str, Any], source: str, overridden: Collection[str]):
+    def __init__(
+        self, options: Mapping[str, Any], source: str, overridden: Collection[str] | None = None
+    ):
         self.given = {str(name): _plain(name, value) for name, value in options.items()}
-        self.source, self.overridden = source, overridden
+        self.source, self.overridden = source, overridden or ()
+        self.is_whole_job = overridden is not None
         self.settings: dict[str, Any] = {}
         self.notes: list[str] = []
         self.refusals: list[str] = []
@@ -110,7 +129,8 @@ class _Conversion:
         self.check_each()
         if not self.refusals:  # these rely on the types
             self.settings = {ours: self[theirs] for theirs, ours in RENAMED.items()}
-            for part in (self.batches, self.optimizer, self.model, self.task, self.objective):
+            parts = self.batches, self.optimizer, self.model, self.data, self.task, self.objective
+            for part in parts:
                 part()
         if self.refusals:
             raise UserError(
@@ -123,12 +143,13 @@ class _Conversion:
         for name, value in self.given.items():
             if name in REFUSED:
                 harmless, fix = REFUSED[name]
-                if value not in (None, "", [], {}, *harmless):
+                is_replaced = REPLACED_BY.get(name) in self.overridden
+                if value not in (None, "", [], {}, *harmless) and not is_replaced:
                     self.refuse(name, fix)
             elif name in NOTED:
                 self.notes += [f"{name} {NOTED[name]}."] if value else []
-            elif name in CONVERTED:
-                if wanted := _wrong_type(value, CONVERTED[name]):
+            elif name in _TYPED:
+                if wanted := _wrong_type(value, _TYPED[name]):
                     self.refuse(name, wanted)
             elif name not in DROPPED and name not in TRL_DEFAULTS and not name.startswith("_"):
                 close = get_close_matches(name, [*_USUAL, *REFUSED, *NOTED, *DROPPED], 1, 0.8)
@@ -139,6 +160,11 @@ class _Conversion:
 
     def batches(self) -> None:
         """TRL counts answers and optimiser steps. We count prompts and sampled batches."""
+        accelerate = self["accelerator_config"]
+        accumulation = accelerate.get("gradient_accumulation_kwargs") or {}
+        if accelerate.get("split_batches") or "num_steps" in accumulation:
+            fix = "set the sizes with per_device_train_batch_size and gradient_accumulation_steps"
+            self.refuse("accelerator_config", fix)
         processes = self["num_processes"] or int(os.environ.get("WORLD_SIZE", "1"))
         at_once = self["per_device_train_batch_size"] * processes
         accumulated, size = self["gradient_accumulation_steps"], self["num_generations"]
@@ -174,12 +200,11 @@ class _Conversion:
                 self.refuse(f"{kind}_strategy", "use no, steps or epoch")
             elif self.settings[ours] is None and ours not in self.overridden:
                 self.notes.append(f"{kind}_strategy becomes a number of steps: {flag(ours)}.")
-        if (
-            self["load_best_model_at_end"]
-            and self.given.get("greater_is_better") is False
-            and "reward" in str(self.given.get("metric_for_best_model"))
-        ):
-            self.refuse("greater_is_better", "the highest reward is the best. Remove it")
+        if self["load_best_model_at_end"]:
+            if "reward" not in str(self.given.get("metric_for_best_model")):
+                self.notes.append("metric_for_best_model is the held-out reward, and not the loss.")
+            elif self.given.get("greater_is_better") is False:
+                self.refuse("greater_is_better", "the highest reward is the best. Remove it")
 
     def optimizer(self) -> None:
         kind, extras = self["lr_scheduler_type"], dict(self["lr_scheduler_kwargs"])
@@ -203,49 +228,85 @@ class _Conversion:
 
     def model(self) -> None:
         loading, settings = dict(self["model_init_kwargs"]), self.settings
-        dtypes = [str(x) for k in ("dtype", "torch_dtype") for x in (self[k], loading.pop(k, ""))]
-        if {"float16", "torch.float16"} & set(dtypes):
-            self.refusals.append("  The dtype is float16: use bfloat16 or float32.")
-        if self["bf16"] or any("bfloat16" in dtype for dtype in dtypes):
+        names = "dtype", "torch_dtype"
+        dtypes = [*(loading.pop(name, None) for name in names), *(self[name] for name in names)]
+        dtype = str(next(filter(None, dtypes), "auto")).removeprefix("torch.")
+        if dtype not in ("auto", "float32", "bfloat16"):
+            self.refusals.append(f"  The dtype is {dtype:.40}: use bfloat16 or float32.")
+        if self["bf16"] or dtype == "bfloat16":
             settings["precision"] = "bfloat16"
         elif self.given.get("bf16") is False:
             settings["precision"] = "float32"
+        if self["cast_lm_head_to_fp32"] and settings.get("precision") != "float32":
+            self.notes.append("cast_lm_head_to_fp32 is not done alone. Use --precision float32.")
+        # The second is the older name, which counts only without the first.
+        recomputes = self.given.get("activation_checkpointing")
+        settings["gradient_checkpointing"] = (
+            self["gradient_checkpointing"] if recomputes is None else recomputes
+        )
         settings["trust_remote_code"] |= loading.pop("trust_remote_code", False) is True
         for name in ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_usage"):
             loading.pop(name, None)
-        if loading.pop("revision", None) not in (None, "main") or any(loading.values()):
+        loading = {name: value for name, value in loading.items() if value is not None}
+        if loading.pop("revision", "main") != "main" or loading:
             self.refuse("model_init_kwargs", "load the model yourself, and pass it as model=")
         settings["device"] = "cpu" if self["use_cpu"] else None
         settings["base_precision"] = "nf4" if self["load_in_4bit"] else None
+        if self["load_in_4bit"] and self.given.get("use_bnb_nested_quant") is False:
+            self.notes.append("use_bnb_nested_quant is always on. Or pass a loaded model object.")
         settings["top_k"] = max(self["top_k"], 0)
         if self["use_peft"]:
             settings |= {"lora_rank": self["lora_r"], "lora_alpha": self["lora_alpha"]}
             settings["lora_targets"] = self["lora_target_modules"] or None
             if not self["lora_target_modules"]:
                 self.notes.append("every linear layer is adapted. Set lora_target_modules if not.")
-        if self["max_tool_calling_iterations"]:
+        if self.given.get("max_tool_calling_iterations") is not None:
             settings["max_turns"] = self["max_tool_calling_iterations"] + 1
         trackers = self["report_to"] if isinstance(self["report_to"], list) else [self["report_to"]]
         settings["log_to"] = [name for name in trackers if name in ("wandb", "tensorboard")]
         if others := [name for name in trackers if name not in (*settings["log_to"], "none")]:
             self.notes.append(f"nothing is reported to {others[0]}. A callback can do that.")
 
+    def data(self) -> None:
+        if self.given.get("shuffle_dataset", True) is None:
+            self.settings["shuffle"] = False
+        if not self["dataset_name"] or "data" in self.overridden:
+            return
+        name = os.path.expanduser(str(self["dataset_name"]))
+        parts = {str(part) for part in (*self["dataset_configs"], self["dataset_config"]) if part}
+        if len(parts) > 1:
+            self.refuse("dataset_configs", "name one, here or in dataset_config")
+        splits = {"data": self["dataset_train_split"]}
+        splits |= {"eval_data": self["dataset_test_split"]} if self["eval_strategy"] != "no" else {}
+        if os.path.isfile(Path(name, "dataset_dict.json")):  # written by save_to_disk
+            self.settings |= {key: os.path.join(name, split) for key, split in splits.items()}
+        elif os.path.isfile(name) or os.path.isfile(Path(name, "state.json")):
+            self.settings["data"] = name
+            for option in ("dataset_train_split", "dataset_test_split"):
+                if self[option] != _USUAL[option]:
+                    self.refuse(option, f"{name} has no splits. Remove it")
+        else:
+            source = f"hf:{name}:{min(parts, default='')}:"
+            self.settings |= {key: source + split for key, split in splits.items()}
+
     def task(self) -> None:
         settings, names = self.settings, self["reward_funcs"]
-        if self["dataset_name"] and "data" not in self.overridden:
-            parts = self["dataset_configs"] or [self["dataset_config"] or ""]
-            if len(parts) > 1:
-                self.refuse("dataset_configs", "name one")
-            source = f"hf:{self['dataset_name']}:{parts[0]}:"
-            settings["data"] = source + self["dataset_train_split"]
-            if self["eval_strategy"] != "no":
-                settings["eval_data"] = source + self["dataset_test_split"]
-        # TRL leaves a text prompt bare. open-r1, whose options these are, makes a chat of it.
-        of_open_r1 = self["dataset_prompt_column"], self["system_prompt"], self["chat_template"]
-        settings["chat"] = any(of_open_r1) or any(str(name) in OPEN_R1_REWARDS for name in names)
+        model = self["reward_model_name_or_path"]
+        has_reward = names or model or {"reward", "agent", "environment"} & {*self.overridden}
+        of_open_r1 = any(self.given.get(name) is not None for name in OPEN_R1_OPTIONS)
+        of_open_r1 |= any(str(name) in OPEN_R1_REWARDS for name in names)
+        if not has_reward and self.is_whole_job and "data" in settings:
+            of_open_r1 = True  # `trl grpo` has no reward by default, so it could not run this
+        if not has_reward and of_open_r1 and (self.is_whole_job or "data" in settings):
+            names = list(OPEN_R1_REWARDS)
+            self.notes.append(f"without reward_funcs, it has open-r1's: {', '.join(names)}.")
+        elif not has_reward and "data" in settings:
+            self.notes.append("it names no reward. Add reward=, or use config= for open-r1's.")
+        settings["chat"] = of_open_r1  # TRL leaves a text prompt bare
+        if of_open_r1:
+            settings["prompt_column"] = self["dataset_prompt_column"] or OPEN_R1_PROMPT
         if "reward" in self.overridden:
             return
-        model = self["reward_model_name_or_path"]
         rewards = [f"model:{model}"] * bool(model) + [self.reward(str(name)) for name in names]
         settings["reward"] = rewards or None
         if "accuracy" in names:
@@ -283,6 +344,11 @@ def _plain(name: str, value: Any) -> Any:
     value = value.value if isinstance(value, Enum) else value
     if value is False and str(name).endswith("_strategy"):
         return "no"
+    if name == "accelerator_config" and is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
+    if isinstance(value, str) and value.startswith("{") and str(name).endswith(_TABLES):
+        with suppress(ValueError):  # as on TRL's command line
+            return json.loads(value)
     is_numeric = is_number(CONVERTED.get(name)) or name in TRL_DEFAULTS or name in REFUSED
     return _number(value) if is_numeric else list(value) if isinstance(value, tuple) else value
 

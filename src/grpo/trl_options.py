@@ -5,6 +5,23 @@ Those of the loss are in core/peers.py.
 
 from typing import Any
 
+# Of open-r1's rewards that are refused here.
+_OPEN_R1_TUNING = (
+    *("cosine_min_value_wrong", "cosine_max_value_wrong", "cosine_min_value_correct"),
+    *("cosine_max_value_correct", "cosine_max_len", "repetition_n_grams", "repetition_max_penalty"),
+    *("code_language", "code_provider", "code_eval_test_batch_size", "code_eval_scoring_mode"),
+    *("parallel_code_exec_per_proc", "e2b_router_url", "morph_router_url", "ioi_provider"),
+    *("max_completion_len", "soft_punish_cache"),
+)
+# TRL has none of these, so a recipe with one of them is open-r1's.
+OPEN_R1_OPTIONS = {
+    *("dataset_prompt_column", "system_prompt", "chat_template", "dataset_configs"),
+    *("dataset_mixture", "benchmarks", "callbacks", "hub_model_revision", "overwrite_hub_revision"),
+    *("push_to_hub_revision", "wandb_project", "wandb_entity", "wandb_run_group"),
+    *_OPEN_R1_TUNING,
+}
+OPEN_R1_PROMPT = "prompt|problem"  # it reads the first by default, and used to read the second
+
 # With TRL's defaults. 0 and an empty value stand for its None.
 CONVERTED: dict[str, Any] = {
     "output_dir": None,
@@ -38,7 +55,8 @@ CONVERTED: dict[str, Any] = {
     "logging_steps": 10.0,  # the default of eval_steps
     "report_to": ["none"],
     "model_init_kwargs": {},
-    **dict.fromkeys(("bf16", "use_cpu", "trust_remote_code", "gradient_checkpointing"), False),
+    **dict.fromkeys(("bf16", "use_cpu", "trust_remote_code"), False),
+    **dict.fromkeys(("activation_checkpointing", "gradient_checkpointing"), False),
     **dict.fromkeys(("load_best_model_at_end", "use_peft", "load_in_4bit"), False),
     **dict.fromkeys(("model_name_or_path", "dtype", "torch_dtype", "lora_target_modules"), None),
     "lora_r": 16,
@@ -52,28 +70,35 @@ CONVERTED: dict[str, Any] = {
     "reward_model_name_or_path": None,
 }
 
-# They cannot change what is learned.
+# Ours has the same effect at some values of these, and they are refused or noted at the others.
+CHECKED: dict[str, Any] = {
+    "accelerator_config": {},
+    "cast_lm_head_to_fp32": False,
+    "use_bnb_nested_quant": False,
+}
+
+# They cannot change what is learned. docs/from-trl.md lists them.
 DROPPED = {
     # Memory and kernels, where the trainer has its own means.
-    *("activation_checkpointing", "activation_checkpointing_kwargs", "auto_find_batch_size"),
+    *("activation_checkpointing_kwargs", "auto_find_batch_size"),
     *("gradient_checkpointing_kwargs", "torch_compile", "torch_compile_backend", "use_cache"),
     *("torch_compile_mode", "use_liger_kernel", "liger_kernel_config", "torch_empty_cache_steps"),
-    *("tf32", "bf16_full_eval", "fp16_full_eval", "cast_lm_head_to_fp32", "pad_to_multiple_of"),
+    *("tf32", "bf16_full_eval", "fp16_full_eval", "pad_to_multiple_of"),
     *("attn_implementation", "cache_implementation", "use_transformers_paged", "full_determinism"),
     *("use_transformers_continuous_batching", "transformers_continuous_batching_config"),
-    *("use_bnb_nested_quant", "bnb_4bit_quant_storage", "disable_dropout"),
+    *("bnb_4bit_quant_storage", "disable_dropout"),
     *("vllm_mode", "vllm_model_impl", "vllm_enable_sleep_mode", "vllm_server_base_url"),
     *("vllm_server_host", "vllm_server_port", "vllm_server_timeout", "vllm_group_port"),
     *("vllm_gpu_memory_utilization", "vllm_max_model_length", "vllm_tensor_parallel_size"),
     *("vllm_device", "vllm_dtype", "vllm_max_model_len", "vllm_enable_prefix_caching"),
     # Processes and data loaders.
-    *("accelerator_config", "average_tokens_across_devices", "local_rank", "ddp_backend"),
+    *("average_tokens_across_devices", "local_rank", "ddp_backend"),
     *("ddp_find_unused_parameters", "ddp_bucket_cap_mb", "ddp_broadcast_buffers", "ddp_timeout"),
     *("ddp_static_graph", "fsdp_config", "ds3_gather_for_generation", "ignore_bias_buffers"),
     *("dataloader_drop_last", "dataloader_num_workers", "dataloader_pin_memory", "data_seed"),
     *("dataloader_persistent_workers", "dataloader_prefetch_factor", "dataloader_in_order"),
     *("dataloader_multiprocessing_context", "remove_unused_columns", "label_names"),
-    *("train_sampling_strategy", "length_column_name", "dataset_streaming"),
+    *("train_sampling_strategy", "length_column_name", "dataset_streaming", "streaming"),
     # Logs, evaluation and saving, which a run directory always has.
     *("logging_strategy", "logging_first_step", "log_on_each_node", "logging_nan_inf_filter"),
     *("include_num_input_tokens_seen", "log_level", "log_level_replica", "disable_tqdm", "debug"),
@@ -89,10 +114,8 @@ DROPPED = {
     *("hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push"),
     *("hub_revision", "hub_model_revision", "overwrite_hub_revision", "push_to_hub_revision"),
     *("ref_model_mixup_alpha", "ref_model_sync_steps", "entropy_coef_min", "entropy_coef_max"),
-    *("entropy_coef_delta", "entropy_target", "code_language", "code_provider"),
-    *("cosine_min_value_wrong", "cosine_max_value_wrong", "cosine_min_value_correct"),
-    *("cosine_max_value_correct", "cosine_max_len", "repetition_n_grams", "repetition_max_penalty"),
-    *("code_eval_test_batch_size", "parallel_code_exec_per_proc"),
+    *("entropy_coef_delta", "entropy_target", "test_split_size"),
+    *_OPEN_R1_TUNING,
 }
 
 # Dropped with a warning, if they are on: someone would miss their effect.
@@ -146,8 +169,12 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     **dict.fromkeys(("use_rslora", "use_dora"), ((False,), _OWN_ADAPTER)),
     **dict.fromkeys(("lora_modules_to_save", "lora_target_parameters"), ((), _OWN_ADAPTER)),
     **dict.fromkeys(("datasets", "dataset_mixture"), ((), "join them, and pass that as --data")),
+    "env": ((), "set these variables in the shell that starts grpo, and remove it"),
 }
+# A setting that the caller gives takes the place of these refused options.
+REPLACED_BY = {"datasets": "data", "dataset_mixture": "data", "model_revision": "model"}
 
+# These are also its default, in this order.
 OPEN_R1_REWARDS = {
     "accuracy": "math",
     "format": r"pattern:<think>\n.*?\n</think>\n<answer>\n.*?\n</answer>(\n.*)?",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from grpo.data.grid import MAX_TITLE_ROWS, GridRow, grid_records, skip_title
-from grpo.data.rows import Record, matching
+from grpo.data.rows import Record, prompt_names
 from grpo.errors import UserError
 from grpo.records import AmbiguousNumber
 
@@ -59,7 +59,7 @@ def _dialect(text: str, delimiters: str, prompt_column: str) -> tuple[str, bool]
 
     def fit(line: str, delimiter: str) -> tuple[bool, int, int]:
         cells = split(line, delimiter)
-        return bool(matching(cells, prompt_column)), len(cells), len(split(top[0], delimiter))
+        return bool(prompt_names(cells, prompt_column)), len(cells), len(split(top[0], delimiter))
 
     named = (line for line in top if any(fit(line, d)[0] for d in delimiters))
     wide = (line for line in top if any(d in line for d in delimiters))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from grpo.data.rows import Record, matching, require_distinct
+from grpo.data.rows import Record, prompt_names, require_distinct
 from grpo.errors import UserError
 
 MAX_TITLE_ROWS = 20
@@ -22,14 +22,14 @@ class GridRow(NamedTuple):
 def header_index(rows: Sequence[GridRow], prompt_column: str) -> int | None:
     """Which of the first rows names the prompt column."""
     top = enumerate(rows[: MAX_TITLE_ROWS + 1])
-    return next((index for index, row in top if matching(row.cells, prompt_column)), None)
+    return next((index for index, row in top if prompt_names(row.cells, prompt_column)), None)
 
 
 def skip_title(rows: list[GridRow], place: str, prompt_column: str) -> list[GridRow]:
     """The rows from the header on. `place` and a number make a source: "a.csv, line"."""
     index = header_index(rows, prompt_column)
     wide = next((row for row in rows[: MAX_TITLE_ROWS + 1] if _is_wide(row)), None)
-    if index is None or len(matching(rows[index].cells, prompt_column)) > 1:
+    if index is None or len(prompt_names(rows[index].cells, prompt_column)) > 1:
         header = (wide or rows[0]) if index is None else rows[index]
         names = [cell.strip() for cell in header.cells]
         require_distinct([name for name in names if name], f"{place} {header.first}")

@@ -1,6 +1,6 @@
 """The checks that a row passes, whatever its format."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from grpo.data.prompts import read_prompt
@@ -20,7 +20,7 @@ def make_row(source: str, record: Any, prompt_column: str, needs_prompt: bool = 
             f'A row looks like {{"{prompt_column}": "..."}}.'
         )
     columns = dict(record)
-    if not needs_prompt and not matching(columns, prompt_column):
+    if not needs_prompt and not prompt_names(columns, prompt_column):
         return blank_row(source, columns)
     name = (
         prompt_column if prompt_column in columns else find_prompt(columns, prompt_column, source)
@@ -41,8 +41,14 @@ def matching(names: Iterable[str], wanted: str) -> list[str]:
     return [wanted] if wanted in close else close
 
 
-def find_prompt(names: Iterable[str], prompt_column: str, source: str) -> str:
-    found = matching(names, prompt_column)
+def prompt_names(names: Collection[str], prompt_column: str) -> list[str]:
+    """As `matching`. `A|B` is the column A or, where there is none, B."""
+    choices = (matching(names, wanted) for wanted in (prompt_column, *prompt_column.split("|")))
+    return next(filter(None, choices), [])
+
+
+def find_prompt(names: Collection[str], prompt_column: str, source: str) -> str:
+    found = prompt_names(names, prompt_column)
     if len(found) != 1:
         raise UserError(
             f"{source} has no column {prompt_column!r}, only {list(names)!r:.400}. "

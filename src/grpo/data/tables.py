@@ -38,7 +38,10 @@ def folder_records(folder: Path) -> list[Record]:
         splits = sorted(str(state.parent) for state in folder.glob("*/state.json"))
         raise UserError(f"{folder} holds a data set in splits. Name one: {', '.join(splits)}")
     if not (folder / "state.json").is_file():
-        raise UserError(f"{folder} is a folder that save_to_disk did not write. Name a file in it.")
+        raise UserError(
+            f"{folder} is a folder that save_to_disk did not write. Name a file in it, or read "
+            f"its files as a data set's repository, with {HUB_PREFIX}{folder}"
+        )
     with library_errors(str(folder), "Save the data set again."):
         import datasets
 
