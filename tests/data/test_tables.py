@@ -87,6 +87,17 @@ def test_a_repository_folder_is_read_by_split(tmp_path, monkeypatch):
         values(f"hf:{folder}::dev")
 
 
+def test_a_repository_of_csv_files_loses_no_leading_zero_and_no_word(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "set").mkdir()
+    (folder / "train.csv").write_text("prompt,code,word,count\na,007,None,1\nb,12,x,2\nc,,,NA\n")
+    assert values(f"hf:{folder}") == [
+        {"prompt": "a", "code": "007", "word": "None", "count": 1},
+        {"prompt": "b", "code": "12", "word": "x", "count": 2},
+        {"prompt": "c", "code": None, "word": None, "count": None},
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "asked"),
     [

@@ -4,11 +4,10 @@ Each is honoured, refused by name, or on one of the two lists in the docs. TRL s
 and their values, says what a recipe resolves to, and shows that the dropped ones change nothing.
 """
 
-import json
 import re
 import warnings
 from dataclasses import MISSING, fields
-from enum import Enum
+from enum import EnumType
 from fnmatch import fnmatch
 from pathlib import Path
 from types import NoneType
@@ -24,7 +23,8 @@ from trl.scripts.grpo import GRPOScriptArguments
 
 from grpo import UserError, from_trl
 from grpo.config import resolve
-from grpo.trainer.optimizer import learning_rate
+from grpo.trainer.schedule import rate_shares
+from grpo.trl_options import REFUSED
 from tiny import tiny_model, tiny_tokenizer
 
 KINDS = GRPOConfig, ModelConfig, GRPOScriptArguments, DatasetMixtureConfig
@@ -42,6 +42,7 @@ BASE = {
 # What the others need beside it, in TRL too.
 NEEDS = {
     "vllm_importance_*": {"use_vllm": True},
+    "loss_type": {"gradient_accumulation_steps": 2},
     "sapo_*": {"loss_type": "sapo"},
     "vespo_*": {"loss_type": "vespo"},
     "num_train_epochs": {"max_steps": -1},
@@ -60,6 +61,7 @@ VALUES = {
     "multi_objective_aggregation": ["normalize_then_sum"],
     "vllm_importance_sampling_mode": ["token_truncate", "token_mask", "sequence_truncate"],
     "generation_batch_size": [16],
+    "num_generations": [4],
     "max_steps": [24],
     "warmup_steps": [4, 0.25, 0.1],
     "max_tool_calling_iterations": [0, 2],
@@ -73,7 +75,10 @@ VALUES = {
     "reward_funcs": [["accuracy_reward"], ["get_soft_overlong_punishment"], ["mine.other"]],
     "lr_scheduler_kwargs": [{"min_lr": 1e-7}, '{"min_lr_rate": 0.5}', {"num_cycles": 2}],
     "model_init_kwargs": [{"dtype": "bfloat16"}, {"use_sliding_window": False}, {"revision": "b"}],
-    "accelerator_config": [{"split_batches": True}, {"gradient_accumulation_kwargs": {"num_steps": 2}}],
+    "accelerator_config": [
+        {"split_batches": True},
+        {"gradient_accumulation_kwargs": {"num_steps": 2}},
+    ],
     "pad_to_multiple_of": [16],
     "debug": ["underflow_overflow"],
     "include_for_metrics": [["loss"]],
@@ -82,15 +87,23 @@ VALUES = {
     "activation_checkpointing_kwargs": [{"use_reentrant": True}],
     "gradient_checkpointing_kwargs": [{"use_reentrant": True}],
 }
-# With the rest of BASE, these ask for what the default does.
-SAME_AS_DEFAULT = [("optim", "adamw_torch"), ("gradient_checkpointing", False), ("fp16", False)]
+LEFT_OUT = [
+    ("optim", "adamw_torch"),  # the default, unfused
+    ("gradient_checkpointing", False),  # as BASE has it
+    ("lr_scheduler_type", "cosine_with_min_lr"),  # TRL needs its lr_scheduler_kwargs, as in NEEDS
+]
+# Beside REFUSED, only these have values that grpo cannot honour.
+PARTLY_REFUSED = {
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "model_init_kwargs", "accelerator_config"),
+    *("dtype", "reward_funcs"),
+}
 
 
 def values_of(field):
     usual = BASE.get(field.name, None if field.default is MISSING else field.default)
     kinds = [get_origin(kind) or kind for kind in get_args(field.type) or [field.type]]
     kinds = [list] if get_origin(field.type) is list else [k for k in kinds if k is not NoneType]
-    named = [each.value for kind in kinds if issubclass(kind, Enum) for each in kind]
+    named = [each.value for kind in kinds if isinstance(kind, EnumType) for each in kind]
     if field.name in VALUES:
         return VALUES[field.name]
     if choices := field.metadata.get("choices") or named or [True, False] * (kinds == [bool]):
@@ -111,7 +124,7 @@ def listed(heading, column):
 
 
 CASES = [(name, value) for name, field in FIELDS.items() for value in values_of(field)]
-CASES = [case for case in CASES if case not in SAME_AS_DEFAULT]
+CASES = [case for case in CASES if case not in LEFT_OUT]
 WARNED = listed("Named in a warning", 1)
 HARMLESS = listed("Options that cannot change training", 2)
 
@@ -141,8 +154,10 @@ def test_an_option_is_honoured_or_refused_by_name_or_documented(name, value, tmp
     try:
         ours, warning = converted(recipe)
     except UserError as refusal:
-        assert f" {name} is " in str(refusal)
-        assert "no such option" not in str(refusal)
+        ours, warning = None, str(refusal)
+    if ours is None:
+        assert f" {name} is " in warning
+        assert name in REFUSED or name in PARTLY_REFUSED
         return
     is_changed = ours != converted(context_of(name))[0]
     if name in HARMLESS - {"accelerator_config"}:  # whose values here change the batch's size
@@ -165,7 +180,7 @@ def assert_as_in_trl(ours, options):
     assert ours.shuffle == bool(theirs.shuffle_dataset)
     if theirs.max_steps > 0:
         assert ours.steps * ours.mini_batches * ours.updates_per_batch == theirs.max_steps
-        rates = [learning_rate(ours, step) for step in range(theirs.max_steps)]
+        rates = [ours.lr * x for step in range(ours.steps) for x in rate_shares(ours, step + 1)]
         assert rates == pytest.approx(list(rates_in_trl(theirs)), rel=1e-9, abs=1e-18)
 
 
@@ -213,7 +228,7 @@ def test_trl_ends_in_the_same_weights_whatever_the_dropped_options_are(tmp_path,
 
     runnable = {n for n in HARMLESS & OF_TRAINER if not any(fnmatch(n, p) for p in CANNOT_RUN)}
     dropped = {name: value for name, value in CASES if name in runnable}
-    assert len(dropped) > 70, json.dumps(dropped)
+    assert len(dropped) > 70
     first = weights()
     assert (weights(**dropped) - first).abs().max() < 1e-5
     assert (weights(seed=1) - first).abs().max() > 1e-3

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from grpo.errors import UserError, describe
 
 HUB_PREFIX = "hf:"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_CODE = re.compile(r"\s*[-+]?(0\d+|\d{19,})\s*")  # digits that no number type gives back
 
 
 def parquet_records(content: bytes, name: str) -> list[Record]:
@@ -62,8 +64,25 @@ def hub_records(name: str) -> list[Record]:
     with library_errors(name, form):
         import datasets
 
-        dataset = datasets.load_dataset(path, config or None, split=split or "train")
-        return _dataset_records(dataset, name)
+        load = partial(datasets.load_dataset, path, config or None, split=split or "train")
+        records = _dataset_records(dataset := load(), name)
+        if dataset.info.builder_name == "csv":
+            texts = datasets.Features(dict.fromkeys(dataset.features, datasets.Value("string")))
+            _restore_text(records, load(features=texts, na_filter=False).to_dict())
+        return records
+
+
+def _restore_text(records: list[Record], written: dict[str, list[str]]) -> None:
+    """pandas makes 7 of 007, and a null of the word None. Other columns keep the types of TRL."""
+    for column, texts in written.items():
+        cells = list(zip((record[column] for _, record in records), texts, strict=True))
+        is_text = any(
+            isinstance(value, str) or (isinstance(value, int | float) and _CODE.fullmatch(text))
+            for value, text in cells
+        )
+        for (_, record), text in zip(records, texts, strict=True):
+            if is_text and text:
+                record[column] = text
 
 
 def object_records(data: Any) -> list[Record]:
