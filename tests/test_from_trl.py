@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import fields
+from itertools import chain
 from pathlib import Path
 
 import datasets
@@ -183,9 +184,10 @@ def test_a_recipe_for_a_reward_of_one_s_own_is_not_taken_for_open_r1_s():
     file = recipe(dataset_name="a/b")
     with pytest.warns(UserWarning, match="names no reward"):
         assert not {"reward", "answer_column", "prompt_column"} & from_trl(file).keys()
-    for flags in ({"reward": "json"}, {"agent": "a.py:b"}, {"data": "rows.jsonl"}):
+    for flags in ({"reward": "json"}, {"agent": "a.py:b"}):
         config = resolve(flags, file)
         assert (config.chat, config.answer_column) == (False, "answer")
+    assert resolve({"data": "other.jsonl"}, file).reward == resolve({}, file).reward
 
 
 @pytest.mark.parametrize(
@@ -286,16 +288,17 @@ def test_on_the_same_samples_trl_and_grpo_end_in_the_same_weights(family, option
     tuned |= {"max_grad_norm": 0.05, "adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 1e-6}
     sizes = {"num_generations": 4, "max_completion_length": 6, "shuffle_dataset": False}
     config = GRPOConfig("run", **ON_CPU | tuned | sizes | options, learning_rate=1e-2)
-    rows, sampled = [{"prompt": f"{n}+{n}?"} for n in range(12)], []
+    rows, sampled = [{"prompt": f"{n}+{n}?"} for n in range(12)], {}
 
-    def reward(completion_ids, prompts, **_):
-        sampled.extend(completion_ids if "a" not in prompts else [])
+    def reward(completion_ids, prompts, trainer_state, **_):
+        if "a" not in prompts:  # a step's first call has its samples
+            sampled.setdefault(trainer_state.global_step, completion_ids)
         return [sum(ids) % 5 / 4 for ids in completion_ids]
 
     own = {"model": USUAL["model"], "data": rows, "eval_data": [{"prompt": "a"}], "reward": reward}
     ours = grpo.train(**from_trl(config) | own).model.state_dict()
     assert min(line["grad_norm"] for line in metrics()) > 0.05  # so clipping acts
-    replay, tokenizer = iter(list(sampled)), tiny_tokenizer()
+    replay, tokenizer = chain(*sampled.values()), tiny_tokenizer()
     tokenizer.pad_token = "</s>"
 
     def same_samples(prompts, trainer):

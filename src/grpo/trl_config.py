@@ -295,7 +295,7 @@ class _Conversion:
         has_reward = names or model or {"reward", "agent", "environment"} & {*self.overridden}
         of_open_r1 = any(self.given.get(name) is not None for name in OPEN_R1_OPTIONS)
         of_open_r1 |= any(str(name) in OPEN_R1_REWARDS for name in names)
-        if not has_reward and self.is_whole_job and "data" in settings:
+        if not has_reward and self.is_whole_job and self["dataset_name"]:
             of_open_r1 = True  # `trl grpo` has no reward by default, so it could not run this
         if not has_reward and of_open_r1 and (self.is_whole_job or "data" in settings):
             names = list(OPEN_R1_REWARDS)
