@@ -1,6 +1,7 @@
 """`grpo export`, held to what plain transformers and peft compute."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
@@ -22,6 +24,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::UserWarning:peft"),
 ]
 
+ROW_COUNT = 40
 IDS = torch.tensor([[BOS, 4, 5, 9, 12]])
 
 
@@ -40,8 +43,8 @@ def exported(auto=AutoModelForCausalLM, **settings):
     return auto.from_pretrained("out", dtype="auto")
 
 
-def save_narrow(folder, family="llama"):
-    tiny_model(family, hidden_size=64).bfloat16().save_pretrained(folder)
+def save_narrow(folder, family="llama", **overrides):
+    tiny_model(family, hidden_size=64, **overrides).bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
 
@@ -107,23 +110,90 @@ def test_a_multimodal_model_keeps_its_class_and_its_processor(lora_rank):
     assert_close(plain(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("lora_rank", [None, 2])
+def flat(model):
+    return torch.cat([weight.detach().flatten().float() for weight in model.parameters()])
+
+
+def merged(folder):
+    if not Path(folder, "adapter_config.json").exists():
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return peft.AutoPeftModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32
+    ).merge_and_unload()
+
+
+def served(start):
+    """The dtype that the printed command names, once the update has been found in it."""
+    result = export()
+    name = re.search(r"vllm serve out --dtype (\w+)$", result.stdout)[1]
+    assert "Warning" not in result.stderr
+    assert AutoModelForCausalLM.from_pretrained("out").dtype == getattr(torch, name)
+    rounded = flat(AutoModelForCausalLM.from_pretrained("out", dtype=name))
+    before, after = flat(merged(start)), flat(merged("run/model"))
+    assert (rounded - after).norm() < 0.25 * (after - before).norm()
+    return name
+
+
 @pytest.mark.parametrize(
-    ("lr", "dtype", "warned"), [(1e-6, None, True), (1e-6, "float32", False), (1e-2, None, False)]
+    ("lora_rank", "lr", "family", "dtype"),
+    [
+        (None, 1e-2, "llama", "bfloat16"),
+        (None, 7e-4, "llama", "float16"),
+        (None, 7e-4, "gemma2", "float32"),
+        (None, 1e-6, "llama", "float32"),
+        (2, 1e-2, "llama", "bfloat16"),
+        (2, 4e-4, "llama", "float16"),
+        (2, 1e-6, "llama", "float32"),
+    ],
 )
-def test_an_update_that_rounding_erases_is_warned_of(lora_rank, lr, dtype, warned):
-    trained(model=save_narrow("narrow"), lora_rank=lora_rank, lr=lr)
-    assert ("--dtype float32" in export(dtype=dtype).stderr) == warned
+def test_the_default_dtype_is_the_first_that_keeps_the_update(lora_rank, lr, family, dtype):
+    trained(model=save_narrow("narrow", family), lora_rank=lora_rank, lr=lr)
+    assert served("narrow") == dtype
 
 
-@pytest.mark.parametrize("run", ["format1", "format2"])
+def test_float16_is_passed_over_if_activations_would_overflow():
+    model = tiny_model(hidden_size=64)
+    model.model.layers[1].post_attention_layernorm.weight.data *= 256
+    model.bfloat16().save_pretrained(save_narrow("narrow"))
+    assert not model.half()(IDS).logits.isfinite().all()
+    trained(model="narrow", lora_rank=2, lr=4e-4)
+    assert served("narrow") == "float32"
+
+
+@pytest.mark.parametrize("options", [{}, {"init_lora_weights": "pissa"}])
+def test_a_small_update_is_not_hidden_by_the_large_adapter_that_it_began_from(options):
+    base = AutoModelForCausalLM.from_pretrained(save_narrow("narrow"), dtype=torch.float32)
+    tiny_adapter(base, **options).save_pretrained("own")
+    trained(model="./own", lr=1e-6)
+    assert served("own") == "float32"
+
+
+@pytest.mark.parametrize("fate", ["gone", "replaced", "an object"])
+def test_an_update_that_cannot_be_measured_is_not_rounded(fate):
+    shutil.copytree(save_narrow("narrow"), "kept")
+    is_object = fate == "an object"
+    trained(
+        model=AutoModelForCausalLM.from_pretrained("narrow") if is_object else "narrow", lr=1e-6
+    )
+    shutil.rmtree("narrow")
+    if fate == "replaced":
+        save_narrow("narrow", initializer_range=0.1)
+    assert served("kept") == "float32"
+
+
+def test_a_dtype_that_is_asked_for_is_given_with_a_warning_of_what_it_loses():
+    trained(model=save_narrow("narrow"), lr=1e-6)
+    assert "Warning: Rounding to bfloat16 keeps" in export(dtype="bfloat16").stderr
+    assert {t.dtype for t in load_file("out/model.safetensors").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("run", ["format1", "format2", "format3"])
 def test_a_stored_run_exports(run):
     shutil.copytree(Path(__file__).parent / "stored" / run, run)
     settings = Path(run, "config.toml")
     settings.write_text(settings.read_text().replace('model = "', 'model = "./moved/'))
-    assert "Pass --dtype" in export(run).stderr
     expected = AutoModelForCausalLM.from_pretrained(f"{run}/model").state_dict()
-    assert_close(exported(run=run, dtype="float32").state_dict(), expected, atol=0, rtol=0)
+    assert_close(exported(run=run).state_dict(), expected, atol=0, rtol=0)
 
 
 def test_a_base_that_has_changed_is_refused():

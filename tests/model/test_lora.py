@@ -309,7 +309,6 @@ def test_another_rank_than_the_adapters_is_refused(adapter_folder):
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PREFIX_TUNING"),
         (peft.IA3Config(), "IA3"),
-        (peft.LoraConfig(bias="all"), "biases"),
         (peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[4]), "ALora"),
     ],
 )

@@ -188,7 +188,7 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
 @cli.command()
 @click.argument("run", type=Path)
 @click.option("--to", type=Path, required=True, metavar="FOLDER", help="A new or empty folder.")
-@click.option("--dtype", type=click.Choice(DTYPES), help="Without it: the starting model's.")
+@click.option("--dtype", type=click.Choice(DTYPES), help="Without it: one that keeps the update.")
 @click.option("--trust-remote-code", is_flag=True, help="Run code that comes with the model.")
 @click.option("--best", is_flag=True, help="The model that --keep-best kept, and not the last.")
 def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best: bool) -> None:

@@ -97,6 +97,11 @@ def _other_layers(config: Any) -> set[str]:
     return set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
 
 
+def refuses_float16(config: Any) -> bool:
+    """vLLM does, for these."""
+    return bool(config.get_text_config().model_type.startswith(("gemma", "glm4", "plamo2")))
+
+
 def is_multimodal(config: Any) -> bool:
     return config.get_text_config() is not config
 

@@ -33,6 +33,13 @@ class BaseForm(BaseModel, frozen=True):
             return "nf4" if is_nf4 else "auto"
         return "auto" if self.dtype == "float16" else self.dtype
 
+    @property
+    def nearest(self) -> BasePrecision:
+        """The name of a form that takes about as much memory, and allows the same."""
+        if self.quantization_config:
+            return "nf4"
+        return "float32" if self.dtype == "float32" else "bfloat16"
+
     def rounds(self, config: Any) -> bool:
         """Whether the checkpoint with this config has other values in this form."""
         exact = getattr(torch, self.dtype) in (torch.float32, config.dtype)

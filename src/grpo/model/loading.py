@@ -1,6 +1,7 @@
 """Load a model, an adapter or a model object as a Policy."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,7 +22,7 @@ from grpo.model import families, forms, lora, storage
 from grpo.model.layers import blocks
 from grpo.model.plan import Plan, quantisation, require_fit
 from grpo.model.policy import Policy, Published
-from grpo.model.sources import Source
+from grpo.model.sources import TOKENIZER_FILES, Source
 from grpo.model.stops import endings
 from grpo.system.allocator import trim_heap
 
@@ -70,7 +71,10 @@ def load_policy(
         inner.to(plan.device)
     (adapter or inner).eval().zero_grad()  # an old gradient would join the first update
     limits = gradient_checkpointing, memory_budget
-    published = Published(starting_dtype, _processor_files(inner))
+    start = Source(inner.name_or_path or "", plan.trust_remote_code).local()
+    published = Published(starting_dtype, _processor_files(inner), start)
+    if adapter is not None and start:
+        _carry_if_resized(adapter, start)
     return Policy(inner, end_ids, temperature, plan.dtype, adapter, stops, *limits, published)
 
 
@@ -87,23 +91,55 @@ def load_base(adapter: Source, plan: Plan) -> PreTrainedModel:
     lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
     base, plan = adapter.base(), replace(plan, lora_rank=config.r)
     form = forms.recorded(adapter)
-    wanted = form and plan.base_precision in ("auto", form.name)
-    if form and wanted and form.rounds(base.config()) and not quantisation(base.config()):
-        # The nearest of the names, for the estimate of memory and for what it rules out.
-        nearest: BasePrecision = "nf4" if form.quantization_config else "bfloat16"
-        plan = replace(plan, base_precision=nearest, base_form=form)
-    if plan.base_precision == "auto" and lora.saves_whole_layers(config):
-        # Outside our passes, float32 layers would not run inside a bfloat16 model.
-        plan = plan if quantisation(base.config()) else replace(plan, base_precision="float32")
+    if not quantisation(published := base.config()):
+        # An initialisation that changes the base rounds what it leaves to the base's dtype.
+        matters = form and (form.rounds(published) or lora.changes_base(config))
+        if form and matters and plan.base_precision in ("auto", form.name):
+            plan = replace(plan, base_precision=form.nearest, base_form=form)
+        elif plan.base_precision == "auto" and lora.needs_float32(config):
+            plan = replace(plan, base_precision="float32")
     model = load_model(base, plan)
     if families.is_multimodal(model.config) and lora.is_for_text_class(adapter.name, model):
-        return load_model(base, replace(plan, as_format_2=True))
+        model = load_model(base, replace(plan, as_format_2=True))
+    if rows := lora.saved_vocabulary(adapter.name, model) or (not form and _grown(adapter, model)):
+        _resize(model, rows)
     return model
 
 
-def put_adapter(base: PreTrainedModel, adapter: Source) -> "PeftModel":
+def _grown(adapter: Source, base: PreTrainedModel) -> int:
+    """The size of an adapter's tokenizer, if it has added tokens that the base has no rows for."""
+    if not any(map(adapter.file, TOKENIZER_FILES)):
+        return 0
+    size = len(adapter.tokenizer())
+    if size <= base.config.get_text_config().vocab_size:
+        return 0
+    has_own = any(map(adapter.base().file, TOKENIZER_FILES))
+    return 0 if has_own and size <= len(adapter.base().tokenizer()) else size
+
+
+@torch.no_grad()
+def _resize(model: Any, rows: int) -> None:
+    """New rows are the mean of the old. transformers draws them from very near it."""
+    if rows == (before := len(model.get_input_embeddings().weight)):
+        return
+    with torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for weight in layer.parameters():
+            weight[before:] = weight[:before].mean(dim=0, dtype=torch.float64)
+
+
+def _carry_if_resized(adapter: "PeftModel", start: Source) -> None:
+    """peft sees to that itself, but not for a multimodal model or every choice of layers."""
+    with suppress(UserError):
+        configs = start.config(), adapter.get_base_model().config
+        if len({config.get_text_config().vocab_size for config in configs}) > 1:
+            lora.carry_embeddings(adapter)
+
+
+def put_adapter(base: PreTrainedModel, adapter: Source, initialises: bool = True) -> "PeftModel":
     try:
-        return lora.load_adapter(base, adapter.name)
+        return lora.load_adapter(base, adapter.name, initialises)
     except Exception as error:  # as in `Source.loading`
         cause = " ".join(describe(error).split())
         raise UserError(

@@ -5,11 +5,12 @@ peft puts its layers inside the model. We run that model, and keep the wrapper f
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -31,7 +32,13 @@ if TYPE_CHECKING:
 ALPHA = 32
 MAX_RANK = 4096
 ALL_LINEAR = "all-linear"
-_WRAPPER = "_grpo_adapter"
+_WRAPPER, _CARRIED = "_grpo_adapter", "_grpo_carried"
+_LOADING: Any = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
+# Initialisations that change the base. peft does the first kind again at each load. The second
+# takes data or random numbers.
+_REPEATED, _UNREPEATABLE = ("pissa", "olora", "loftq"), ("pissa_niter", "corda", "astra", "lora_ga")
+# These need the wrapper's forward, or other adapters, and have no plain weights to merge into.
+_REFUSED_VARIANTS = "ALora", "Arrow", "QALora"
 _MERGE_IT = "Merge it into its base model with peft's merge_and_unload(), and pass the result."
 
 
@@ -127,28 +134,103 @@ def read_config(name: str) -> Any:
     return PeftConfig.from_pretrained(name)
 
 
-def load_adapter(base: PreTrainedModel, name: str) -> "PeftModel":
-    from peft import PeftModel
+def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> "PeftModel":
+    """Without `initialises`, the base has had what the initialisation does to it."""
+    from peft import PeftModel, load_peft_weights
 
-    # By default, weights that are missing or fit no layer would only be warned about.
-    options: Any = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "error"}
-    adapter = PeftModel.from_pretrained(base, name, **options)
-    if rounded := [weight for weight in own_weights(adapter) if is_narrow(weight)]:
-        for weight in rounded:  # peft made these in the base model's dtype
-            weight.data = weight.data.float()
-        adapter.load_adapter(name, adapter.active_adapter, **options)
+    config = read_config(name)
+    config.init_lora_weights = config.init_lora_weights if initialises else True
+    adapter = PeftModel.from_pretrained(base, name, config=config, **_LOADING)
+    for weight in filter(is_narrow, own_weights(adapter)):  # peft made these in the base's dtype
+        weight.data = weight.data.float()
+    _load_weights(adapter, name)
+    _carry(adapter, load_peft_weights(name, "cpu"))
     return adapter
+
+
+def _load_weights(adapter: Any, name: str) -> None:
+    """peft only warns of weights that are missing or fit no layer, or else refuses its own files.
+
+    With a resized embedding, it saves what a wrapper holds a second time, and never reads that.
+    """
+    report = adapter.load_adapter(name, adapter.active_adapter, **_LOADING)
+    twice = r"\.modules_to_save\.|\.token_adapter\.trainable_tokens_delta"
+    unexpected = [key for key in report.unexpected_keys if not re.search(twice, key)]
+    for kind, keys in {"missing": report.missing_keys, "unexpected": unexpected}.items():
+        if keys:
+            raise ValueError(f"{kind} adapter keys: {', '.join(keys)}")
+
+
+def copy_of(adapter: Any, weights_from: str | None = None) -> Any:
+    """On the same base weights, but for those that the adapter `weights_from` holds."""
+    from peft import load_peft_weights
+
+    held = load_peft_weights(weights_from, "cpu").keys() if weights_from else ()
+    named = adapter.named_parameters(remove_duplicate=False)
+    own = {*own_weights(adapter), *(weight for name, weight in named if name in held)}
+    other = copy_with(adapter, {id(w): w for w in adapter.parameters() if w not in own})
+    if weights_from:
+        _load_weights(other, weights_from)
+    return other
+
+
+def _carry(adapter: Any, names: Iterable[str]) -> None:
+    """Have these weights of the base model saved with the adapter. peft loads them into it."""
+    vars(adapter).setdefault(_CARRIED, set()).update(adapter.state_dict().keys() & set(names))
+
+
+def carry_embeddings(adapter: Any) -> None:
+    model, own = adapter.get_base_model(), set(own_weights(adapter))
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    frozen = {weight for layer in layers for weight in layer.parameters()} - own
+    named = adapter.named_parameters(remove_duplicate=False)
+    _carry(adapter, (name for name, w in named if w in frozen and "original_module" not in name))
+
+
+def saved_vocabulary(name: str, base: Any) -> int:
+    """How many tokens the adapter's weights are for, or 0 if they do not show it."""
+    from peft import load_peft_weights
+
+    layers = base.get_input_embeddings(), base.get_output_embeddings()
+    paths = "|".join(re.escape(path) for path, layer in base.named_modules() if layer in layers)
+    ends = r"(token_adapter\.)?(base_layer\.|lora_B\.)?weight|lora_embedding_A"
+    for key, weight in load_peft_weights(name, "cpu").items():
+        if re.fullmatch(rf"base_model\.model\.({paths})\.({ends})", key):
+            return int(weight.shape[key.endswith("lora_embedding_A")])
+    return 0
 
 
 def own_weights(adapter: Any) -> list[nn.Parameter]:
     """Those that are the adapter's, and not its base model's."""
-    return [
-        w for name, w in adapter.named_parameters() if adapter.active_adapter in name.split(".")
-    ]
+    name = adapter.active_adapter
+    own = [w for path, w in adapter.named_parameters() if name in path.split(".")]
+    return own + trained_biases(adapter)
+
+
+def trained_biases(adapter: Any) -> list[nn.Parameter]:
+    """Those of the base model that peft's `bias` gives to the adapter."""
+    ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(adapter.active_peft_config.bias)
+    wrapped = {adapter.active_adapter, "original_module"}
+    named = adapter.named_parameters() if ending else ()
+    return [w for path, w in named if path.endswith(ending) and wrapped.isdisjoint(path.split("."))]
 
 
 def saves_whole_layers(config: Any) -> bool:
-    return bool(config.modules_to_save or config.trainable_token_indices)
+    """Outside our passes, such float32 weights would not run inside a bfloat16 model."""
+    return bool(config.modules_to_save or config.trainable_token_indices or config.bias != "none")
+
+
+def changes_base(config: Any) -> bool:
+    """Whether its initialisation takes a part of the base model's weights away."""
+    return _initialisation(config).startswith(_REPEATED + _UNREPEATABLE) or bool(config.kasa_config)
+
+
+def needs_float32(config: Any) -> bool:
+    return saves_whole_layers(config) or changes_base(config)
+
+
+def _initialisation(config: Any) -> str:
+    return str(config.init_lora_weights).lower()
 
 
 def is_for_text_class(name: str, multimodal: PreTrainedModel) -> bool:
@@ -188,8 +270,6 @@ def check_config(config: Any, rank: int | None) -> None:
         )
     if config.task_type not in (None, "CAUSAL_LM"):
         raise UserError(f"This adapter is for {config.task_type}. Pass one for CAUSAL_LM.")
-    if config.bias != "none":
-        raise UserError(f"This adapter also changes its base model's biases. {_MERGE_IT}")
     if rank not in (None, config.r):
         raise UserError(
             f"This adapter has rank {config.r}, but --lora-rank is {rank}. "
@@ -199,8 +279,6 @@ def check_config(config: Any, rank: int | None) -> None:
 
 def make_trainable(adapter: Any) -> None:
     """Train exactly what is saved with the adapter, even if it was loaded for inference."""
-    from peft.tuners.lora.variants import DoraEmbeddingVariant, DoraLinearVariant
-
     status = adapter.get_model_status()
     name = adapter.active_adapter
     if status.enabled is not True or status.merged_adapters or status.active_adapters != [name]:
@@ -209,23 +287,31 @@ def make_trainable(adapter: Any) -> None:
             "Call its unmerge_adapter() or set_adapter() first."
         )
     for module in adapter.modules():
-        # The others need the wrapper's forward, train mode or a loss of their own.
-        variant = vars(module).get("lora_variant", {}).get(name)
-        if variant and type(variant) not in (DoraLinearVariant, DoraEmbeddingVariant):
+        if (variant := _variant(module)).startswith(_REFUSED_VARIANTS):
             raise UserError(
-                f"This adapter uses {type(variant).__name__}, and only LoRA, rsLoRA and DoRA "
-                "can be trained. Pass its base model, with --lora-rank."
+                f"This adapter uses {variant}, which cannot be trained or merged. Pass its base "
+                "model, with --lora-rank."
             )
     _tie_to_embedding(adapter)
     adapter.requires_grad_(False)
     adapter.set_requires_grad(name)
+    for bias in trained_biases(adapter):
+        bias.requires_grad_(True)
     config = adapter.active_peft_config
+    if _initialisation(config).startswith(_UNREPEATABLE):
+        _carry(adapter, (key for key in adapter.state_dict() if key.endswith(".base_layer.weight")))
+        config.init_lora_weights = True
     base = adapter.get_base_model().name_or_path or config.base_model_name_or_path
     if base and Path(base).is_dir():  # now, since the working directory may change
         base = str(Path(base).absolute())
     config.base_model_name_or_path = base or None
     if isinstance(config.target_modules, set):  # each process would save it in another order
         config.target_modules = sorted(config.target_modules)
+
+
+def _variant(layer: Any) -> str:
+    variants = vars(layer).get("lora_variant", {})
+    return "".join(type(variants[n]).__name__ for n in variants if n in layer.active_adapters)
 
 
 def _tie_to_embedding(adapter: Any) -> None:
@@ -281,6 +367,12 @@ def save_adapter(adapter: Any, folder: Path) -> None:
         for file in list((folder / name).iterdir()):
             file.replace(folder / file.name)
         (folder / name).rmdir()
+    if carried := vars(adapter).get(_CARRIED):
+        file, state = folder / "adapter_model.safetensors", adapter.state_dict()
+        saved = load(file.read_bytes())
+        if missing := carried - saved.keys():
+            saved |= {key: state[key].to("cpu", copy=True).contiguous() for key in missing}
+            save_file(saved, file, {"format": "pt"})
 
 
 def unfamiliar_layer(model: nn.Module) -> str | None:
@@ -294,6 +386,8 @@ def unfamiliar_layer(model: nn.Module) -> str | None:
     for name, module in model.named_modules():
         unknown = isinstance(module, BaseTunerLayer) and type(module) not in (Linear, Embedding)
         if unknown and not is_foreign(module.get_base_layer()):
+            return str(name)
+        if (variant := _variant(module)) and not variant.startswith(("Dora", "MiCA", "Velora")):
             return str(name)
     return None
 

@@ -1,8 +1,8 @@
-"""Turn a trained model or adapter into plain weights, and measure what rounding them loses."""
+"""Turn an adapter into plain weights. Only one layer at a time is in float32."""
 
+import copy
 import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,69 +10,78 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grpo.errors import UserError
-from grpo.model import storage
+from grpo.model import lora, storage
 from grpo.model.families import is_transposed, linear_weight
 
 
-@dataclass
-class Rounding:
-    """An update that is small beside a weight's last digit rounds away to nothing."""
-
-    dtype: torch.dtype
-    _along: float = 0.0  # the rounded update, projected on the true one
-    _whole: float = 0.0
-
-    def count(self, start: Tensor, trained: Tensor) -> None:
-        update = trained.float() - start.float()
-        rounded = trained.to(self.dtype).float() - start.to(self.dtype).float()
-        self._along += float((rounded * update).sum())
-        self._whole += float(update.square().sum())
-
-    @property
-    def kept(self) -> float:
-        """The share of the update that survives."""
-        return self._along / self._whole if self._whole else 1.0
-
-
 @torch.no_grad()
-def merge(adapter: Any, rounding: Rounding) -> PreTrainedModel:
-    """The base model with the adapter added in. Only one layer at a time is in float32."""
+def adapted_weights(adapter: Any, merged: bool = True) -> Iterator[Tensor]:
+    """The weights that the adapter bears on, with it or without. The model stays as it is."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
-    model: Any = adapter.get_base_model()
-    # An adapter on one of two tied layers must not change the other.
-    head = _unwrapped(model.get_output_embeddings())
-    if tied := head.weight is _unwrapped(model.get_input_embeddings()).weight:
-        head.weight = nn.Parameter(head.weight.data.clone())
+    def walk(module: Any) -> Iterator[Tensor]:
+        if isinstance(module, ModulesToSaveWrapper):
+            own = module.modules_to_save[adapter.active_adapter]
+            yield from (own if merged else module.original_module).parameters()
+        elif isinstance(module, BaseTunerLayer):
+            layer: Any = copy.deepcopy(module) if merged else module
+            for part in layer.modules() if merged else ():  # those on parameters are nested
+                if isinstance(part, BaseTunerLayer):
+                    _merge_layer(part)
+            yield from layer.get_base_layer().parameters()
+        else:
+            yield from (w for w in module.parameters(recurse=False) if id(w) in biases)
+            for child in module.children():
+                yield from walk(child)
 
-    for layer in list(model.modules()):
-        if isinstance(layer, ModulesToSaveWrapper):
-            trained = layer.modules_to_save[adapter.active_adapter].parameters()
-            count_all(rounding, layer.original_module.parameters(), trained)
-        elif isinstance(layer, BaseTunerLayer):
-            base = layer.get_base_layer()
-            start = [weight.data.clone() for weight in base.parameters()]
-            storage.convert(base, torch.float32)
-            layer.merge()
-            count_all(rounding, start, base.parameters())
-            storage.convert(base, rounding.dtype)
-    with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
-        model = adapter.merge_and_unload()
-    storage.convert(model, rounding.dtype)
+    biases = set(map(id, lora.trained_biases(adapter)))
+    yield from walk(adapter.get_base_model())
 
-    if tied:
-        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        if tied := torch.equal(head.weight, embedding.weight):
-            head.weight = embedding.weight
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
-    return model  # type: ignore[no-any-return]
+
+def _merge_layer(layer: Any) -> None:
+    base = layer.get_base_layer()
+    if any(getattr(layer, "lora_bias", {}).values()) and base.bias is None:
+        raise UserError(
+            "This adapter has lora_bias on layers that have no bias, so plain weights cannot "
+            "hold it. Load it with peft, unmerged."
+        )
+    storage.convert(base, torch.float32)
+    layer.merge()
 
 
 @torch.no_grad()
-def count_all(rounding: Rounding, starts: Iterable[Tensor], trained: Iterable[Tensor]) -> None:
-    for start, weight in zip(starts, trained, strict=True):
-        rounding.count(start, weight)
+def merge(adapter: Any, dtype: torch.dtype) -> PreTrainedModel:
+    """The base model with the adapter added in, and those sums rounded to `dtype`."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    model: Any = adapter.get_base_model()
+    head, embedding = map(_unwrapped, (model.get_output_embeddings(), model.get_input_embeddings()))
+    tied, configs = head.weight is embedding.weight, (model.config, model.config.get_text_config())
+    said = [getattr(config, "tie_word_embeddings", None) for config in configs]
+    # An adapter on one of two layers that share a weight must not change the other.
+    seen = set()
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if id(weight) in seen:
+                setattr(module, name, nn.Parameter(weight.data.clone()))
+            seen.add(id(weight))
+
+    for layer in list(model.modules()):
+        if isinstance(layer, BaseTunerLayer):
+            _merge_layer(layer)
+            if not isinstance(layer.base_layer, BaseTunerLayer):  # the last to add to it
+                storage.convert(layer.get_base_layer(), dtype)
+    with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
+        model = adapter.merge_and_unload()
+
+    if tied:
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        if tied := torch.equal(head.weight.to(dtype), embedding.weight.to(dtype)):
+            head.weight = embedding.weight
+        for config, before in zip(configs, said, strict=True):  # peft may have changed them
+            config.tie_word_embeddings = before if tied else False
+    return model  # type: ignore[no-any-return]
 
 
 def dequantised(model: PreTrainedModel) -> PreTrainedModel:

@@ -13,6 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from grpo.model.layers import copy_with
 from grpo.model.memory import activation_bytes, automatic_budget
+from grpo.model.sources import Source
 from grpo.model.stops import StopStrings
 from grpo.model.storage import Widening, quantised_data
 from grpo.model.working import WorkingCopies
@@ -30,6 +31,7 @@ class Published:
 
     dtype: torch.dtype = torch.float32
     processor_files: Mapping[str, bytes] = field(default_factory=dict)
+    source: Source | None = None  # its folder
 
 
 @dataclass(frozen=True)

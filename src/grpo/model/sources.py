@@ -1,18 +1,19 @@
 """Read a model's small files, from a folder or the Hub: configs, the tokenizer, the processor."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.utils.hub import cached_file
 
 from grpo.errors import UserError, describe
 from grpo.model import lora
 
-ADAPTER_FILE = "adapter_config.json"
+CONFIG_FILE, ADAPTER_FILE = "config.json", "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 PROCESSOR_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
@@ -50,6 +51,16 @@ class Source:
                 _raise_exceptions_for_connection_errors=False,
                 _raise_exceptions_for_gated_repo=False,
             )
+
+    def local(self) -> "Source | None":
+        """The folder in which this model lies, on the disk or in the Hub's cache."""
+        path: Any = Path(self.name, CONFIG_FILE)
+        if not path.is_file():
+            with suppress(ValueError):  # it is no Hub name
+                path = try_to_load_from_cache(self.name, CONFIG_FILE, revision=self.revision)
+        if not (self.name and isinstance(path, str | Path) and Path(path).is_file()):
+            return None
+        return Source(str(Path(path).parent.absolute()), self.trust_remote_code)
 
     def config(self) -> Any:
         if self.file(ADAPTER_FILE):  # transformers would attach it, frozen
