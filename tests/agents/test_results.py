@@ -7,6 +7,7 @@ import sqlite3
 import numpy as np
 import pandas as pd
 import pytest
+import sympy
 import torch
 from PIL import Image
 
@@ -35,6 +36,7 @@ class Observation:
         ({"out": b"7", "board": np.eye(2, dtype=int)}, "{'out': '7', 'board': [[1, 0], [0, 1]]}"),
         (torch.tensor([0.5]), "[0.5]"),
         (np.float32(0.1), "0.1"),
+        (sympy.sqrt(2) / 2, "sqrt(2)/2"),
     ],
 )
 def test_a_result_is_shown_by_what_it_holds(value, text):

@@ -96,6 +96,15 @@ def test_the_built_in_rewards_see_every_tag_and_newline(start, parser, special):
     assert scores(codec_of(start, special, parser), perfect, *specs) == [1, 1, 1, 1]
 
 
+def test_the_built_in_rewards_read_within_the_marks_of_any_response_template():
+    fields = {
+        "thought": {"open": "<|think|>", "close": "<|done|>"},
+        "content": {"open": "<|say|>", "close_pattern": r"<\|said\|>\s*"},
+    }
+    codec = codec_of("", ["<|say|>", "<|said|>"], RESPONSE_TEMPLATE | {"fields": fields})
+    assert scores(codec, "<|think|>3<|done|><|say|>7<|said|></s>", "exact", "think") == [1, 1]
+
+
 def test_a_users_function_keeps_special_tags_and_gets_the_start_if_it_asks():
     seen = []
 
@@ -172,11 +181,23 @@ def test_a_later_turn_reads_the_thought_with_its_start(parser, special):
     assert history.context_ids(chat)[: len(earlier)] == earlier
 
 
-def learned(codec, cell, prompt="?"):
+def demonstration(codec, cell, prompt):
     end = codec.tokenizer.convert_tokens_to_ids("<|end|>")
     policy = SimpleNamespace(end_ids=(end,), text_config=tiny_model().config)
     (group,) = demonstrated([codec.encode(Row(prompt, {}, "row 1"))], {0: cell}, codec, policy)
-    return codec.tokenizer.decode(group.episodes[0].turns[0].text_ids)
+    return group.episodes[0].turns
+
+
+def learned(codec, cell, prompt="?"):
+    return codec.tokenizer.decode(demonstration(codec, cell, prompt)[0].text_ids)
+
+
+@pytest.mark.parametrize("said", ["It is 7", " 7"])
+def test_a_demonstrations_later_turn_reads_a_begun_reply_as_one_message(said):
+    codec, cell = codec_of(), [begun(said)[1], USER, begun("Yes")[1]]
+    _, second = demonstration(codec, cell, begun("It is"))
+    expected = "<|user|>?<|end|>\n<|assistant|>It is 7<|end|>\n<|user|>?<|end|>\n<|assistant|>"
+    assert codec.tokenizer.decode(second.context_ids) == expected
 
 
 THOUGHTFUL = [{"role": "assistant", "reasoning_content": "not 3", "content": "7"}]

@@ -69,6 +69,15 @@ def test_an_answer_ends_with_a_special_token_that_is_given_as_a_stop():
     assert {(reply["content"], len(ids)) for (reply,), ids in seen} == {("<|think|>not 3", 7)}
 
 
+@pytest.mark.parametrize(("most", "reward"), [(5, 0), (16, 1)])
+def test_an_evaluation_knows_that_the_template_opened_the_thought(most, reward):
+    template = TURNS.replace("<|assistant|>{% endif", "<|assistant|><|think|>{% endif")
+    tokenizer = save_reciter(template, response_template=RESPONSE_TEMPLATE)
+    rows = [row | {"answer": 7 if reward else 3} for row in ROWS]  # it thinks "not 3", and says 7
+    settings = {"data": rows, "max_new_tokens": most, "reward": "number"}
+    assert grpo.evaluate(model="reciter", tokenizer=tokenizer, **settings).reward == reward
+
+
 def test_a_dated_template_resumes_the_next_day_with_its_options(monkeypatch):
     class Tomorrow(datetime):
         @classmethod

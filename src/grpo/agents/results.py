@@ -28,8 +28,6 @@ def result_text(value: Any) -> str:
     """As TRL shows it: a list of text parts by their text, and all else by `str`."""
     if are_text_parts(value):
         text = "".join(part["text"] for part in value)
-    elif hasattr(value, "to_string") and hasattr(value, "iloc"):  # pandas' `str` leaves rows out
-        text = str(value.to_string())
     else:
         text = str(_readable(value))
     if len(text) > MAX_RESULT_CHARACTERS:
@@ -63,14 +61,16 @@ def _readable(value: Any) -> Any:
         items = _all_readable(value)
         return value if items is None else tuple(items) if isinstance(value, tuple) else items
     kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-    if hasattr(value, "shape") and hasattr(value, "tolist"):
+    if hasattr(value, "to_string") and hasattr(value, "iloc"):  # pandas' `str` leaves rows out
+        return value.to_string()
+    if all(hasattr(value, name) for name in ("shape", "dtype", "tolist")):
         if len(value.shape) > 2 or np.prod(value.shape) > MAX_ARRAY_ITEMS:
             raise NotText(f"an array ({kind}) of the shape {tuple(value.shape)}")
         return _readable(value.tolist())
     if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
         # No tool is written to return code, but a calculator does when the model gives it "abs".
         raise ValueError(f"The result is a {kind}, and not a value.")
-    if any(hasattr(value, name) for name in ("_repr_png_", "savefig")):
+    if any(hasattr(value, name) for name in ("getpixel", "savefig")):  # PIL, matplotlib
         raise NotText(f"an image ({kind})")
     if type(value).__str__ is object.__str__ and repr(value).startswith("<"):
         raise NotText(f"an object of the type {kind}")

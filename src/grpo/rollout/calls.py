@@ -11,12 +11,24 @@ from typing import Any
 Call = tuple[Any, Any]  # (name, arguments)
 Schemas = Sequence[dict[str, Any]]
 
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_KINDS: dict[type, set[str]] = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+    str: set(),
+}
+
 
 @dataclass(frozen=True)
 class CallFormat:
     opening: str  # a regular expression
     closing: str  # or "", if a call runs to the next opening or to the end
-    read: Callable[[str, Schemas], Iterator[Call]]  # from the text between the two
+    read: Callable[[str], Iterator[Call]]  # from the text between the two
+    quotes: bool = True  # whether it writes 5 and "5" differently
 
     def split(self, text: str, tools: Schemas) -> tuple[str, list[dict[str, Any]]]:
         """(what is said beside the calls, the calls). A malformed call raises."""
@@ -26,7 +38,9 @@ class CallFormat:
             body, closed, rest = block.rpartition(self.closing) if self.closing else (block, 1, "")
             if not closed:
                 raise ValueError(f"it does not end with {self.closing}")
-            found = [tool_call(*call) for call in self.read(body.strip(), tools)]
+            found = [tool_call(*call) for call in self.read(body.strip())]
+            for call in found:
+                _cast(call["function"], tools, self.quotes)
             if not found:
                 raise ValueError("it names no tool")
             calls, content = calls + found, content + rest
@@ -42,56 +56,93 @@ def tool_call(name: Any, arguments: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
-def _json(body: str, _: Schemas) -> Iterator[Call]:
+def _json(body: str) -> Iterator[Call]:
     value = json.loads(body, strict=False)  # models put raw line breaks in strings
     for call in value if isinstance(value, list) else [value]:
         table = call if isinstance(call, dict) else {}
         yield table.get("name"), table.get("arguments", table.get("parameters"))
 
 
-def _name_then_json(body: str, _: Schemas) -> Iterator[Call]:
+def _name_then_json(body: str) -> Iterator[Call]:
     name, arguments = body.split("[ARGS]", 1)
     yield name.partition("[CALL_ID]")[0].strip(), arguments
 
 
-def _xml(body: str, tools: Schemas) -> Iterator[Call]:
+def _xml(body: str) -> Iterator[Call]:
     for name, rest in re.findall(r"<function=([^>\n]+)>(.*?)</function>", body, re.DOTALL):
         pairs = re.findall(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", rest, re.DOTALL)
-        yield name, _typed(name, pairs, tools)
+        yield name, dict(pairs)
 
 
-def _keys_and_values(body: str, tools: Schemas) -> Iterator[Call]:
+def _keys_and_values(body: str) -> Iterator[Call]:
     if re.fullmatch(r"[\w.-]+", name := body.partition("<arg_key>")[0].strip()):
         pair = r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"
-        yield name, _typed(name, re.findall(pair, body, re.DOTALL), tools)
+        yield name, dict(re.findall(pair, body, re.DOTALL))
 
 
-def _python(body: str, _: Schemas) -> Iterator[Call]:
+def _python(body: str) -> Iterator[Call]:
     """The text is parsed, and never run."""
     for line in ast.parse(body).body:
         value = getattr(line, "value", None)
         for call in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(call, ast.Call) or call.args:
                 raise ValueError("it must look like name(argument=value)")
-            yield ast.unparse(call.func), {k.arg: ast.literal_eval(k.value) for k in call.keywords}
+            yield ast.unparse(call.func), {k.arg: _literal(k.value) for k in call.keywords}
 
 
-def _typed(name: str, pairs: list[tuple[str, str]], tools: Schemas) -> dict[str, Any]:
-    """These forms write 5 and "5" alike, so the schema decides."""
-    functions = {(f := tool.get("function", tool)).get("name"): f for tool in tools}
-    declared = functions.get(name, {}).get("parameters", {}).get("properties", {})
-    arguments: dict[str, Any] = dict(pairs)
-    for key, text in pairs:
-        if declared.get(key, {}).get("type", "string" if key not in declared else "") != "string":
-            with suppress(ValueError):
-                arguments[key] = json.loads(text.lower() if text in ("True", "False") else text)
-    return arguments
+def _literal(node: ast.expr) -> Any:
+    """OLMo writes the values as JSON, with `true` and `null`."""
+    if isinstance(node, ast.Name) and node.id in _WORDS:
+        return _WORDS[node.id]
+    if isinstance(node, ast.List | ast.Tuple):
+        return list(map(_literal, node.elts))
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        return {key and _literal(key): _literal(value) for key, value in pairs}
+    with suppress(ValueError):  # its message has the node's address
+        return ast.literal_eval(node)
+    raise ValueError(f"{ast.unparse(node)} is no literal value")
+
+
+def _cast(function: dict[str, Any], tools: Schemas, quotes: bool) -> None:
+    """As transformers does, give a text the type that the schema declares, if it spells one."""
+    schemas = {(f := tool.get("function", tool)).get("name"): f for tool in tools}
+    declared = schemas.get(function["name"], {}).get("parameters", {}).get("properties", {})
+    arguments = function["arguments"]
+    for key in [key for key in arguments if key in declared and isinstance(arguments[key], str)]:
+        kinds = _kinds(declared[key])
+        if quotes and (not kinds or "string" in kinds):
+            continue
+        text = arguments[key].strip()
+        with suppress(ValueError):
+            value = _WORDS[text.lower()] if text.lower() in _WORDS else _parsed(text)
+            if isinstance(value, float) and value.is_integer() and "integer" in kinds:
+                value = int(value)
+            elif value in (0, 1) and "boolean" in kinds and not kinds & {"integer", "number"}:
+                value = bool(value)
+            if not kinds or kinds & _KINDS[type(value)]:
+                arguments[key] = value
+
+
+def _parsed(text: str) -> Any:
+    return int(text) if text.isdecimal() else json.loads(text)
+
+
+def _kinds(schema: Any) -> set[str]:
+    """The types that it allows, or none if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    own = schema.get("type", [])
+    kinds = {own} if isinstance(own, str) else set(own)
+    for choice in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]:
+        kinds |= _kinds(choice) or {"object"}  # a reference to a model of pydantic's
+    return kinds | ({"null"} if kinds and schema.get("nullable") else set())
 
 
 FORMATS = [
     CallFormat("<tool_call>", "</tool_call>", _json),  # Qwen2.5 and 3, Granite 4, SmolLM3
-    CallFormat("<tool_call>", "</tool_call>", _xml),  # Qwen3.5, Qwen3-Coder, Nemotron
-    CallFormat("<tool_call>", "</tool_call>", _keys_and_values),  # GLM
+    CallFormat("<tool_call>", "</tool_call>", _xml, False),  # Qwen3.5, Qwen3-Coder, Nemotron
+    CallFormat("<tool_call>", "</tool_call>", _keys_and_values, False),  # GLM
     CallFormat(r"\[TOOL_CALLS\]", "", _json),  # Mistral
     CallFormat(r"\[TOOL_CALLS\]", "", _name_then_json),
     CallFormat(r"<\|tool_call_start\|>", "<|tool_call_end|>", _python),  # LFM2

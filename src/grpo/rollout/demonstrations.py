@@ -16,6 +16,8 @@ from grpo.rollout.history import History
 from grpo.rollout.options import row_options
 from grpo.rollout.template import as_text, is_begun
 
+_LEFT_OUT = "the chat template leaves out its thought or its call. Put it in content"
+
 
 def demonstrated(
     prompts: Sequence[Prompt], cells: Mapping[int, str | Messages], codec: Codec, policy: Policy
@@ -27,8 +29,10 @@ def demonstrated(
     groups = []
     for place, cell in cells.items():
         prompt = prompts[place]
-        closing = codec.end_of_turn_ids([prompt]) or {codec.tokenizer.eos_token_id}
-        end = min(closing & set(policy.end_ids) or policy.end_ids, default=None)
+        in_template = not codec.is_bare(prompt.row) or codec.end_of_turn_ids([prompt])
+        closing = [*(dialect.encode(codec.form.endings, False) if in_template else ())]
+        closing += [codec.tokenizer.eos_token_id, *policy.end_ids]
+        end = next((token for token in closing if token in policy.end_ids), None)
         try:
             is_bare = codec.is_bare(prompt.row)
             if is_bare and not isinstance(cell, str) and len(cell) > 1:
@@ -81,7 +85,11 @@ def _turns(
             if end is not None and not set(ids[-1:]) & set(end_ids):
                 ids += (end,)
             turns.append(Turn(context, ids, (0.0,) * len(ids), "end_token"))
-            if len(shown) > 1:
+            if messages == opening and is_begun(opening):  # the two are one message in later turns
+                start = as_text(messages.pop()["content"])
+                said = as_text(message.get("content")).removeprefix(start)
+                message = message | {"content": start + said}
+            elif len(shown) > 1:
                 history.add(chat, Reply(message, turns[-1], dialect.turn_end.split(text)[0]))
         messages.append(message)
     if not turns:
@@ -110,9 +118,13 @@ def _as_written(
         return before + content.removeprefix(before).removesuffix(after) + after
     if calls and not chat.tools:
         raise UserError("it calls a tool, but the model is shown none. Add --tool")
-    if not calls and (is_bare or not form.field):
+    if thought and not (form.field or form.has_marks or form.is_thinking(begun)):
+        raise UserError(_LEFT_OUT)
+    if not calls and (is_bare or not form.shows_thoughts):
         start = begun if begun.strip() == form.opening else f"{form.opening}\n"
         return start + thought.strip() + form.end_of_thought(start) + content
+    if thought and not form.field and not form.is_thinking(begun):
+        raise UserError(_LEFT_OUT)
     # A result after the call makes the template close the turn.
     results = [{"role": "tool", "name": name, "content": "?"} for name in calls]
     asked = replace(chat, messages=chat.messages[: -1 if is_begun(chat.messages) else None])
@@ -130,14 +142,14 @@ def _as_written(
     closed = dialect.turn_end.search(whole, max(said, len(head)))
     text = whole[len(head) : closed.end() if closed else None]
     if not all(part.strip() in text.replace(BREAK, "") for part in (thought, *calls)):
-        raise UserError("the chat template leaves out its thought or its call. Put it in content")
+        raise UserError(_LEFT_OUT)
     return text
 
 
 def _rest(reply: str, begun: str, form: ReplyForm) -> str:
     """What is left for the model to write. The reply may repeat what the prompt began, or not."""
-    if not begun:
-        return reply
+    if reply.startswith(begun) and reply != begun and not form.is_thinking(begun):
+        return reply.removeprefix(begun)
     thought, closed, answer = reply.partition(form.closing)
     if form.is_thinking(begun):
         if not (closed or form.is_thinking(reply)):  # an answer cannot stand inside the thought

@@ -11,7 +11,7 @@ from grpo.model.stops import StopStrings, special_tokens
 from grpo.records import Chat, Messages, Reply, TokenIds, Turn
 from grpo.rollout.calls import FORMATS, CallFormat, tool_call
 from grpo.rollout.chat import Codec, with_system
-from grpo.rollout.form import THOUGHT_FIELDS, thought_of
+from grpo.rollout.form import USUAL_FIELD, thought_of
 from grpo.rollout.replies import parse, parse_reply
 from grpo.rollout.template import as_text, shared_start
 
@@ -85,7 +85,7 @@ class Dialect:
             fault = "" if turn.truncated or not chat.tools else f"{error}" or describe(error)
         if form.is_thinking(whole):  # so it has neither answered nor called, whoever opened that
             thought = whole.replace(form.opening, "", 1).strip()
-            message, fault = {form.field or THOUGHT_FIELDS[0]: thought, "content": ""}, ""
+            message, fault = {form.field or USUAL_FIELD: thought, "content": ""}, ""
         return Reply({"role": "assistant"} | message, turn, text, fault, begun)
 
     def tagged(self, reply: Reply) -> tuple[str, str]:
@@ -144,7 +144,8 @@ class Dialect:
                     return form
         raise UserError(
             f"This model writes a tool call in a form that grpo does not know: {written!r:.200}. "
-            "Set its tokenizer's response_template, or use another --model."
+            "Set its tokenizer's response_template, as TRL's add_response_schema does, or use "
+            "another --model."
         )
 
     @cached_property

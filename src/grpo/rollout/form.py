@@ -11,12 +11,20 @@ from grpo.rollout.options import Options
 from grpo.rollout.template import ChatTemplate, as_text, is_begun, shared_start
 
 THINK, END_THINK = "<think>", "</think>"
-THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+USUAL_FIELD = "reasoning_content"
+THOUGHT_FIELDS = (USUAL_FIELD, "thinking", "reasoning")
 
 _ASKED, _THOUGHT, _SAID = "86751", "86752", "86753"  # stand for the texts of a probe
 _USER = {"role": "user", "content": _ASKED}
-_THINKING = {"enable_thinking": True, "thinking": True}
+_REPLY = {"role": "assistant", "content": _SAID}
+_THOUGHT_NAME = "think|thought|reason|analysis"
 _TAG = r"[<\[◁]\|?/?[\w:]*(?i:think|thought|reasoning)\w*\|?[>\]▷]"
+# For the templates that write a thought only beside a tool call, or only strip one.
+_KNOWN_MARKS = [
+    (THINK, END_THINK),
+    ("<|channel>thought", "<channel|>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+]
 _TAIL_CHARACTERS = 200
 
 
@@ -29,28 +37,33 @@ class ReplyForm:
 
     def __init__(self, tokenizer: Any, template: ChatTemplate, options: Options) -> None:
         self._template, self._starts = template, dict[str, str]()
-        thinking, reply = options | _THINKING, {"role": "assistant", "content": _SAID}
-        prompt, plain = self._probe([], thinking), self._probe([reply], thinking)
-        thoughts = {f: self._probe([reply | {f: _THOUGHT}], thinking) for f in THOUGHT_FIELDS}
-        shown = [field for field, text in thoughts.items() if _THOUGHT in text]
-        named = [field for field in THOUGHT_FIELDS[:1] if template.mentions(field)]
-        self.field = next(iter(shown + named), None)
-        thought = thoughts[shown[0]] if shown else ""
-        self.opening, self.closing = (
-            _parsers_marks(tokenizer) or _templates_marks(prompt, thought) or (THINK, END_THINK)
-        )
+        thinking = options | {"enable_thinking": True, "thinking": True}
+        prompt, plain = self._probe([], thinking), self._probe([_REPLY], thinking)
+        self.field, thought = self._thought_probe(thinking)
+        parser = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+
+        parsed = next((f for name, f in parser.items() if re.search(_THOUGHT_NAME, name)), {})
+        found = [_delimiters(parsed), _templates_marks(prompt, thought)]
+        found += [marks for marks in _KNOWN_MARKS if marks[1] in template.source]
+        self.opening, self.closing = next(filter(all, found), (THINK, END_THINK))
+        self.has_marks, self.shows_thoughts = any(map(all, found)), bool(thought)
         gap = thought.partition(_THOUGHT)[2].partition(_SAID)[0]
         self._gap = gap if self.closing in gap else ""
         tag = f"(?:{re.escape(self.opening)}|{re.escape(self.closing)}|<answer>|{_TAG})"
         self._tag, self._tail = re.compile(tag), re.compile(rf"(?:{tag}\s*)+\Z")
-        self._written_out = re.compile(rf"(?i:assistant)\S*?\s*(?={tag})")
+        self._after_role = re.compile(rf"(?i:assistant)\S{{0,40}}?\s*(?={tag})")
 
-        head, found, tail = plain.partition(_SAID)
+        head, said, tail = plain.partition(_SAID)
         before = head.removeprefix(self._header(prompt, plain))
-        self.before = before if found and not self._tag.search(before) else ""
-        closers = [token for token in special_tokens(tokenizer) if tail.startswith(token)]
-        self.after = max(closers, key=len, default="")
-        self.silent_ids = self._silent_ids(tokenizer, plain + self._probe([reply, _USER], options))
+        self.before = before if said and not self._tag.search(before) else ""
+        self.after = next((t for t in special_tokens(tokenizer) if tail.startswith(t)), "")
+        followed = self._probe([_REPLY, _USER], options)
+        self.endings = tail + followed.partition(_SAID)[2]  # of a last reply, then of any other
+        self.silent_ids = self._silent_ids(tokenizer, plain + followed)
+
+        frame = [each for each in _delimiters(parser.get("content", {})) if "answer>" not in each]
+        marks = {self.opening: THINK, self._gap.strip(): END_THINK, self.closing: END_THINK}
+        self._spellings = [p for p in (marks | dict.fromkeys(frame, "")).items() if p[0]]
 
     def begun_in(self, text: str, options: Options, chat: Messages | None = None) -> str:
         """The start of the reply, with which this prompt from the template ends."""
@@ -63,14 +76,14 @@ class ReplyForm:
             return as_text(chat[-1]["content"])
         if (key := repr({k: v for k, v in options.items() if k != "tools"})) not in self._starts:
             prompt = self._probe([], options)
-            plain = self._probe([{"role": "assistant", "content": _SAID}], options)
+            plain = self._probe([_REPLY], options)
             self._starts[key] = prompt.removeprefix(self._header(prompt, plain))
         own = self._starts[key]
         return own if own and text.endswith(own) else self._last_tags(text)
 
     def begun_in_bare(self, text: str) -> str:
         """Instructions name the tags too, so only those at the end or after a role's name count."""
-        if headers := list(self._written_out.finditer(text)):
+        if headers := list(self._after_role.finditer(text)):
             start = text[headers[-1].end() :]
             if self.is_thinking(start) and self.closing not in start:
                 return start
@@ -86,7 +99,8 @@ class ReplyForm:
 
     def tagged(self, text: str) -> str:
         """Without its frame, and with `<think>` and `</think>` for the model's own marks."""
-        text = text.replace(self.opening, THINK).replace(self.closing, END_THINK)
+        for own, usual in self._spellings:
+            text = text.replace(own, usual)
         text = text.removeprefix(self.before) if self.before.strip() else text
         return text.removesuffix(self.after)
 
@@ -100,6 +114,14 @@ class ReplyForm:
             return self._template.whole([_USER, *later], options).partition(_ASKED)[2]
         return ""
 
+    def _thought_probe(self, options: Options) -> tuple[str | None, str]:
+        """(the field, what the template writes for a reply with a thought in it)"""
+        named = re.findall(rf"[.'\"]({'|'.join(THOUGHT_FIELDS)})\b", self._template.source)
+        for field in sorted(dict.fromkeys(named), key="reasoning".__eq__):  # few use that name
+            if _THOUGHT in (text := self._probe([_REPLY | {field: _THOUGHT}], options)):
+                return field, text
+        return USUAL_FIELD if USUAL_FIELD in named else None, ""
+
     def _header(self, prompt: str, plain: str) -> str:
         """What comes before every reply, from a probe's prompt and the same with a plain reply."""
         if tag := self._tag.search(prompt):
@@ -109,7 +131,7 @@ class ReplyForm:
     def _silent_ids(self, tokenizer: Any, turns: str) -> Collection[int]:
         """The special tokens that only pad a text or frame its turns, and so say nothing."""
         named = {getattr(tokenizer, f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")}
-        marks = self.opening + self.closing
+        marks = self.opening + self.closing + self._gap
         return {
             id_
             for token, id_ in special_tokens(tokenizer).items()
@@ -122,11 +144,8 @@ def thought_of(message: Mapping[str, Any]) -> str:
     return str(next(filter(None, map(message.get, THOUGHT_FIELDS)), ""))
 
 
-def _parsers_marks(tokenizer: Any) -> tuple[str, str] | None:
-    fields = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
-    field = next((fields[name] for name in THOUGHT_FIELDS if name in fields), {})
-    opening, closing = _literal(field, "open"), _literal(field, "close")
-    return (opening, closing) if opening and closing else None
+def _delimiters(field: dict[str, Any]) -> tuple[str, str]:
+    return _literal(field, "open"), _literal(field, "close")
 
 
 def _literal(field: dict[str, Any], key: str) -> str:
@@ -137,7 +156,7 @@ def _literal(field: dict[str, Any], key: str) -> str:
     return "" if re.search(r"(?<!\\)[(\[|*+?$]", pattern) else pattern.replace("\\", "")
 
 
-def _templates_marks(prompt: str, thought: str) -> tuple[str, str] | None:
+def _templates_marks(prompt: str, thought: str) -> tuple[str, str]:
     """From what the template writes around a thought, or from the tag that ends its prompt."""
     head, found, rest = thought.partition(_THOUGHT)
     tags = re.findall(_TAG, head if found else prompt)
@@ -146,5 +165,4 @@ def _templates_marks(prompt: str, thought: str) -> tuple[str, str] | None:
         if paired in rest or not found:
             return tags[0], paired
     opening = head.removeprefix(shared_start([prompt, head])).strip() or "".join(tags[:1])
-    closing = rest.partition(_SAID)[0].strip()
-    return (opening, closing) if opening and closing and _SAID in rest else None
+    return opening, rest.partition(_SAID)[0].strip() if _SAID in rest else ""

@@ -47,9 +47,9 @@ class ChatTemplate:
 
     def whole(self, chat: Messages, options: Options) -> str:
         """As `render`, but a last message from the assistant is closed."""
-        fitted = _reshaped(chat, self._reshape_for(chat[:-1] or chat, options))
-        asks = {"add_generation_prompt": chat[-1]["role"] != "assistant"}
-        return self._apply([fitted], options | asks)[0]
+        is_answered = chat[-1]["role"] == "assistant"
+        fitted = _reshaped(chat, self._reshape_for(chat[:-1] if is_answered else chat, options))
+        return self._apply([fitted], options | {"add_generation_prompt": not is_answered})[0]
 
     def end_of_turn(self, options: Options) -> int | None:
         """The last token after a final reply, but for white space, if it is an added token."""
@@ -133,6 +133,8 @@ def _reshaped(chat: Messages, reshape: Reshape) -> Messages:
 
 def _marked(message: dict[str, Any], place: int) -> dict[str, Any]:
     content, mark = message.get("content"), _MARK.format(place)
+    if message.get("tool_calls") and not content:  # gpt-oss takes no text beside a thought here
+        return message
     if isinstance(content, str):
         return message | {"content": mark}
     return message | {"content": content and as_parts(mark)}
