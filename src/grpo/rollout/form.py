@@ -49,7 +49,9 @@ class ReplyForm:
         self.has_marks, self.shows_thoughts = any(map(all, found)), bool(thought)
         gap = thought.partition(_THOUGHT)[2].partition(_SAID)[0]
         self._gap = gap if self.closing in gap else ""
-        tag = f"(?:{re.escape(self.opening)}|{re.escape(self.closing)}|<answer>|{_TAG})"
+        # gpt-oss closes a thought with the token that also closes the user's message.
+        own = [re.escape(m) for m in (self.opening, self.closing) if not prompt.startswith(m)]
+        tag = f"(?:{'|'.join([*own, '<answer>', _TAG])})"
         self._tag, self._tail = re.compile(tag), re.compile(rf"(?:{tag}\s*)+\Z")
         self._after_role = re.compile(rf"(?i:assistant)\S{{0,40}}?\s*(?={tag})")
 
@@ -116,8 +118,10 @@ class ReplyForm:
 
     def _thought_probe(self, options: Options) -> tuple[str | None, str]:
         """(the field, what the template writes for a reply with a thought in it)"""
-        named = re.findall(rf"[.'\"]({'|'.join(THOUGHT_FIELDS)})\b", self._template.source)
-        for field in sorted(dict.fromkeys(named), key="reasoning".__eq__):  # few use that name
+        named = [field for field in THOUGHT_FIELDS if self._template.mentions(field)]
+        # Of two names that it reads, the first is the model's own.
+        first = re.findall(r"message\.(reasoning_content|thinking)\b", self._template.source)[:1]
+        for field in dict.fromkeys(first + named):
             if _THOUGHT in (text := self._probe([_REPLY | {field: _THOUGHT}], options)):
                 return field, text
         return USUAL_FIELD if USUAL_FIELD in named else None, ""
