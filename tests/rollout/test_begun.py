@@ -70,9 +70,18 @@ def test_a_prompt_knows_what_it_has_written_of_the_reply(start, prompt, chat, ex
     assert [each.begun for each in prompts] == [expected] * 3
 
 
+@pytest.mark.parametrize("start", ["", "<think>"])
+@pytest.mark.parametrize("when", ["true", "loop.last"])
+def test_a_templates_instruction_after_the_question_is_no_start(when, start):
+    told = f"{{{{ m.content }}}}{{{{ ' Use <think> tags.' if m.role == 'user' and {when} }}}}"
+    template = codec_of(start).tokenizer.chat_template.replace("{{ m.content }}", told)
+    assert Codec(chat_tokenizer(template), True).encode(Row("?", {}, "")).begun == start
+
+
 @pytest.mark.parametrize(
     ("codec", "prompt", "closing"),
     [
+        (codec_of("Step by step.\n<think>"), "?", "</think>"),
         (codec_of("<think>\n"), "?", "</think>"),
         (codec_of("<think>", ["<think>", "</think>"]), [USER], "</think>"),
         (codec_of("<think>\n", parser=QWEN3_PARSER), [USER], "</think>"),
@@ -148,7 +157,7 @@ def reply_to(codec, text, tools=()):
     return reply, history
 
 
-@pytest.mark.parametrize("start", ["", "<think>"])
+@pytest.mark.parametrize("start", ["", "<think>", "Well. <think>"])
 @pytest.mark.parametrize("parser", [None, QWEN3_PARSER])
 def test_a_call_inside_a_thought_is_not_made(start, parser):
     codec, thought = codec_of(start, parser=parser), f"<think>{call('look', key='a')}"

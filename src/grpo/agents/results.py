@@ -72,7 +72,7 @@ def _readable(value: Any) -> Any:
         raise ValueError(f"The result is a {kind}, and not a value.")
     if any(hasattr(value, name) for name in ("getpixel", "savefig")):  # PIL, matplotlib
         raise NotText(f"an image ({kind})")
-    if type(value).__str__ is object.__str__ and repr(value).startswith("<"):
+    if _prints_its_repr(value) and repr(value).startswith("<"):
         raise NotText(f"an object of the type {kind}")
     _all_readable(_printed_fields(value))
     return value
@@ -84,10 +84,15 @@ def _all_readable(items: Iterable[Any]) -> list[Any] | None:
     return None if all(old is new for old, new in pairs) else [new for _, new in pairs]
 
 
+def _prints_its_repr(value: Any) -> bool:
+    kind: Any = type(value)
+    return kind.__str__ is object.__str__
+
+
 def _printed_fields(value: Any) -> list[Any]:
     if isinstance(value, BaseModel | SimpleNamespace):
         return list(vars(value).values())
-    if dataclasses.is_dataclass(value) and type(value).__str__ is object.__str__:
+    if dataclasses.is_dataclass(value) and _prints_its_repr(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value) if field.repr]
     return []
 

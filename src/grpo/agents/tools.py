@@ -140,8 +140,10 @@ def _opening(row: Row, observation: Any) -> Messages:
     content: Any = chat[-1]["content"]
     if are_text_parts(observation):
         content = as_parts(content) + observation
+    elif isinstance(content, str):
+        content = content + text
     else:
-        content = content + (text if isinstance(content, str) else as_parts(str(text)))
+        content = content + as_parts(str(text))
     return [*chat[:-1], chat[-1] | {"content": content}]
 
 

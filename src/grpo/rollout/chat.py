@@ -96,6 +96,7 @@ class Codec:
     def tagged(self, begun: str, text: str, message: Mapping[str, Any]) -> tuple[str, str]:
         """As in Episode. Parsing strips white space, so it serves only to leave calls out."""
         start, rest = self.form.tagged(begun), self.form.tagged(text)
+        start = start[max(start.find(THINK), 0) :]  # a template may lead up to the thought
         if not (message.get("tool_calls") and isinstance(content := message["content"], str)):
             return start, rest
         thought = thought_of(message)

@@ -118,12 +118,12 @@ def _as_written(
         return before + content.removeprefix(before).removesuffix(after) + after
     if calls and not chat.tools:
         raise UserError("it calls a tool, but the model is shown none. Add --tool")
-    if thought and not (form.field or form.has_marks or form.is_thinking(begun)):
+    if thought and not (form.field or form.has_marks or form.leaves_open(begun)):
         raise UserError(_LEFT_OUT)
     if not calls and (is_bare or not form.shows_thoughts):
         start = begun if begun.strip() == form.opening else f"{form.opening}\n"
         return start + thought.strip() + form.end_of_thought(start) + content
-    if thought and not form.field and not form.is_thinking(begun):
+    if thought and not form.field and not form.leaves_open(begun):
         raise UserError(_LEFT_OUT)
     # A result after the call makes the template close the turn.
     results = [{"role": "tool", "name": name, "content": "?"} for name in calls]
@@ -148,17 +148,17 @@ def _as_written(
 
 def _rest(reply: str, begun: str, form: ReplyForm) -> str:
     """What is left for the model to write. The reply may repeat what the prompt began, or not."""
-    if reply.startswith(begun) and reply != begun and not form.is_thinking(begun):
+    if reply.startswith(begun) and reply != begun and not form.leaves_open(begun):
         return reply.removeprefix(begun)
     thought, closed, answer = reply.partition(form.closing)
-    if form.is_thinking(begun):
+    if form.leaves_open(begun):
         if not (closed or form.is_thinking(reply)):  # an answer cannot stand inside the thought
             return form.end_of_thought(begun) + reply
         if reply.startswith(begun):
             return reply.removeprefix(begun)
         if not form.is_thinking(thought):
             return reply
-        words = begun.partition(form.opening)[2].lstrip()
+        words = begun.rpartition(form.opening)[2].lstrip()
         return reply.partition(form.opening)[2].lstrip().removeprefix(words)
     earlier, was_closed, words = begun.rpartition(form.closing)
     if was_closed and closed:

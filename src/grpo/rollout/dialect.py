@@ -71,7 +71,7 @@ class Dialect:
         text = _before(chat.stop, sampled)  # as in OpenAI's API
         begun = form.begun_in(self.decode(turn.context_ids[-_START_TOKENS:]), chat.options)
         said = _before(chat.stop, self._codec.decode(turn))
-        whole = said if form.closing in begun else begun + said
+        whole = begun.rpartition(form.closing)[2].lstrip() + said
         message, fault = {"content": whole}, ""
         try:
             if getattr(self._tokenizer, "response_template", None) is None:
@@ -83,7 +83,9 @@ class Dialect:
                 message = _checked(parse(self._tokenizer, text, context, chat.tools), chat, said)
         except Exception as error:  # a model can write anything
             fault = "" if turn.truncated or not chat.tools else f"{error}" or describe(error)
-        if form.is_thinking(whole):  # so it has neither answered nor called, whoever opened that
+        if form.is_thinking(
+            said, begun
+        ):  # so it has neither answered nor called, whoever opened that
             thought = whole.replace(form.opening, "", 1).strip()
             message, fault = {form.field or USUAL_FIELD: thought, "content": ""}, ""
         return Reply({"role": "assistant"} | message, turn, text, fault, begun)

@@ -42,16 +42,14 @@ class ReplyForm:
         self.field, thought = self._thought_probe(thinking)
         parser = (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
 
-        parsed = next((f for name, f in parser.items() if re.search(_THOUGHT_NAME, name)), {})
+        parsed: Any = next((f for name, f in parser.items() if re.search(_THOUGHT_NAME, name)), {})
         found = [_delimiters(parsed), _templates_marks(prompt, thought)]
         found += [marks for marks in _KNOWN_MARKS if marks[1] in template.source]
         self.opening, self.closing = next(filter(all, found), (THINK, END_THINK))
         self.has_marks, self.shows_thoughts = any(map(all, found)), bool(thought)
         gap = thought.partition(_THOUGHT)[2].partition(_SAID)[0]
         self._gap = gap if self.closing in gap else ""
-        # gpt-oss closes a thought with the token that also closes the user's message.
-        own = [re.escape(m) for m in (self.opening, self.closing) if not prompt.startswith(m)]
-        tag = f"(?:{'|'.join([*own, '<answer>', _TAG])})"
+        tag = f"(?:{re.escape(self.opening)}|{re.escape(self.closing)}|<answer>|{_TAG})"
         self._tag, self._tail = re.compile(tag), re.compile(rf"(?:{tag}\s*)+\Z")
         self._after_role = re.compile(rf"(?i:assistant)\S{{0,40}}?\s*(?={tag})")
 
@@ -87,13 +85,18 @@ class ReplyForm:
         """Instructions name the tags too, so only those at the end or after a role's name count."""
         if headers := list(self._after_role.finditer(text)):
             start = text[headers[-1].end() :]
-            if self.is_thinking(start) and self.closing not in start:
+            if self.leaves_open(start) and self.closing not in start:
                 return start
         return self._last_tags(text)
 
-    def is_thinking(self, reply: str) -> bool:
-        """Whether it ends inside a thought."""
-        return reply.rpartition(self.closing)[2].lstrip().startswith(self.opening)
+    def leaves_open(self, begun: str) -> bool:
+        """Whether the start that a prompt wrote ends inside a thought."""
+        return self.opening in begun.rpartition(self.closing)[2]
+
+    def is_thinking(self, reply: str, begun: str = "") -> bool:
+        """Whether it ends inside a thought. Further on, the opening mark may be only mentioned."""
+        _, closed, rest = reply.rpartition(self.closing)
+        return rest.lstrip().startswith(self.opening) or (self.leaves_open(begun) and not closed)
 
     def end_of_thought(self, begun: str) -> str:
         """The closing mark, with the white space that the template puts around it."""
@@ -128,9 +131,13 @@ class ReplyForm:
 
     def _header(self, prompt: str, plain: str) -> str:
         """What comes before every reply, from a probe's prompt and the same with a plain reply."""
-        if tag := self._tag.search(prompt):
-            return prompt[: tag.start()]
-        return shared_start([prompt, plain]) if _SAID in plain else prompt
+        head = prompt.removesuffix(self._last_tags(prompt))
+        shared = re.sub(r"<[^>]*\Z", "", shared_start([head, plain]))  # no part of a tag
+        rest = self._tag.sub("", plain.removeprefix(shared))
+        # Words after the header begin the reply. Those that only a last question gets do not.
+        if shared != head and rest.lstrip().startswith(_SAID):
+            return shared.removesuffix(self._last_tags(shared))
+        return head
 
     def _silent_ids(self, tokenizer: Any, turns: str) -> Collection[int]:
         """The special tokens that only pad a text or frame its turns, and so say nothing."""
