@@ -1,6 +1,5 @@
 """What `grpo export` writes: the starting folder, with the trained weights in a dtype that fits."""
 
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +19,7 @@ from grpo.model.companions import GENERATION_FILE
 from grpo.model.plan import Plan
 from grpo.model.sources import Source
 from grpo.model.start import CARD_FILE, INDEX, StartingFolder, is_outdated
+from grpo.report.card import with_licence
 from grpo.runs.checkpoints import read_progress
 from grpo.runs.reading import read_record
 from grpo.runs.schema import HEADER, Header
@@ -74,7 +74,7 @@ class Exported:
         saving.copy_files(start, names, self._source.processor_files(), folder)
         saving.save_model(self.model, self._tokenizer, start, folder, self.dtype, converts_all)
         if start and (start.folder / CARD_FILE).is_file():
-            card = _with_licence(card, (start.folder / CARD_FILE).read_text("utf-8", "replace"))
+            card = with_licence(card, (start.folder / CARD_FILE).read_text("utf-8", "replace"))
         (folder / CARD_FILE).write_bytes(card.encode("utf-8", "backslashreplace"))
         if old := [str(n) for n in names if is_outdated(n.name) and not n.name.endswith(INDEX)]:
             self._display.note(f"Left out, as they belong to the old weights: {', '.join(old)}")
@@ -188,9 +188,3 @@ class Exported:
                 if not is_outdated(name):
                     source.file(name)
         return StartingFolder.of(source)
-
-
-def _with_licence(card: str, first: str) -> str:
-    header = re.match(r"---\n(.*?)\n---", first, re.DOTALL)
-    lines = re.findall(r"^licen[sc]e\w*: *[^\s>|].*\n", f"{header[1]}\n" if header else "", re.M)
-    return card.replace("---\n", "".join(["---\n", *lines]), 1)

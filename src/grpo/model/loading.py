@@ -132,7 +132,7 @@ def _resize(model: Any, rows: int) -> None:
 def _carry_if_resized(adapter: "PeftModel", start: Source) -> None:
     """peft sees to that itself, but not for a multimodal model or every choice of layers."""
     with suppress(UserError):
-        configs = start.config(), adapter.get_base_model().config
+        configs: list[Any] = [start.config(), adapter.get_base_model().config]
         if len({config.get_text_config().vocab_size for config in configs}) > 1:
             lora.carry_embeddings(adapter)
 

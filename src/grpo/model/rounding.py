@@ -1,11 +1,12 @@
 """Choose the dtype in which what training changed survives."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from grpo.model import families, storage
@@ -65,18 +66,21 @@ def runs_in_float16(model: Any, tokenizer: Any) -> bool:
         return False
     peaks = [0.0]
 
-    def note(_: Any, __: Any, output: Any) -> None:
-        output = output[0] if isinstance(output, tuple) and output else output
-        if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
-            peaks.append(float(output.abs().max()))
+    def note(_: Any, inputs: Any, output: Any) -> None:
+        for part in (*inputs, *(output if isinstance(output, tuple) else [output])):
+            if isinstance(part, Tensor) and part.is_floating_point() and part.numel():
+                peaks.append(float(part.abs().max()))
 
     # The largest are at a text's first token, and at the first that ends a sentence or a line.
+    texts = [_TEXT, f"{tokenizer.bos_token or ''}{_TEXT}{tokenizer.eos_token or ''}"]
+    with suppress(TemplateError, TypeError, ValueError):  # it has none, or one for other messages
+        chat = [{"role": "user", "content": _TEXT}]
+        texts.append(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
     size = model.config.get_text_config().vocab_size
-    known = tokenizer.bos_token_id, *tokenizer.encode(_TEXT), tokenizer.eos_token_id
-    ids = [id_ for id_ in known if id_ is not None and id_ < size]
-    with ExitStack() as hooks:
+    with ExitStack() as hooks, storage.Widening(model, torch.float32).applied():
         for module in model.modules():
             hooks.enter_context(module.register_forward_hook(note))
-        with storage.Widening(model, torch.float32).applied():
-            model(input_ids=torch.tensor([ids]), use_cache=False)
+        for text in texts:
+            if ids := [i for i in tokenizer.encode(text, add_special_tokens=False) if i < size]:
+                model(input_ids=torch.tensor([ids[:128]]), use_cache=False)
     return all(HEADROOM * peak < torch.finfo(torch.float16).max for peak in peaks)

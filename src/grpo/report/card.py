@@ -47,6 +47,13 @@ def model_card(run: Path, settings: Mapping[str, Any], best: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
+def with_licence(card: str, first: str) -> str:
+    """The Hub reads a licence from a card's header, and `first` is the starting model's."""
+    header = re.match(r"---\n(.*?)\n---", first, re.DOTALL)
+    lines = re.findall(r"^licen[sc]e\w*: *[^\s>|].*\n", f"{header[1]}\n" if header else "", re.M)
+    return card.replace("---\n", "".join(["---\n", *lines]), 1)
+
+
 def _result(run: Path, best: bool) -> str:
     if (result := read_result(run)) is None:
         return "The run was stopped before its verdict."
