@@ -17,7 +17,16 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import grpo
 from commands import USUAL, invoke
 from grpo.runs.files import new_folder
-from tiny import BOS, save_tiny, tiny_adapter, tiny_model, tiny_tokenizer
+from tiny import (
+    BOS,
+    TEMPLATE,
+    VOCABULARY,
+    load_tiny,
+    save_tiny,
+    tiny_adapter,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 pytestmark = [
     pytest.mark.usefixtures("workplace"),
@@ -89,14 +98,24 @@ def test_weights_are_added_in_float32_and_rounded_once_to_the_starting_dtype(bas
     assert_close(exported().state_dict(), expected.state_dict(), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_4_bit_run_gives_the_model_that_was_judged(family):
-    model = trained(model=save_narrow("narrow", family), lora_rank=2, base_precision="nf4")
+@pytest.mark.parametrize(
+    ("family", "initialisation"), [("llama", True), ("gpt2", True), ("llama", "olora")]
+)
+def test_a_4_bit_run_gives_the_model_that_was_judged(family, initialisation):
+    base = AutoModelForCausalLM.from_pretrained(save_narrow("narrow", family), dtype=torch.float32)
+    tiny_adapter(base, init_lora_weights=initialisation).save_pretrained("own")
+    policy = load_tiny(trained(model="./own", base_precision="nf4"))
     plain = exported(dtype="float32")
     assert not hasattr(plain.config, "quantization_config")
-    on_original = peft.AutoPeftModelForCausalLM.from_pretrained("run/model")(IDS).logits
-    gaps = [(plain(IDS).logits - other).abs().mean() for other in (model(IDS).logits, on_original)]
-    assert gaps[0] < gaps[1] / 4
+    with policy.computing():
+        assert_close(plain(IDS).logits, policy.model(IDS).logits, atol=2e-4, rtol=0)
+
+
+def test_a_bias_that_plain_weights_have_no_place_for_is_refused():
+    base = AutoModelForCausalLM.from_pretrained("tiny")
+    tiny_adapter(base, lora_bias=True).save_pretrained("own")
+    trained(model="./own")
+    assert "has lora_bias on layers that have no bias" in export().stderr
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
@@ -158,6 +177,15 @@ def test_float16_is_passed_over_if_activations_would_overflow():
     assert not model.half()(IDS).logits.isfinite().all()
     trained(model="narrow", lora_rank=2, lr=4e-4)
     assert served("narrow") == "float32"
+
+
+def test_float16_is_also_tried_on_the_tokens_of_the_chat_template():
+    model = tiny_model("qwen3", hidden_size=64)
+    model.model.embed_tokens.weight.data[VOCABULARY.index("g")] = 49152
+    model.bfloat16().save_pretrained("narrow")
+    tiny_tokenizer(f"g{TEMPLATE}").save_pretrained("narrow")
+    trained(model="narrow", lora_rank=2, lr=4e-4)
+    assert "not safe in float16" in export().stderr
 
 
 @pytest.mark.parametrize("options", [{}, {"init_lora_weights": "pissa"}])

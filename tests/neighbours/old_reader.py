@@ -13,7 +13,9 @@ def read(folder, ids):
     config = AutoConfig.from_pretrained(folder)
     settings = json.loads(config.to_json_string(use_diff=False))
     kind = getattr(transformers, config.architectures[0])
-    model, report = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model, report = kind.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
     tokenizer = AutoTokenizer.from_pretrained(folder)
     chat = tokenizer.apply_chat_template([{"role": "user", "content": "1 + 2?"}])
     logits = model(torch.tensor(ids)).logits.tolist()

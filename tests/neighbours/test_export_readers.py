@@ -61,13 +61,18 @@ def in_old_form(config):
     config = {key: in_old_form(v) if key.endswith("_config") else v for key, v in config.items()}
     if "dtype" in config:
         config["torch_dtype"] = config.pop("dtype")
+    if config.get("model_type") == "qwen3_moe":
+        config["num_experts"] = config.pop("num_local_experts")
+    if config.get("model_type") == "granitemoehybrid":
+        config["layer_types"] = [kind.removeprefix("full_") for kind in config["layer_types"]]
     if rope := config.pop("rope_parameters", None):
         if config["model_type"] == "gemma3_text":
             config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
         rope = rope.get("full_attention", rope)
         # Unlike any default, so that a reader which misses the key computes something else.
+        # The two versions read OLMo 3's alike only at its default.
         key = "rotary_emb_base" if config["model_type"] == "gpt_neox" else "rope_theta"
-        config[key] = rope.pop("rope_theta") * 0.03
+        config[key] = rope.pop("rope_theta") * (1 if config["model_type"] == "olmo3" else 0.03)
         if share := rope.pop("partial_rotary_factor", None):
             config["rotary_pct" if key == "rotary_emb_base" else "partial_rotary_factor"] = share
         config["rope_scaling"] = None if rope == {"rope_type": "default"} else rope
@@ -76,7 +81,9 @@ def in_old_form(config):
 
 def publish(folder, family="llama", multimodal=False, form="old", layout="one file"):
     size = {"max_shard_size": "20KB"} if layout == "shards" else {}
-    tiny_model(family, multimodal).bfloat16().save_pretrained(folder, **size)
+    # The two versions take Idefics3's tying from different parts of its config.
+    untied = {"tie_word_embeddings": False} if multimodal and family == "llama" else {}
+    tiny_model(family, multimodal, **untied).bfloat16().save_pretrained(folder, **size)
     tiny_tokenizer().save_pretrained(folder)
     last = max(folder.glob("*.safetensors"))
     tensors = load_file(last) | {UNLOADED: torch.rand(3, 3)}
@@ -164,9 +171,9 @@ def differing(start, out):
     return {n for n in names if before.get(n) != after.get(n) and ".safetensors" not in n}
 
 
-def load(folder):
+def load(folder, **options):
     kind = getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
-    return kind.from_pretrained(folder, dtype=torch.float32)
+    return kind.from_pretrained(folder, dtype=torch.float32, **options)
 
 
 @pytest.mark.parametrize("case", CASES, ids=name_of)
@@ -287,6 +294,30 @@ def test_a_4_bit_checkpoint_loses_only_what_packed_it(tmp_path):
     }
 
 
+@pytest.mark.parametrize("model", [("gpt2", False), ("mixtral", False), ("gemma3", True)], ids=str)
+def test_a_run_on_4_bit_weights_keeps_the_folder_too(model, tmp_path):
+    start = publish(tmp_path / "start", *model)
+    train(str(start), tmp_path / "run", lora_rank=2, base_precision="nf4")
+    out = export(tmp_path / "run", dtype="bfloat16")
+    assert not differing(start, out)
+    before, after = tensors(start), tensors(out)
+    assert {key: t.shape for key, t in after.items()} == {key: t.shape for key, t in before.items()}
+
+
+@pytest.mark.parametrize("model", [("gpt2", False), ("mixtral", False), ("gemma3", True)], ids=str)
+def test_a_run_whose_model_was_saved_in_todays_form_gets_its_start_back(model, tmp_path):
+    start, saved = publish(tmp_path / "start", *model), tmp_path / "run" / "model"
+    trained = train(str(start), tmp_path / "run")
+    shutil.rmtree(saved)
+    trained.generation_config.do_sample = True
+    trained.save_pretrained(saved)
+    shutil.copy(start / "generation_config.json", saved)
+    AutoTokenizer.from_pretrained(start).save_pretrained(saved)
+    out = export(tmp_path / "run", dtype="bfloat16")
+    assert not differing(start, out)
+    assert tensors(out).keys() == tensors(start).keys()
+
+
 OLD = [case for case in CASES if case[2] == "old"]
 # transformers 4.57 does not have these, so it cannot read their starting folders either.
 TOO_NEW = "ministral3", "qwen3.5"
@@ -321,5 +352,6 @@ def test_transformers_4_reads_the_export_as_it_reads_the_start(name, read_by_tra
     free = "dtype", "_name_or_path", "vocab_size"
     assert without(after["config"], *free) == without(before["config"], *free)
     assert (after["chat"], after["missing"]) == (before["chat"], before["missing"])
-    assert_close(torch.tensor(before["logits"]), load(start)(IDS).logits, atol=1e-3, rtol=0)
-    assert_close(torch.tensor(after["logits"]), load(out)(IDS).logits, atol=1e-3, rtol=0)
+    for found, folder in ((before, start), (after, out)):
+        logits = load(folder, attn_implementation="eager")(IDS).logits
+        assert_close(torch.tensor(found["logits"]), logits, atol=1e-3, rtol=0)

@@ -57,7 +57,7 @@ class Exported:
             self._start = self._whole(self._first if before else source)
             self.dtype = self._choose(self.model, before, self.model.parameters, recorded)
         else:
-            adapter = self._adapter(settings.get("base_precision", "float32"))
+            adapter = self._adapter(settings)
             self._start = self._whole(source.base())
             before = self._starting_adapter(adapter, settings.get("lora_rank") is not None)
             after = partial(merging.adapted_weights, adapter)
@@ -124,8 +124,10 @@ class Exported:
         shapes = [[w.shape for w in model.parameters()] for model in (first, self.model)]
         return first.parameters if shapes[0] == shapes[1] and self._began_with(first) else None
 
-    def _adapter(self, base_precision: Any) -> Any:
+    def _adapter(self, settings: dict[str, Any]) -> Any:
         """On its base as it was trained, so that the result is the model that was judged."""
+        base_precision = settings.get("base_precision", "float32")
+        work = torch.bfloat16 if settings.get("precision") == "bfloat16" else torch.float32
         source, plan = self._source, replace(self._plan, base_precision=base_precision)
         base, changes = loading.load_base(source, plan), lora.changes_base(source.adapter_config())
         if quantised := storage.is_quantised(base):
@@ -133,7 +135,7 @@ class Exported:
             if changes:  # which it did to the quantised values
                 base = loading.put_adapter(base, source).unload()
         adapter = loading.put_adapter(
-            merging.dequantised(base), source, not (quantised and changes)
+            merging.dequantised(base, work), source, not (quantised and changes)
         )
         # Only these give the same bytes on every machine.
         is_exact = base_precision in ("float32", "bfloat16") and not changes

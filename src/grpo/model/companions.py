@@ -1,7 +1,7 @@
 """Carry what has changed about a model into the copies of its starting folder's small files.
 
 transformers would write them anew in today's form, and drop keys that other readers still need.
-Each function edits the files in `folder`, and loads them again to see that they now say the truth.
+An edited config or tokenizer is loaded again, and transformers' own is the one kept if they differ.
 """
 
 import json
@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from transformers import GenerationConfig
 
 from grpo.errors import UserError
 from grpo.model.sources import CONFIG_FILE, PROCESSOR_TEMPLATE, TOKENIZER_FILES
-from grpo.model.start import TEMPLATES_FOLDER, StartingFolder
+from grpo.model.start import TEMPLATES_FOLDER, StartingFolder, read_json
 
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_CONFIG, TOKENIZER_FILE = TOKENIZER_FILES
@@ -58,14 +59,18 @@ def write_config(config: Any, start: StartingFolder, folder: Path, dtype: torch.
         if not settings.keys() & _DTYPE_KEYS:
             settings |= dict.fromkeys(_DTYPE_KEYS, name)
     settings.pop("transformers_weights", None)
-    shutil.copyfile(start.folder / CONFIG_FILE, folder / CONFIG_FILE)
-    _write(folder / CONFIG_FILE, settings)
-    if not changes:
-        return True
-    with suppress(UserError):
-        again = replace(start.source, name=str(folder)).config()
-        return config_changes(config, replace(start, config=again)) == {}
-    return False
+    with TemporaryDirectory() as trial:
+        draft = Path(shutil.copyfile(start.folder / CONFIG_FILE, Path(trial, CONFIG_FILE)))
+        _write(draft, settings)
+        if changes and _changes_left(config, start, draft):
+            return False
+        shutil.copyfile(draft, folder / CONFIG_FILE)
+    return True
+
+
+def _changes_left(config: Any, start: StartingFolder, draft: Path) -> bool:
+    again = type(start.config).from_json_file(draft)
+    return config_changes(config, replace(start, config=again)) != {}
 
 
 def _set_dtype(settings: Json, name: str) -> None:
@@ -191,5 +196,5 @@ def _as_json(value: object) -> object:
 
 def _write(path: Path, content: Json) -> None:
     """A file that says this already keeps its bytes."""
-    if not path.is_file() or json.loads(path.read_bytes()) != _as_json(content):
+    if read_json(path) != _as_json(content):
         path.write_bytes((json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode())

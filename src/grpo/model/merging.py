@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -84,15 +84,17 @@ def merge(adapter: Any, dtype: torch.dtype) -> PreTrainedModel:
     return model  # type: ignore[no-any-return]
 
 
-def dequantised(model: PreTrainedModel) -> PreTrainedModel:
-    """With the values that its quantised weights stand for."""
+def dequantised(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """With the values that its quantised weights stand for, in matrix work of that `dtype`."""
     if not storage.is_quantised(model):
         return model
     # bitsandbytes makes nn.Linear layers of GPT-2's, which would save the wrong way round.
     with torch.device("meta"):
         fresh = type(model)(model.config)
+    for packed in filter(storage.is_4bit, model.modules()):
+        cast(Any, packed.weight).quant_state.dtype = dtype
     try:
-        model.dequantize()
+        model.dequantize(dtype)
     except NotImplementedError:
         raise UserError(
             f"transformers cannot turn {model.name_or_path} back into plain weights, so nothing "

@@ -75,7 +75,9 @@ def runs_in_float16(model: Any, tokenizer: Any) -> bool:
     texts = [_TEXT, f"{tokenizer.bos_token or ''}{_TEXT}{tokenizer.eos_token or ''}"]
     with suppress(TemplateError, TypeError, ValueError):  # it has none, or one for other messages
         chat = [{"role": "user", "content": _TEXT}]
-        texts.append(tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True))
+        texts.append(
+            tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+        )
     size = model.config.get_text_config().vocab_size
     with ExitStack() as hooks, storage.Widening(model, torch.float32).applied():
         for module in model.modules():

@@ -55,6 +55,8 @@ def save_model(
         with blank_generation_config(model):  # transformers refuses to save some that it loads
             model.save_pretrained(folder)
         model.generation_config.to_json_file(folder / companions.GENERATION_FILE)
+        if start and start.config.model_type == model.config.model_type:
+            companions.write_config(model.config, start, folder, dtype)
     if start:
         companions.write_generation_config(model.generation_config, start, folder)
         companions.write_tokenizer(tokenizer, start, folder)

@@ -21,7 +21,13 @@ Layout = list[dict[str, tuple[Tensor | None, Tensor | None]]]
 
 def layout_of(model: Any, start: StartingFolder) -> Layout | None:
     """None if the model is not the one in those files, with other values."""
-    own, prefix = revert_weight_conversion(model, model.state_dict()), f"{model.base_model_prefix}."
+    # transformers renames and fuses older checkpoints as it loads, and may forget whether it did.
+    original = revert_weight_conversion(model, model.state_dict())
+    return _fitted(original, model, start) or _fitted(model.state_dict(), model, start)
+
+
+def _fitted(own: dict[str, Tensor], model: Any, start: StartingFolder) -> Layout | None:
+    prefix = f"{model.base_model_prefix}."
     layout: Layout = []
     for shard in start.shards.values():
         layout.append({})

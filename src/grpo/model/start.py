@@ -34,6 +34,13 @@ def is_outdated(name: str) -> bool:
     return bool(_OUTDATED.fullmatch(Path(name).name))
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is absent or damaged. transformers passes over some such files too."""
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
+
 @dataclass(frozen=True)
 class StartingFolder:
     source: Source  # a folder, which may be one in the Hub's cache
@@ -75,8 +82,7 @@ class StartingFolder:
         return self.config.dtype or self.stored_dtype
 
     def read(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
-        return json.loads(path.read_bytes()) if path.is_file() else {}
+        return read_json(self.folder / name)
 
     def files(self) -> Iterator[Path]:
         """All of this model's but its card and its shards, relative to the folder."""
@@ -91,7 +97,8 @@ class StartingFolder:
     def small_files(self) -> list[Path]:
         """Those that loading may need. The folder may be a whole project's."""
         paths = [*self.folder.glob("[!.]*"), *self.folder.glob(f"{TEMPLATES_FOLDER}/*")]
-        small = [path for path in paths if path.is_file() and path.stat().st_size < MAX_SMALL_BYTES]
+        readable = (path for path in paths if path.is_file() and os.access(path, os.R_OK))
+        small = [path for path in readable if path.stat().st_size < MAX_SMALL_BYTES]
         names = [path.relative_to(self.folder) for path in small]
         return [name for name in names if str(name) not in (CARD_FILE, *self.shards)]
 
