@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import signal
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import torch
 
 import grpo
 from commands import USUAL, invoke, metrics, outcome, train
+from grpo.model.policy import Policy
 from tiny import read_jsonl, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -106,7 +108,7 @@ def test_logged_values_are_valid_json():
 
 
 def test_a_stored_beta_or_lr_that_outlives_its_reason_is_pointed_out():
-    train(steps=1)
+    train(steps=1, lr=1e-3)
     again = {"config": "run/config.toml", "steps": 1}
     printed = invoke("train", **again, out="changed", method="dapo", lora_rank=2).stderr
     assert "beta is still that file's 0.04. For the usual value, pass --beta 0." in printed
@@ -166,3 +168,39 @@ def test_a_run_gives_kept_memory_back_as_it_goes(monkeypatch):
     objects = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "data": ROWS, "reward": digits}
     grpo.train(**USUAL | objects | {"steps": 9})
     assert len(trims) == 2
+
+
+def raises_at_step_2(completions, trainer_state):
+    return [len(text) / (1 - trainer_state.global_step) for text in completions]
+
+
+async def raises_later(completions, trainer_state):
+    return raises_at_step_2(completions, trainer_state)
+
+
+def interrupt(metrics):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"reward": raises_at_step_2},
+        {"reward": raises_later, "lora_rank": 2},
+        {"callbacks": interrupt},
+        {"max_new_tokens": 100_000},
+    ],
+)
+def test_a_run_that_raises_leaves_no_model_behind_even_if_its_error_is_kept(fault, monkeypatch):
+    weights, own = [], Policy.__init__
+
+    def watched(self, model, *others, **named):
+        weights.extend(map(weakref.ref, model.parameters()))
+        own(self, model, *others, **named)
+
+    monkeypatch.setattr(Policy, "__init__", watched)
+    with pytest.raises((grpo.UserError, KeyboardInterrupt)) as kept:
+        grpo.train(**USUAL | fault)
+    assert weights
+    assert sum(weight() is not None for weight in weights) == 0
+    assert kept.value.__traceback__

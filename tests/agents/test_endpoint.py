@@ -17,6 +17,7 @@ import pytest
 import grpo
 from commands import metrics, outcome
 from grpo.agents.endpoint import MAX_BODY_BYTES
+from grpo.trainer import health
 from scripted import (
     TOKENIZER,
     call,
@@ -190,20 +191,33 @@ def stubborn(base_url):
             said(base_url, "again")
 
 
+def then(fault):
+    """It gets a reply first."""
+    return lambda url: simple("a", url) * 0 or fault()
+
+
+def refuses_connections():
+    raise ConnectionRefusedError
+
+
 @pytest.mark.parametrize(
-    ("fault", "ending", "words"),
+    ("fault", "ending", "scored", "words"),
     [
-        (lambda url: 1 / 0, "failed", "raised ZeroDivisionError"),
-        (lambda url: simple("a", url) / 0, "failed", "test_endpoint.py, line"),
-        (lambda url: 1.0, "failed", "got no reply from the model"),
-        (lambda url: time.sleep(30), "failed", "neither ended nor called the model"),
-        (lambda url: asyncio.sleep(30), "failed", "neither ended nor called the model"),
-        (forever, "max_turns", ""),
-        (stubborn, "max_turns", ""),
-        (lambda url: said(url, "a") + said(url, "a" * 3000), "context", ""),
+        (lambda url: 1 / 0, "failed", False, "raised ZeroDivisionError"),
+        (lambda url: 1.0, "failed", False, "got no reply from the model"),
+        (lambda url: time.sleep(30), "failed", False, "neither ended nor called the model"),
+        (lambda url: asyncio.sleep(30), "failed", False, "neither ended nor called the model"),
+        (then(refuses_connections), "failed", False, "and go unscored"),
+        (then(lambda: 1 / 0), "failed", True, "test_endpoint.py, line"),
+        (then(lambda: time.sleep(30)), "failed", True, "counts against the model"),
+        (forever, "max_turns", True, "counts against the model"),
+        (stubborn, "max_turns", True, ""),
+        (lambda url: said(url, "a") + said(url, "a" * 3000), "context", True, ""),
     ],
 )
-def test_an_agent_that_fails_is_unscored_and_one_at_a_limit_is_cut_off(fault, ending, words, speak):
+def test_only_a_failure_that_no_reply_can_have_caused_is_unscored(
+    fault, ending, scored, words, speak
+):
     speak(digit)
 
     def agent(prompt, base_url):
@@ -211,10 +225,53 @@ def test_an_agent_that_fails_is_unscored_and_one_at_a_limit_is_cut_off(fault, en
 
     rows = {"data": [{"prompt": "a"}, {"prompt": "b"}], "eval_data": [{"prompt": "c"}]}
     found = train(agent=agent, reward=last_digit, **rows, tool_timeout=0.7, max_turns=2)
+    lowest = min(sample["reward"] for sample in found if sample["prompt"] == "b")
     for sample in found:
         assert sample["ending"] == (ending if sample["prompt"] == "a" else "finished")
-        assert (sample["reward"] is None) == (sample["ending"] == "failed")
+        if sample["prompt"] == "a":
+            assert sample["reward"] < lowest if scored else sample["reward"] is None
     assert words in warnings()
+
+
+def parses(prompt, base_url):
+    return float(int(said(base_url, prompt)) == 1)
+
+
+def one_of(*replies):
+    return lambda context, rng: replies[rng.integers(len(replies))]
+
+
+@pytest.mark.parametrize("method", ["grpo", "dr_grpo", "rloo", "dapo"])
+def test_a_reply_that_crashes_the_agent_ranks_below_a_wrong_one(method, speak):
+    speak(one_of("1", "2", "oops"))
+    found = train(agent=parses, group_size=12, method=method)
+    for group in (found[:12], found[12:]):
+        advantage = {sample["completion"]: sample["advantage"] for sample in group}
+        assert advantage["oops"] < advantage["2"] < advantage["1"]
+
+
+def test_a_failure_reward_is_what_a_crash_gets(speak):
+    speak(one_of("1", "2", "oops"))
+    found = train(agent=parses, group_size=6, failure_reward=-0.25)
+    assert {s["completion"]: s["reward"] for s in found} == {"1": 1, "2": 0, "oops": -0.25}
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "verdict"), [("oops", "2", "better"), ("2", "oops", "worse")]
+)
+def test_crashes_count_in_the_verdict_even_if_every_row_has_one(first, last, verdict, speak):
+    speak(lambda context, rng: last if os.path.exists("run/metrics.jsonl") else first)
+    train(agent=parses, eval_data=[{"prompt": f"{n}+"} for n in range(12)])
+    result = json.loads(Path("run/eval.json").read_text())
+    assert (result["verdict"], result["rows"]) == (verdict, 12)
+
+
+def test_an_agent_that_never_stops_failing_ends_the_run(speak, monkeypatch):
+    monkeypatch.setattr(health, "FAILING_STEPS", 6)
+    speak(one_of("oops"))
+    train(agent=parses, steps=9, prompts_per_step=1, group_size=2, beta=0)
+    assert len(metrics()) == 6
+    assert "Every episode has failed for 6 steps" in warnings()
 
 
 @pytest.mark.parametrize("interrupted", [False, True])

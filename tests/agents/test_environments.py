@@ -112,7 +112,7 @@ def test_without_get_reward_the_usual_reward_applies():
 
 @pytest.mark.parametrize("method", ["reset", "get_reward"])
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: time.sleep(30)])
-def test_a_failure_of_the_environment_leaves_the_episode_unscored_and_not_0(method, fault):
+def test_a_failure_is_unscored_in_reset_and_ranks_last_after_a_reply(method, fault):
     class Flaky(Counter):
         def reset(self, **row):
             return fault() if method == "reset" and row["answer"] == 1 else super().reset(**row)
@@ -126,7 +126,11 @@ def test_a_failure_of_the_environment_leaves_the_episode_unscored_and_not_0(meth
     found = train(environment=Flaky, reward=last_digit, **settings, **method_needs_all_rows)
     for sample in found:
         failed = sample["prompt"] == "1?"
-        assert (sample["reward"] is None) == (sample["ending"] == "failed") == failed
+        assert (sample["ending"] == "failed") == failed
+        assert (sample["reward"] is None) == (failed and method == "reset")
+    if method == "get_reward":
+        rewards = [[s["reward"] for s in found if s["prompt"] == row] for row in ("1?", "0?")]
+        assert max(rewards[0]) < min(rewards[1])
     assert "2 of 4 episodes failed" in warnings()
     assert f"row 2: Flaky.{method} raised" in warnings()
     assert metrics()[0]["grad_norm"] > 0

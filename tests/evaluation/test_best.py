@@ -8,12 +8,20 @@ from safetensors.torch import load_file
 
 import grpo
 from commands import USUAL, invoke, metrics, outcome
-from grpo.evaluation.best import best_after, halves
+from grpo.evaluation.best import halves, note_evaluation
+from grpo.runs.schema import Progress
+from grpo.trainer.evaluator import Evaluator
 from tiny import group, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")
 HELD_OUT = [{"prompt": f"{n}+", "kind": "ab"[n % 2]} for n in range(20)]
 SETTINGS = USUAL | {"eval_data": HELD_OUT, "eval_every": 1, "lr": 1e-2, "group_size": 2}
+
+
+@pytest.fixture(autouse=True)
+def _scores_stand(monkeypatch):
+    """The rewards here follow a clock to act out a model that changes."""
+    monkeypatch.setattr(Evaluator, "as_scored_now", lambda self, groups: groups)
 
 
 def run(levels, **settings):
@@ -48,7 +56,10 @@ def test_luck_on_the_choosing_rows_does_not_reach_the_verdict():
     before = [group([0.0], prompt=str(n)) for n in range(40)]
     lucky = {g.row.prompt for g in halves(before)[0]}
     now = [group([float(str(n) in lucky)], prompt=str(n)) for n in range(40)]
-    best = best_after(best_after(None, 0, before, before), 1, before, now)
+    progress = Progress.model_construct()
+    for progress.step, answers in enumerate([before, now]):
+        note_evaluation(progress, before, answers)
+    best = progress.best
     assert (best.step, best.choosing_reward, best.judged.after) == (1, 1, 0)
     assert best.judged.verdict == "no clear change"
 

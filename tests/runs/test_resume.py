@@ -21,7 +21,7 @@ from commands import REWARDS, USUAL, flags, invoke, lay_out, metrics, outcome, t
 from grpo.runs import files
 from grpo.runs.log import LogWriter
 from grpo.trainer import checkpoint, health
-from grpo.trainer import run as run_module
+from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.update import Learner
 from tiny import (
     TEMPLATE,
@@ -212,7 +212,7 @@ def test_a_fault_in_the_last_evaluation_leaves_a_report_and_is_resumed(monkeypat
     def fault():
         raise grpo.UserError("The reward raised.")
 
-    on_call(monkeypatch, run_module, "answer_held_out", 2, fault)
+    on_call(monkeypatch, Evaluator, "answer", 2, fault)
     assert "To continue" in train(**RUN).stderr
     assert "Not finished" in Path("run/report.html").read_text()
     resume()

@@ -17,8 +17,8 @@ from grpo.config import Config
 from grpo.sampling.draws import most_likely
 from grpo.scoring.plain import PlainScorer
 from grpo.system.processes import World
-from grpo.trainer.optimizer import learning_rates
 from grpo.trainer.placement import Replicas
+from grpo.trainer.schedule import rate_shares
 from grpo.trainer.stopwatch import Stopwatch
 from grpo.trainer.update import Learner
 from tiny import group, padded_logp, ragged_episodes, read_jsonl, tiny_policy
@@ -36,7 +36,7 @@ def test_the_rates_are_those_of_transformers(schedule, warmup, each, rising):
     config = Config(lr=0.1, steps=7, lr_schedule=schedule, warmup_steps=warmup, mini_batches=each)
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=0.1)
     scheduler = get_scheduler(THEIRS[schedule], optimizer, rising, 7 * each)
-    for lr in [lr for step in range(1, 8) for lr in learning_rates(config, step)]:
+    for lr in [0.1 * share for step in range(1, 8) for share in rate_shares(config, step)]:
         assert lr == pytest.approx(scheduler.get_last_lr()[0], abs=1e-15)
         optimizer.step()
         scheduler.step()

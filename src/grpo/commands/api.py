@@ -6,9 +6,11 @@ dicts, Datasets or DataFrames; `reward` may be a function or a list; `objective`
 changes to the method, or an `Objective`. Bad input raises `grpo.UserError`.
 """
 
+import gc
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from traceback import walk_tb
 from typing import Any
 
 from grpo.commands.results import DoctorResult, EvalResult, TrainResult
@@ -19,6 +21,7 @@ TRAIN_EXTRA = (
     *("torch", "transformers", "peft", "datasets", "pyarrow", "safetensors", "filelock"),
     *("jinja2", "regex", "click", "pydantic", "rich", "tomli_w", "yaml"),
 )
+OWN_FRAMES = ("grpo", "contextlib", "torch", "transformers", "peft")
 
 
 def train(**settings: Any) -> TrainResult:
@@ -58,11 +61,28 @@ def _from_python(keywords: Collection[str]) -> Iterator[None]:
         raise UserError("processing_class= is no setting. Use tokenizer=.")
     try:
         yield
-    except UserError as error:
-        error.args = (
-            as_keywords(str(error), {*Config.model_fields, *keywords, "config", "pass_reward"}),
-        )
+    except BaseException as error:
+        if isinstance(error, UserError):
+            known = {*Config.model_fields, *keywords, "config", "pass_reward"}
+            error.args = (as_keywords(str(error), known),)
+        _clear_own_frames(error)
         raise
+    finally:
+        gc.collect()  # a model in a cycle would stay until Python next looks, which may be never
+
+
+def _clear_own_frames(error: BaseException) -> None:
+    """Whoever keeps the error, as a notebook or a sweep does, must not keep the model with it.
+
+    The frames of users' code stay as they are, for a debugger.
+    """
+    errors = [error]
+    for each in errors:
+        errors += [e for e in (each.__cause__, each.__context__) if e and e not in errors]
+        for frame, _ in walk_tb(each.__traceback__):
+            if frame.f_globals.get("__name__", "").split(".")[0] in OWN_FRAMES:
+                with suppress(RuntimeError):  # it is still running
+                    frame.clear()
 
 
 def require_train_extra() -> None:

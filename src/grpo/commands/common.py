@@ -27,6 +27,17 @@ def require_one_process(command: str) -> None:
 
 
 @contextmanager
+def emptied_at_error(*owners: object) -> Iterator[None]:
+    """An error's frames reach these through closures, so they must let go of their tensors."""
+    try:
+        yield
+    except BaseException:
+        for owner in owners:
+            vars(owner).clear()
+        raise
+
+
+@contextmanager
 def torch_session() -> Iterator[None]:
     """Quieten transformers for a while, and explain running out of memory."""
     from transformers.utils import logging

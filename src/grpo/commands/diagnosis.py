@@ -9,6 +9,7 @@ from statistics import fmean
 import numpy as np
 
 from grpo.check.audit import LossFault, check_loss
+from grpo.commands.common import emptied_at_error
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.errors import UserError
 from grpo.model.memory import device_bytes
@@ -40,7 +41,10 @@ class _Trial:
 
 def diagnose(setup: Setup) -> DoctorResult:
     learner = setup.make_learner()
-    with setup.display.working("Sampling and scoring a few groups"):
+    with (
+        emptied_at_error(*setup.weight_owners, learner, learner.placement),
+        setup.display.working("Sampling and scoring a few groups"),
+    ):
         trial = _try(setup, learner)
     peak = estimate_run_bytes(setup)
     memory = device_bytes(setup.policy.device)

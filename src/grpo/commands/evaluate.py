@@ -6,7 +6,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from grpo.commands.common import require_one_process, torch_session
+from grpo.commands.common import emptied_at_error, require_one_process, torch_session
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.errors import UserError
 from grpo.evaluation.comparison import places_by_value
@@ -42,7 +42,8 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
             setup = load(on_a_copy(job), task, display, World())
         for warning in setup.warnings:
             display.warn(warning)
-        return _measure(setup, pass_reward)
+        with emptied_at_error(*setup.weight_owners):
+            return _measure(setup, pass_reward)
 
 
 def _is_another_model(job: Job, settings: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grpo.commands.common import torch_session, training_job
+from grpo.commands.common import emptied_at_error, torch_session, training_job
 from grpo.commands.results import TrainResult
 from grpo.commands.summary import summary
 from grpo.config import NO_IMAGES
@@ -79,7 +79,11 @@ def _train(
         + "".join(f", with the {name}" for name in task.method.code)
         + (f", on {world.size} processes." if world.size > 1 else ".")
     )
-    with setup.interrupts.installed(), learner.placement.keeping_full_weights_at_error():
+    with (
+        emptied_at_error(*setup.weight_owners, learner, learner.placement),
+        setup.interrupts.installed(),
+        learner.placement.keeping_full_weights_at_error(),
+    ):
         if progress:
             run = start.resume(setup, learner, folder, origin, progress)
             run.warn(changes)

@@ -16,7 +16,8 @@ FREE = (
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
-MOVABLE = ("model", "data", "eval_data")  # their content is compared, and not their place
+# Their content is compared, and not their place.
+MOVABLE = ("model", "data", "eval_data", "prompt_column")
 
 
 def check_resume(

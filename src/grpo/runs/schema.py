@@ -274,6 +274,12 @@ class Progress(BaseModel):
     log_bytes: dict[str, int] = {}  # by file: its length at this step
     log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes; format 2 has no checksums
 
+    def note_start(self, before: Sequence[Group], warm: Sequence[Group] | None) -> None:
+        """Keep the held-out answers from before training, and any from after a warm start."""
+        self.before = [StartingAnswer.of(group.episodes[0]) for group in before]
+        if warm:
+            self.warm = [StartingAnswer.of(group.episodes[0]) for group in warm]
+
     @property
     def has_trained(self) -> bool:
         """Whether the weights are no longer those of --model."""

@@ -64,7 +64,10 @@ class Run:
         progress, config = self.progress, self._setup.config
         while progress.step < config.steps and not self._stopped_by:
             if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
-                self.record_evaluation(self._held_out_answers())
+                answers = self._held_out_answers()
+                if config.keep_best:  # which has a verdict of its own
+                    self._score_start_again()
+                self.record_evaluation(answers)
             if progress.best and progress.best.evaluations_since >= (config.patience or inf):
                 self._stopped_by = "patience"
                 return
@@ -125,8 +128,7 @@ class Run:
         self._save_all()
         self._interrupts.release()
         evaluator, after = self.evaluator, self._held_out_answers()
-        self.before = evaluator.as_scored_now(self.before)
-        self._warm = self._warm and evaluator.as_scored_now(self._warm)
+        self._score_start_again()
         if self.progress.step > self.progress.evaluated:
             self.record_evaluation(after)
         reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
@@ -170,6 +172,10 @@ class Run:
             self._answers = self.progress.step, self.evaluator.answer()
         return self._answers[1]
 
+    def _score_start_again(self) -> None:
+        self.before = self.evaluator.as_scored_now(self.before)
+        self._warm = self._warm and self.evaluator.as_scored_now(self._warm)
+
     def _note_relative(self, tested: Mapping[str, bool]) -> None:
         """A reward that proves relative is also taken out of the evaluations so far."""
         progress, evaluator = self.progress, self.evaluator
@@ -179,6 +185,7 @@ class Run:
         self.warn([describe_relative(names)])
         self.before = evaluator.without_relative(self.before)
         self._warm = self._warm and evaluator.without_relative(self._warm)
+        progress.note_start(self.before, self._warm)
         progress.best = progress.best_scores = progress.peak = None
         if evaluator.has_a_judge and not progress.evaluated:
             set_best(progress, 0, self.before, start := self._at_step_0)

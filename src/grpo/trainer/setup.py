@@ -84,6 +84,10 @@ class Setup:
         collector = self.collector
         return isinstance(collector, EpisodeCollector) and bool(collector.harness.reward_name)
 
+    @property
+    def weight_owners(self) -> tuple[object, ...]:
+        return self.policy, self.path.sampler, self.path.scorer
+
     def make_learner(self) -> Learner:
         method, kind = self.method, Replicas
         if self.config.shard and self.world.size > 1:
@@ -186,7 +190,7 @@ def load(
             f"Each distinct prompt is sampled once: {distinct} in all."
         )
     warnings = job.warnings + task.warnings()
-    warnings += prompt_warnings(codec, prompts + held_out, config.has_episodes)
+    warnings += prompt_warnings(codec, prompts + held_out, config.has_episodes, config.resume)
     if too_long := sum(len(turn.sampled_ids) > config.max_new_tokens for turn in turns):
         warnings.append(
             f"{too_long} of the {len(turns)} demonstrated replies are longer than --max-new-tokens "

@@ -80,13 +80,14 @@ def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
     evaluator = Evaluator(setup, learner.placement, {})
     before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
     setup.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
-    progress, warm, lines = Progress(origin=origin, before=_stored(before)), None, []
+    progress, warm, lines = Progress(origin=origin, before=[]), None, []
     replays = setup.config.has_episodes  # a resumed run plays them again, with these weights
     if setup.demonstrations:
         if is_object and replays:
             checkpointer.save_weights(START)
         lines = warm_start(setup, learner)
-        progress.warm = _stored(warm := evaluator.answer())
+        warm = evaluator.answer()
+    progress.note_start(before, warm)
     if (warm or is_object) and (learner.reference or replays):
         checkpointer.save_weights(REFERENCE)
     run = Run(setup, learner, checkpointer, progress, before, warm)
@@ -121,8 +122,7 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     before, warm = _judged_again(setup, checkpointer, evaluator, progress, start)
     changed = _differing(before, progress.before)
     if edited or changed or (warm and progress.warm and _differing(warm, progress.warm)):
-        progress.before = _stored(before)
-        progress.warm = _stored(warm) if warm else progress.warm
+        progress.note_start(before, warm)
         _choose_again(setup, learner, checkpointer, evaluator, progress, before, warm)
     if progress.has_trained:
         checkpointer.load(progress.step)
@@ -203,10 +203,6 @@ def _choose_again(
             set_best(progress, best.step, before, evaluator.answer_as_loaded())
     elif not progress.evaluated or (best and not best.step):
         set_best(progress, 0, before, warm or before)
-
-
-def _stored(answers: list[Group]) -> list[StartingAnswer]:
-    return [StartingAnswer.of(group.episodes[0]) for group in answers]
 
 
 def _require_same_model(setup: Setup, then: Origin, now: Origin, any_start: bool) -> None:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-MAX_KL = 0.02  # of one update: the mean k3 over its sampled tokens
+MAX_KL = 0.1  # of one update: the mean k3 over its sampled tokens
 MAX_GROWTH = 1.25  # of the rate, from one update to the next
 MAX_CUT, ATTEMPTS = 10, 6
 

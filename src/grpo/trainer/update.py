@@ -24,9 +24,9 @@ from grpo.trainer.metrics import UpdateStats
 from grpo.trainer.optimizer import make_optimizer, take_back
 from grpo.trainer.placement import Replicas
 from grpo.trainer.stopwatch import Stopwatch
-from grpo.trainer.trust_region import TrustRegion
+from grpo.trainer.trust_region import MAX_KL, TrustRegion
 
-MEASURED_GROUPS = 4  # on which an update's KL is measured
+MEASURED_GROUPS = 4  # on which an update's KL is measured, unless it is tiny on the first
 
 
 @dataclass(frozen=True)
@@ -154,6 +154,8 @@ class Learner:
     def update(self, batch: Batch, advantages: NDArray[np.float64], lr: float) -> UpdateStats:
         """One optimiser step on all of `batch`. A gradient that is not finite is not applied."""
         stats = self.accumulate_gradient(batch, advantages)
+        if self.trust_region and not stats.scored_tokens:
+            self._note_logp(batch)  # with no gradient, AdamW's momentum still moves the weights
         self._stopwatch.lap("gradient")
         self._before_weights_change()
         self.placement.weights_change()
@@ -164,7 +166,7 @@ class Learner:
         if is_finite := math.isfinite(stats.grad_norm):
             self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.trust_region and is_finite and stats.lr and stats.scored_tokens:
+        if self.trust_region and is_finite and stats.lr:
             kept, stats.update_kl = self.trust_region.enforce(
                 partial(self._update_kl, batch), self._take_back
             )
@@ -173,15 +175,25 @@ class Learner:
         return stats
 
     @torch.no_grad()
+    def _note_logp(self, batch: Batch) -> None:
+        rows = _rows_in_loss(batch.weights)[: batch.lengths.shape[1]]
+        batch.latest_logp[rows] = self._score_rows(self.policy, batch.groups, rows).logp[rows]
+
+    @torch.no_grad()
     def _update_kl(self, batch: Batch) -> float:
         """From the policy before the latest update to the present one, on a few of its groups."""
-        before = torch.stack(self.world.gather(batch.latest_logp))
-        scored, size = (~before[..., 0].isnan()).any(dim=0), batch.lengths.shape[1]
-        rows = scored.nonzero()[:, 0].tolist()
-        groups = sorted({row // size for row in rows})[:MEASURED_GROUPS]
-        rows = [row for row in rows if row // size in groups]
-        now = self._score_rows(self.policy, batch.groups, rows).logp
-        return float(k3((now - before.nanmean(dim=0))[rows][batch.mask[rows]]).mean())
+        before = torch.stack(self.world.gather(batch.latest_logp)).nanmean(dim=0)
+        scored, size = (~before[:, 0].isnan()).nonzero()[:, 0].tolist(), batch.lengths.shape[1]
+        # Groups with a signal come first, since they move the most.
+        groups = sorted({row // size for row in scored}, key=lambda g: (batch.groups[g].tied, g))
+        kl = torch.zeros(0)
+        for part in (groups[:1], groups[1:MEASURED_GROUPS]):
+            if not part or (len(kl) and kl.mean() < MAX_KL / 10):
+                break
+            rows = [row for row in scored if row // size in part]
+            now = self._score_rows(self.policy, batch.groups, rows).logp
+            kl = torch.cat([kl, k3((now - before)[rows][batch.mask[rows]])])
+        return float(kl.mean()) if len(kl) else 0.0
 
     def _take_back(self, share: float) -> None:
         self.placement.weights_change()

@@ -1,0 +1,73 @@
+"""What a failed episode gets, and which errors are not the model's doing."""
+
+import socket
+from dataclasses import replace
+from types import SimpleNamespace
+from urllib.error import HTTPError
+
+import numpy as np
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo.records import Group
+from grpo.rewards.failures import is_outage, with_failure_rewards, with_failures_last
+from tiny import group
+
+SCORES = st.none() | st.floats(-1e6, 1e6).map(lambda score: round(score, 3))
+WEIGHTS = st.sampled_from([-2.0, -0.1, 0.5, 1.0, 3.0])
+
+
+def with_one_failure(scores, weights=()):
+    whole = group([0.0] * (len(scores) + 1))
+    *sound, failed = (
+        replace(episode, rewards=dict(zip("ab", pair, strict=True)), reward_weights=weights)
+        for episode, pair in zip(whole.episodes, [*scores, (None, None)], strict=True)
+    )
+    return Group(whole.row, [*sound, replace(failed, failure="It raised.", at_fault=True)])
+
+
+@given(st.lists(st.tuples(SCORES, SCORES), min_size=1, max_size=5), st.tuples(WEIGHTS, WEIGHTS))
+def test_a_failure_is_below_every_other_whatever_the_scores_and_weights(scores, weights):
+    (filled,) = with_failure_rewards([with_one_failure(scores, weights)])
+    *others, failure = (episode.reward for episode in filled.episodes)
+    assert all(failure < other for other in others if other is not None)
+
+
+def test_a_later_penalty_cannot_lift_a_failure_above_another():
+    groups = with_failure_rewards([with_one_failure([(1, 1), (0, 0)])])
+    assert with_failures_last(np.array([[1.0, -0.8, -0.2]]), groups).tolist() == [[1, -0.8, -0.8]]
+
+
+def status_error(status):
+    error = RuntimeError()
+    error.response = SimpleNamespace(status_code=status)  # as httpx and requests have it
+    return error
+
+
+def caused_by(cause):
+    error = RuntimeError("the framework's own")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (ConnectionRefusedError(), True),
+        (socket.gaierror(), True),
+        (HTTPError("", 502, "", None, None), True),
+        (openai.APIConnectionError(request=SimpleNamespace(headers={})), True),
+        (status_error(503), True),
+        (caused_by(status_error(429)), True),
+        (ExceptionGroup("", [ValueError(), ConnectionResetError()]), True),
+        (status_error(400), False),
+        (caused_by(KeyError("answer")), False),
+        (BrokenPipeError(), False),
+        (TimeoutError(), False),
+        (FileNotFoundError(2, "the model's made-up path"), False),
+    ],
+)
+def test_only_a_service_that_cannot_be_used_is_an_outage(error, expected):
+    assert is_outage(error) == expected
