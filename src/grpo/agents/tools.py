@@ -138,12 +138,8 @@ def _opening(row: Row, observation: Any) -> Messages:
         cause = f"It returned {error or kind}." if isinstance(error, NotText | None) else error
         raise UserError(f"The environment's reset must return text or None. {cause}")
     content: Any = chat[-1]["content"]
-    if are_text_parts(observation):
-        content = as_parts(content) + observation
-    elif isinstance(content, str):
-        content = content + text
-    else:
-        content = content + as_parts(str(text))
+    more: Any = text if isinstance(content, str) else as_parts(str(text))
+    content = [*as_parts(content), *observation] if are_text_parts(observation) else content + more
     return [*chat[:-1], chat[-1] | {"content": content}]
 
 

@@ -25,7 +25,7 @@ _KNOWN_MARKS = [
     ("<|channel>thought", "<channel|>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
 ]
-_TAIL_CHARACTERS = 200
+_TAIL_CHARACTERS, _TAG_CHARACTERS = 200, 48  # every row is searched, so only at its end
 
 
 class ReplyForm:
@@ -110,7 +110,8 @@ class ReplyForm:
         return text.removesuffix(self.after)
 
     def _last_tags(self, text: str) -> str:
-        found = self._tail.search(text[-_TAIL_CHARACTERS:])
+        end = text[-_TAIL_CHARACTERS:]
+        found = self._tag.search(end.rstrip()[-_TAG_CHARACTERS:]) and self._tail.search(end)
         return found[0] if found else ""
 
     def _probe(self, later: Messages, options: Options) -> str:
