@@ -35,5 +35,11 @@ def workplace(tmp_path, monkeypatch, request):
     lay_out(getattr(request.module, "ROW_COUNT", 300))
 
 
+@pytest.fixture
+def scores_stand(monkeypatch):
+    """For a test that acts out a changing model by a clock: the start is not judged again."""
+    monkeypatch.setattr("grpo.trainer.evaluator.Evaluator.runs_users_code", False)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection walks all of torch, transformers and JAX

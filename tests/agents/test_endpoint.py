@@ -259,6 +259,7 @@ def test_a_failure_reward_is_what_a_crash_gets(speak):
 @pytest.mark.parametrize(
     ("first", "last", "verdict"), [("oops", "2", "better"), ("2", "oops", "worse")]
 )
+@pytest.mark.usefixtures("scores_stand")
 def test_crashes_count_in_the_verdict_even_if_every_row_has_one(first, last, verdict, speak):
     speak(lambda context, rng: last if os.path.exists("run/metrics.jsonl") else first)
     train(agent=parses, eval_data=[{"prompt": f"{n}+"} for n in range(12)])

@@ -10,18 +10,11 @@ import grpo
 from commands import USUAL, invoke, metrics, outcome
 from grpo.evaluation.best import halves, note_evaluation
 from grpo.runs.schema import Progress
-from grpo.trainer.evaluator import Evaluator
 from tiny import group, read_jsonl
 
-pytestmark = pytest.mark.usefixtures("workplace")
+pytestmark = pytest.mark.usefixtures("workplace", "scores_stand")
 HELD_OUT = [{"prompt": f"{n}+", "kind": "ab"[n % 2]} for n in range(20)]
 SETTINGS = USUAL | {"eval_data": HELD_OUT, "eval_every": 1, "lr": 1e-2, "group_size": 2}
-
-
-@pytest.fixture(autouse=True)
-def _scores_stand(monkeypatch):
-    """The rewards here follow a clock to act out a model that changes."""
-    monkeypatch.setattr(Evaluator, "as_scored_now", lambda self, groups: groups)
 
 
 def run(levels, **settings):

@@ -1,6 +1,7 @@
 """Both ends of a run meet the same code, whatever changes in between."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -57,14 +58,38 @@ def test_a_change_behind_an_environment_is_no_gain():
     assert (found.before, found.after, found.verdict) == (1, 1, "no clear change")
 
 
-def test_a_change_behind_a_reward_during_a_run_is_no_gain():
+@pytest.mark.parametrize("step", [1, 2])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        USUAL | {"reward": lambda completions: [bonus()] * len(completions)},
+        PLAYED | {"environment": Game},
+    ],
+)
+def test_a_change_during_a_run_is_no_gain(settings, step):
     def raise_bonus(metrics):
-        Path("bonus").write_text("1")
+        Path("bonus").write_text(str(int(metrics["step"] >= step)))
 
-    own = {"reward": lambda completions: [bonus()] * len(completions), "callbacks": raise_bonus}
-    found = grpo.train(**USUAL | own, lr=0, keep_best=True, eval_every=1)
+    own = {"lr": 0, "steps": 2, "keep_best": True, "eval_every": 1, "callbacks": raise_bonus}
+    found = grpo.train(**settings | own)
     assert (found.before, found.after, found.verdict) == (1, 1, "no clear change")
     assert result()["best"]["judged"]["verdict"] == "no clear change"
+
+
+def test_the_result_keeps_its_trained_weights_after_the_start_is_played_again():
+    found = grpo.train(**PLAYED | {"lr": 0.03}, environment=Game, reward=digits)
+    saved, start = (AutoModelForCausalLM.from_pretrained(name) for name in ("run/model", "chat"))
+    torch.testing.assert_close(found.model.state_dict(), saved.state_dict(), atol=0, rtol=0)
+    assert not torch.equal(saved.lm_head.weight, start.lm_head.weight)
+
+
+def test_a_run_that_kept_no_starting_weights_takes_them_from_its_model():
+    settings = PLAYED | {"environment": Game, "reward": digits, "lr": 0.03}
+    grpo.train(**settings | {"steps": 2, "out": "whole"})
+    grpo.train(**settings)
+    shutil.rmtree("run/checkpoint/reference")  # as in format 3
+    grpo.train(**settings | {"steps": 2}, resume=True)
+    assert outcome("run") == outcome("whole")
 
 
 @pytest.mark.parametrize("as_object", [False, True])

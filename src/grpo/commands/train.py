@@ -94,4 +94,4 @@ def _train(
                 loop.train(setup, learner, run)
             change, after = run.finish()
     model, tokenizer = setup.policy.adapter or setup.policy.model, setup.collector.codec.tokenizer
-    return (change, run.before, after), {"model": model, "tokenizer": tokenizer}
+    return (change, run.baseline.before, after), {"model": model, "tokenizer": tokenizer}

@@ -32,8 +32,8 @@ CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
 CHECKSUMS = "checksums.json"  # Checksums, here and in the next
-REFERENCE = f"{CHECKPOINTS}/reference"  # the weights at step 0, if --model does not have them
-START = f"{CHECKPOINTS}/start"  # those of a model object before its warm start
+REFERENCE = f"{CHECKPOINTS}/reference"  # the weights at step 0, if they are needed again
+START = f"{CHECKPOINTS}/start"  # for episodes: those before a warm start
 
 MAX_NUMBER = 1e300  # leaves room for sums and differences
 

@@ -5,7 +5,8 @@ They are safetensors files: one, or several for each shard. Any number of proces
 
 import warnings
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,23 +51,33 @@ class Checkpointer:
         )
 
     def save_weights(self, name: str) -> None:
-        """The trained weights, where --model will not give them again: as REFERENCE or START."""
+        """The trained weights as they are, as REFERENCE or START."""
         with self._world.enter_on_leader(partial(checksummed_folder, self.folder / name)) as folder:
             save_tensors(self._learner.policy.trainable(), self._learner, folder)
 
     def has(self, name: str) -> bool:
         return self._world.on_leader((self.folder / name).is_dir)
 
-    def load_weights(self, name: str) -> None:
-        self._learner.placement.weights_change()
-        load_tensors(self._learner.policy.trainable(), self._learner, self.folder / name)
-        self._setup.path.sampler.sync(0)
-
-    def load_best(self) -> None:
-        """Within `full_weights`, and only to sample: a checkpoint must be loaded after it."""
-        self._learner.placement.weights_change()
-        self._world.each(lambda: load_trained(self._setup.policy, self.folder / BEST))
-        self._setup.path.sampler.sync(0)
+    @contextmanager
+    def weights_from(self, name: str, progress: Progress) -> Iterator[None]:
+        """Within this, the model samples with other weights. `progress` must have been saved."""
+        policy, learner, sampler = self._setup.policy, self._learner, self._setup.path.sampler
+        with learner.placement.full_weights():
+            weights = policy.trainable()
+            try:
+                learner.placement.weights_change()
+                if name == BEST:
+                    self._world.each(lambda: load_trained(policy, self.folder / BEST))
+                else:
+                    load_tensors(weights, learner, self.folder / name)
+                sampler.sync(0)
+                yield
+            finally:
+                learner.placement.weights_change()
+                if progress.has_trained:
+                    own = {f"weight/{key}": weight for key, weight in weights.items()}
+                    _read_tensors(own, checkpoint_at(self.folder, progress.step))
+                sampler.sync(progress.step)
 
     def load_reference(self) -> None:
         load_tensors(_reference_weights(self._learner), self._learner, self.folder / REFERENCE)
@@ -135,27 +146,28 @@ def save_tensors(tensors: Mapping[str, Tensor], learner: Learner, folder: Path) 
         ) from None
 
 
-@torch.no_grad()
 def load_tensors(tensors: Mapping[str, Tensor], learner: Learner, folder: Path) -> None:
-    def load() -> None:
-        checkpoint = _library()
-        reader = checkpoint.HuggingFaceStorageReader(str(folder))
-        targets = {name: tensor.detach() for name, tensor in tensors.items()}
-        try:
-            # The reader would pass over a lost shard in silence.
-            stored = reader.read_metadata().state_dict_metadata
-            for name, target in targets.items():
-                if sum(chunk.sizes.numel() for chunk in stored[name].chunks) != target.numel():
-                    raise ValueError(f"{name} is incomplete")
-            with warnings.catch_warnings(action="ignore"):  # that it runs as one process
-                checkpoint.load(targets, storage_reader=reader, no_dist=True)
-        except (Exception, checkpoint.CheckpointException) as error:  # each library has its own
-            raise UserError(
-                f"{folder} is damaged, or belongs to another model ({_cause(error)}). "
-                "Restore it from a copy, or start a new run."
-            ) from None
+    learner.world.each(lambda: _read_tensors(tensors, folder))
 
-    learner.world.each(load)
+
+@torch.no_grad()
+def _read_tensors(tensors: Mapping[str, Tensor], folder: Path) -> None:
+    checkpoint = _library()
+    reader = checkpoint.HuggingFaceStorageReader(str(folder))
+    targets = {name: tensor.detach() for name, tensor in tensors.items()}
+    try:
+        # The reader would pass over a lost shard in silence.
+        stored = reader.read_metadata().state_dict_metadata
+        for name, target in targets.items():
+            if sum(chunk.sizes.numel() for chunk in stored[name].chunks) != target.numel():
+                raise ValueError(f"{name} is incomplete")
+        with warnings.catch_warnings(action="ignore"):  # that it runs as one process
+            checkpoint.load(targets, storage_reader=reader, no_dist=True)
+    except (Exception, checkpoint.CheckpointException) as error:  # each library has its own
+        raise UserError(
+            f"{folder} is damaged, or belongs to another model ({_cause(error)}). "
+            "Restore it from a copy, or start a new run."
+        ) from None
 
 
 def _library() -> Any:

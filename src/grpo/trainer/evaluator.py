@@ -38,6 +38,10 @@ class Evaluator:
         names = self._setup.eval_collector.rewards.names
         return self._setup.has_own_reward or len(self.left_out) < len(names)
 
+    @property
+    def runs_users_code(self) -> bool:
+        return self._setup.config.has_episodes or self._setup.eval_collector.rewards.has_users_code
+
     def require_a_judge(self) -> None:
         config = self._setup.config
         if (config.keep_best or config.patience) and not self.has_a_judge:
@@ -74,12 +78,6 @@ class Evaluator:
         groups = collector.reward_again(setup.held_out, episodes, setup.state(0, 0)).groups
         setup.interrupts.check()
         return groups
-
-    def as_scored_now(self, groups: list[Group]) -> list[Group]:
-        """Users' rewards may read a file, a service or a counter that has changed meanwhile."""
-        if self._setup.config.has_episodes or not self._collector().rewards.has_users_code:
-            return groups
-        return self.score_again([group.episodes[0].turns[0] for group in groups])
 
     def without_relative(self, groups: Sequence[Group]) -> list[Group]:
         """For answers that were scored before a reward was known to be relative."""

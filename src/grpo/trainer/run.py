@@ -20,6 +20,7 @@ from grpo.rewards.relative import describe_relative
 from grpo.runs.folder import update_header
 from grpo.runs.schema import Comparison, NoVerdict, Progress, Stop
 from grpo.system.allocator import trim_heap_if_due
+from grpo.trainer.baseline import Baseline, judge_again
 from grpo.trainer.checkpoint import Checkpointer
 from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.logger import RunLogger
@@ -38,14 +39,12 @@ class Run:
         learner: Learner,
         checkpointer: Checkpointer,
         progress: Progress,
-        before: list[Group],
-        warm: list[Group] | None = None,
+        baseline: Baseline,
     ) -> None:
-        """`before` has the held-out answers before any training, and `warm` after a warm start."""
-        self.progress, self.before, self.folder = progress, before, checkpointer.folder
+        self.progress, self.baseline, self.folder = progress, baseline, checkpointer.folder
         self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
         self._world, self._interrupts = setup.world, setup.interrupts
-        self._model_saved, self._warm = False, warm
+        self._model_saved, self._first_step = False, progress.step
         self.evaluator = Evaluator(setup, learner.placement, progress.relative)
         self._stopped_by: Stop | None = None
         self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
@@ -64,10 +63,7 @@ class Run:
         progress, config = self.progress, self._setup.config
         while progress.step < config.steps and not self._stopped_by:
             if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
-                answers = self._held_out_answers()
-                if config.keep_best:  # which has a verdict of its own
-                    self._score_start_again()
-                self.record_evaluation(answers)
+                self.record_evaluation(self._held_out_answers())
             if progress.best and progress.best.evaluations_since >= (config.patience or inf):
                 self._stopped_by = "patience"
                 return
@@ -109,8 +105,9 @@ class Run:
         progress, step = self.progress, self.progress.step
         progress.evaluated, self._answers = step, (step, answers)
         if self.evaluator.has_a_judge:
-            note_evaluation(progress, self.before, answers)
-            self._with_logger(lambda logger: logger.evaluation(step, self._at_step_0, answers))
+            note_evaluation(progress, self.baseline.before, answers)
+            start = self.baseline.at_step_0
+            self._with_logger(lambda logger: logger.evaluation(step, start, answers))
             if self._setup.config.keep_best and progress.best and progress.best.step == step:
                 self._checkpointer.save_best()
         self._interrupts.release()
@@ -128,11 +125,13 @@ class Run:
         self._save_all()
         self._interrupts.release()
         evaluator, after = self.evaluator, self._held_out_answers()
-        self._score_start_again()
+        if evaluator.runs_users_code and self.progress.step > self._first_step:
+            parts = self._setup, self._checkpointer, evaluator, self.progress
+            self.baseline, _ = judge_again(*parts)
         if self.progress.step > self.progress.evaluated:
             self.record_evaluation(after)
         reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
-        ends = self.before, self._warm, after
+        ends = self.baseline.before, self.baseline.warm, after
         return self._with_logger(lambda log: log.result(*ends, self._stopped_by, reason)), after
 
     def close(self) -> None:
@@ -162,19 +161,11 @@ class Run:
                 display.note(f"To continue, start it again with --resume --out {self.folder}")
             raise
 
-    @property
-    def _at_step_0(self) -> list[Group]:
-        return self._warm or self.before
-
     def _held_out_answers(self) -> list[Group]:
         """Of the model as it is."""
         if self._answers[0] != self.progress.step:
             self._answers = self.progress.step, self.evaluator.answer()
         return self._answers[1]
-
-    def _score_start_again(self) -> None:
-        self.before = self.evaluator.as_scored_now(self.before)
-        self._warm = self._warm and self.evaluator.as_scored_now(self._warm)
 
     def _note_relative(self, tested: Mapping[str, bool]) -> None:
         """A reward that proves relative is also taken out of the evaluations so far."""
@@ -183,19 +174,20 @@ class Run:
         if not (names := [name for name, is_relative in tested.items() if is_relative]):
             return
         self.warn([describe_relative(names)])
-        self.before = evaluator.without_relative(self.before)
-        self._warm = self._warm and evaluator.without_relative(self._warm)
-        progress.note_start(self.before, self._warm)
+        before, warm = self.baseline.before, self.baseline.warm
+        before, warm = evaluator.without_relative(before), warm and evaluator.without_relative(warm)
+        self.baseline = Baseline(before, warm)
+        progress.note_start(before, warm)
         progress.best = progress.best_scores = progress.peak = None
         if evaluator.has_a_judge and not progress.evaluated:
-            set_best(progress, 0, self.before, start := self._at_step_0)
+            set_best(progress, 0, self.baseline.before, start := self.baseline.at_step_0)
             self._with_logger(lambda logger: logger.evaluation(0, start, start))
 
     def _collapsed(self) -> bool:
         if not (message := self._with_logger(RunLogger.collapse)):
             return False
         if not self._setup.config.shuffle:  # the latest rows may just be the hardest
-            change = change_between(self._at_step_0, self._held_out_answers())
+            change = change_between(self.baseline.at_step_0, self._held_out_answers())
             if not (change and change.verdict == "worse"):
                 return False
         self.warn([message])
@@ -213,7 +205,7 @@ class Run:
         config, display = self._setup.config, self._setup.display
         dtype = str(self._setup.policy.published.dtype).removeprefix("torch.")
         update_header(self.folder, self._setup.path.name, dtype, self._setup.method.code)
-        self._logger = RunLogger(config, self.folder, self.progress, self.before, display)
+        self._logger = RunLogger(config, self.folder, self.progress, self.baseline.before, display)
 
     def _with_logger(self, work: Callable[[RunLogger], T]) -> T:
         """Only the first process has a logger. Its result or its error reaches all."""

@@ -8,20 +8,17 @@ from tempfile import TemporaryDirectory
 from grpo.config import PYTHON_OBJECT
 from grpo.data import fingerprint
 from grpo.errors import UserError
-from grpo.evaluation.best import set_best
-from grpo.evaluation.comparison import compare, rewards_of
-from grpo.records import Group, varies
+from grpo.evaluation.comparison import compare
 from grpo.runs.changes import FREE, differences, refusal
 from grpo.runs.checkpoints import rewind_best
 from grpo.runs.schema import (
-    BEST,
     FORMAT_VERSION,
     REFERENCE,
     START,
     Origin,
     Progress,
-    StartingAnswer,
 )
+from grpo.trainer.baseline import Baseline, judge_again, starting_weights
 from grpo.trainer.checkpoint import Checkpointer, weights_hash
 from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.job import Task
@@ -81,16 +78,16 @@ def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
     before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
     setup.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
     progress, warm, lines = Progress(origin=origin, before=[]), None, []
-    replays = setup.config.has_episodes  # a resumed run plays them again, with these weights
+    replays = setup.config.has_episodes  # they are played again, with the weights of each point
     if setup.demonstrations:
-        if is_object and replays:
+        if replays:
             checkpointer.save_weights(START)
         lines = warm_start(setup, learner)
         warm = evaluator.answer()
     progress.note_start(before, warm)
-    if (warm or is_object) and (learner.reference or replays):
+    if replays or (learner.reference and (warm or is_object)):
         checkpointer.save_weights(REFERENCE)
-    run = Run(setup, learner, checkpointer, progress, before, warm)
+    run = Run(setup, learner, checkpointer, progress, Baseline(before, warm))
     run.warn(setup.warnings)
     if lines:
         run.record_warm_start(lines)
@@ -103,13 +100,14 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     """Check that the model is the one that the run began with, and load the checkpoint."""
     checkpointer = Checkpointer(setup, learner, folder)
     evaluator = Evaluator(setup, learner.placement, progress.relative)
-    start = _stored_start(setup, checkpointer, progress)
+    lacks_start = setup.config.has_episodes and not checkpointer.has(starting_weights(progress))
     # An object was trained in place. That does no harm if what is needed of its start is stored.
     replaced = progress.has_trained and progress.origin.settings["model"] == PYTHON_OBJECT
     has_reference = checkpointer.has(REFERENCE)
-    excused = replaced and (has_reference or not learner.reference)
-    excused &= bool(start) or not setup.config.has_episodes
+    excused = replaced and (has_reference or not learner.reference) and not lacks_start
     setup.world.each(lambda: _require_same_model(setup, progress.origin, now, excused))
+    if lacks_start:  # a run of format 3
+        checkpointer.save_weights(starting_weights(progress))
     if learner.reference and has_reference:
         checkpointer.load_reference()
     setup.world.on_leader(lambda: rewind_best(folder))
@@ -118,26 +116,15 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     edited = _update_origin(progress.origin, now)
     evaluator.require_a_judge()
 
-    # Whatever has changed in users' code, or in what it reads, both ends must meet the same.
-    before, warm = _judged_again(setup, checkpointer, evaluator, progress, start)
-    changed = _differing(before, progress.before)
-    if edited or changed or (warm and progress.warm and _differing(warm, progress.warm)):
-        progress.note_start(before, warm)
-        _choose_again(setup, learner, checkpointer, evaluator, progress, before, warm)
+    baseline, changed = judge_again(setup, checkpointer, evaluator, progress, edited)
     if progress.has_trained:
         checkpointer.load(progress.step)
-    run = Run(setup, learner, checkpointer, progress, before, warm)
+    run = Run(setup, learner, checkpointer, progress, baseline)
     setup.display.note(f"Resuming after step {progress.step}.")
     if changed:
         text = f"The rewards now give {changed} of the held-out answers from before training"
         run.warn([f"{text} other scores. The verdict uses the new ones."])
     return run
-
-
-def _stored_start(setup: Setup, checkpointer: Checkpointer, progress: Progress) -> str | None:
-    """The folder with the weights from before any training, if episodes need one."""
-    name = START if progress.warm else REFERENCE
-    return name if setup.config.has_episodes and checkpointer.has(name) else None
 
 
 def _update_origin(origin: Origin, now: Origin) -> bool:
@@ -151,58 +138,6 @@ def _update_origin(origin: Origin, now: Origin) -> bool:
     origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
     origin.template_time = now.template_time  # format 2 stored none
     return edited
-
-
-def _judged_again(
-    setup: Setup,
-    checkpointer: Checkpointer,
-    evaluator: Evaluator,
-    progress: Progress,
-    start: str | None,
-) -> tuple[list[Group], list[Group] | None]:
-    """(the answers before any training, those after a warm start)
-
-    Plain answers are scored again. Episodes are played again, since users' code takes part in them.
-    """
-
-    def scored(answers: list[StartingAnswer]) -> list[Group]:
-        pairs = zip(setup.held_out, answers, strict=True)
-        return evaluator.score_again([answer.turn(prompt.ids) for prompt, answer in pairs])
-
-    if not setup.config.has_episodes:
-        return scored(progress.before), scored(progress.warm) if progress.warm else None
-    if start:
-        checkpointer.load_weights(start)
-    before = evaluator.answer()
-    if not (progress.warm and checkpointer.has(REFERENCE)):
-        return before, None
-    checkpointer.load_weights(REFERENCE)
-    return before, evaluator.answer()
-
-
-def _differing(answers: list[Group], stored: list[StartingAnswer]) -> int:
-    pairs = zip(rewards_of(answers), [old.reward for old in stored], strict=True)
-    return sum(varies(pair) or pair.count(None) == 1 for pair in pairs)
-
-
-def _choose_again(
-    setup: Setup,
-    learner: Learner,
-    checkpointer: Checkpointer,
-    evaluator: Evaluator,
-    progress: Progress,
-    before: list[Group],
-    warm: list[Group] | None,
-) -> None:
-    """Scores from other code cannot compete with new ones. A model that was kept is judged anew."""
-    best = progress.best
-    progress.best = progress.best_scores = progress.peak = None
-    if setup.config.keep_best and checkpointer.has(BEST) and best and best.step:
-        with learner.placement.full_weights():
-            checkpointer.load_best()
-            set_best(progress, best.step, before, evaluator.answer_as_loaded())
-    elif not progress.evaluated or (best and not best.step):
-        set_best(progress, 0, before, warm or before)
 
 
 def _require_same_model(setup: Setup, then: Origin, now: Origin, any_start: bool) -> None:
