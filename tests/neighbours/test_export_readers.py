@@ -36,7 +36,7 @@ MODELS = [(family, False) for family in FAMILIES] + [
 # Each model comes in both forms, and is trained in both ways. The files' layouts take turns.
 LAYOUTS = itertools.cycle(["one file", "shards", "pickled", "one file", "shards"])
 CASES = [
-    (*model, form, next(LAYOUTS), model[0] != "mamba" and bool((place + turn) % 2))
+    (*model, form, next(LAYOUTS), model[0] != "mamba" and bool((place + place // 4 + turn) % 2))
     for place, model in enumerate(MODELS)
     for turn, form in enumerate(["old", "new"])
 ]
@@ -176,7 +176,14 @@ def load(folder, **options):
     return kind.from_pretrained(folder, dtype=torch.float32, **options)
 
 
-@pytest.mark.parametrize("case", CASES, ids=name_of)
+# For time, CI has every model in the old form, and a quarter of them in the new.
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=name_of(case), marks=[pytest.mark.outside] * (place % 8 in (3, 5, 7)))
+        for place, case in enumerate(CASES)
+    ],
+)
 def test_only_what_training_changed_differs(case, tmp_path):
     start, model, out = exported(case, tmp_path)
     assert differing(start, out) <= {"config.json"}

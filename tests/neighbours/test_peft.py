@@ -28,7 +28,7 @@ def axes(family):
     return {
         "targets": {
             "linear": {},
-            "pattern": {"target_modules": rf".*\.1\..*({attention}|{mlp})"},
+            "pattern": {"target_modules": rf".*\.0\..*({attention}|{mlp})"},
             "embedding": {"target_modules": [attention, mlp, embedding]},
             "head": {"target_modules": [attention, mlp, "lm_head"]},
         },
@@ -81,16 +81,17 @@ def options_of(family, *values):
 
 CASES = {"-".join(filter(None, case)): options_of(*case) for case in pairwise()}
 Q = {"target_modules": ["q_proj"]}
+START = "init_lora_weights"
 CASES |= {
-    name: ("qwen2", Q | {"init_lora_weights": name})
-    for name in ("gaussian", "orthogonal", "eva", "mica", "nora", False)
-}
-CASES |= {
-    "some layers": ("llama", Q | {"layers_to_transform": [1]}),
-    "exclusions": ("llama", {"exclude_modules": ["o_proj"]}),
-    "adapted biases": ("qwen2", Q | {"bias": "lora_only"}),
-    "a bias of its own": ("qwen2", Q | {"lora_bias": True}),
-    "repeated layers": ("llama", Q | {"layer_replication": [(0, 2), (1, 2)]}),
+    "gaussian, some layers": (
+        "llama",
+        Q | {START: "gaussian", "layers_to_transform": [1], "depth": 2},
+    ),
+    "orthogonal, exclusions": ("llama", {START: "orthogonal", "exclude_modules": ["o_proj"]}),
+    "eva, adapted biases": ("qwen2", Q | {START: "eva", "bias": "lora_only"}),
+    "random, a bias of its own": ("qwen2", Q | {START: False, "lora_bias": True}),
+    "mica": ("llama", Q | {START: "mica"}),
+    "repeated layers": ("llama", Q | {"layer_replication": [(0, 1), (0, 1)]}),
     "experts": (
         "qwen3-moe",
         Q | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"], "lora_dropout": 0},
@@ -102,7 +103,10 @@ CASES |= {
     "a smaller embedding": ("qwen2", Q | {"rows": len(VOCABULARY), "base_rows": 32}),
     "a changed embedding": ("llama", Q | {"saves": {"save_embedding_layers": True}}),
     "tokens without rows": ("llama", Q | {"added": 2, "saves": {"save_embedding_layers": False}}),
-    "pickled": ("llama", Q | {"added": 2, "saves": {"safe_serialization": False}}),
+    "nora, pickled": (
+        "llama",
+        Q | {START: "nora", "added": 2, "saves": {"safe_serialization": False}},
+    ),
     "velora": ("llama", Q | {"velora_config": {"num_groups": 4}}),
     "kasa": ("llama", Q | {"kasa_config": {}}),
     "monteclora": ("llama", Q | {"monteclora_config": {}}),
@@ -110,10 +114,10 @@ CASES |= {
 }
 
 
-def save_adapter(family, added=0, rows=None, base_rows=None, saves=None, **options):
+def save_adapter(family, added=0, rows=None, base_rows=None, saves=None, depth=1, **options):
     """As people make them: the tokenizer grows, then the model, and both are saved."""
     tokenizer = tiny_tokenizer()
-    save_tiny("base", family, vocab_size=base_rows or len(VOCABULARY))
+    save_tiny("base", family, vocab_size=base_rows or len(VOCABULARY), num_hidden_layers=depth)
     base = AutoModelForCausalLM.from_pretrained(Path("base").absolute())
     tokenizer.add_tokens(["<x>", "<y>"][:added])
     if added or rows:
