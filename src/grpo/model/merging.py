@@ -70,7 +70,7 @@ def merge(adapter: Any, dtype: torch.dtype) -> PreTrainedModel:
     for layer in list(model.modules()):
         if isinstance(layer, BaseTunerLayer):
             _merge_layer(layer)
-            if layer.get_base_layer() in layer.children():  # the last of nested ones
+            if layer.get_base_layer() is layer.base_layer:  # the last of nested ones
                 storage.convert(layer.get_base_layer(), dtype)
     with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
         model = adapter.merge_and_unload()

@@ -34,7 +34,7 @@ def add_end_tokens(model: PreTrainedModel, ids: Collection[int]) -> None:
 
 
 def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
-    """The ids of the tokens that are left out of an answer's text, by their spelling."""
+    """The ids of the tokens that are marked as special, by their spelling."""
     added = tokenizer.added_tokens_decoder
     return {token.content: id_ for id_, token in added.items() if token.special}
 
@@ -55,8 +55,8 @@ class StopStrings:
                 )
             if held := next((token for token in special if token in string), None):
                 raise UserError(
-                    f"The stop string {string!r:.60} holds a special token. Those are left out of "
-                    f"an answer's text, so it would never match. Give --stop {held!r} by itself."
+                    f"The stop string {string!r:.60} holds a special token. The search skips "
+                    f"those, so it would never match. Give --stop {held!r} by itself."
                 )
         # A token gives a byte or more. The rest is for the window's start, which decodes unlike
         # the same tokens within a text.
