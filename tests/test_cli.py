@@ -48,12 +48,12 @@ def test_the_run_directory():
     assert result.exit_code == 0
     assert "step 3/3  reward" in result.stderr
     assert "step" not in result.stdout.split("Run directory")[0]
-    assert json.loads(Path("run/run.json").read_text())["format_version"] == 3
+    assert json.loads(Path("run/run.json").read_text())["format_version"] == 4
     assert set(tomllib.loads(Path("run/config.toml").read_text())) == set(Config.model_fields) - {
         *("eval_data", "system_prompt", "lora_rank", "resume", "memory_budget", "reward_retries"),
         *("environment", "agent", "epochs", "chat_template", "lora_alpha", "patience", "loss_fn"),
-        *("advantage_fn", "objective_class", "image_column"),
-        *("warm_start_column", "warm_start_steps", "warm_start_lr"),
+        *("advantage_fn", "objective_class", "image_column", "lr", "failure_reward"),
+        *("warm_start_column", "warm_start_steps", "warm_start_lr", "restart_schedule"),
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]
 

@@ -95,6 +95,7 @@ WHOLE_BATCH = ("dapo", "dr_grpo", "scalerl", "gdpo")
 METHODS = {f"method-{name}": TWO_UPDATES | {"method": name} for name in WHOLE_BATCH}
 IMAGES = {
     "images": {"model": "seeing", "data": "pictures.jsonl", "steps": 2, "prompts_per_step": 3}
+    | {"eval_data": None}
 }
 OF_LAYERS = ("checkpointing", "gpt2", "plain-path")  # which only sharding touches
 ONE_TIED = {"prompts_per_step": 3, "beta": 0, "steps": 1, "max_new_tokens": 12}

@@ -8,7 +8,7 @@ import pytest
 
 from grpo.errors import UserError
 from grpo.records import Row, TrainerState
-from grpo.rewards.calling import Rewards
+from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import load_rewards
 from tiny import episode
 
@@ -19,6 +19,7 @@ VERL = {"data_source": "sums", "reward_model": {"ground_truth": "7"}, "extra_inf
 def score(specs, columns, **options):
     rows = [Row([{"role": "user", "content": "3+4?"}], columns, "line 1")] * 2
     rewards = Rewards(load_rewards(specs), rows, **options)
+    require_answer_read(options.get("answer_column", "answer"), rewards)
     return rewards.score(rows, [episode([0], [1], text) for text in "78"], TrainerState(0, 1, 0))
 
 

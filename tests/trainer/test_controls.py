@@ -150,7 +150,7 @@ EVERYTHING = USUAL | {
 }
 
 
-def test_resuming_is_exact_with_every_option_and_extending_a_schedule_warns():
+def test_resuming_is_exact_with_every_option_and_a_schedule_can_be_extended():
     grpo.train(**EVERYTHING | {"out": "whole"})
     grpo.train(**EVERYTHING, callbacks=[lambda line: line["step"] == 1])
     grpo.train(**EVERYTHING, resume=True, callbacks=[lambda line: line["step"] == 3])
@@ -159,4 +159,4 @@ def test_resuming_is_exact_with_every_option_and_extending_a_schedule_warns():
     assert outcome("run") == outcome("whole")
     assert [line["lr"] for line in metrics()] == pytest.approx([0, 1e-2, 7.5e-3, 2.5e-3])
     grpo.train(**EVERYTHING | {"steps": 5}, resume=True)
-    assert "laid over 4 steps, and now over 5" in Path("run/warnings.jsonl").read_text()
+    assert 0 < metrics()[-1]["lr"] <= 2.5e-3

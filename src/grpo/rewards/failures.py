@@ -30,12 +30,15 @@ def is_outage(error: BaseException) -> bool:
 
 def describe_failures(groups: Sequence[Group]) -> str:
     """How many episodes failed, what they get, and an example. Empty if none did."""
-    episodes, sentences = episodes_of(groups), []
+    episodes, sentences = [(g.row.source, e) for g in groups for e in g.episodes], []
     outcomes = {True: "after a reply, which counts against the model", False: "and go unscored"}
     for at_fault, outcome in outcomes.items():
-        if failed := [e for e in episodes if e.failure and e.at_fault == at_fault]:
+        failed = [
+            f"{row}: {e.failure}" for row, e in episodes if e.failure and e.at_fault == at_fault
+        ]
+        if failed:
             count = f"{len(failed)} of {len(episodes)}"
-            sentences.append(f"{count} episodes failed {outcome}. {failed[0].failure}")
+            sentences.append(f"{count} episodes failed {outcome}. At {failed[0]}")
     return " ".join(sentences)
 
 
