@@ -173,6 +173,13 @@ def test_a_recipe_s_data_may_be_any_local_folder_or_file(name):
     assert len(settings["reward"]) == 3
 
 
+@pytest.mark.usefixtures("problems")
+@pytest.mark.parametrize("name", ["problems", "problems.csv", "saved", "splits"])
+def test_rows_are_held_out_of_local_data_that_has_no_test_split(name):
+    settings = from_trl(recipe(dataset_name=name, system_prompt="ab", eval_strategy="steps"))
+    assert "eval_data" not in settings
+
+
 def test_open_r1_reads_prompt_before_problem_and_a_named_column_before_both():
     rows = [{"problem": "a", "prompt": "b", "question": "c"}]
     for named, text in ((None, "b"), ("problem", "a"), ("question", "c")):

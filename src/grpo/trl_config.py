@@ -278,6 +278,8 @@ class _Conversion:
             self.refuse("dataset_configs", "name one, here or in dataset_config")
         splits = {"data": self["dataset_train_split"]}
         splits |= {"eval_data": self["dataset_test_split"]} if self["eval_strategy"] != "no" else {}
+        if splits.get("eval_data") == _USUAL["dataset_test_split"] and _lacks_test(name, parts):
+            del splits["eval_data"]  # so rows are held out
         if os.path.isfile(Path(name, "dataset_dict.json")):  # written by save_to_disk
             self.settings |= {key: os.path.join(name, split) for key, split in splits.items()}
         elif os.path.isfile(name) or os.path.isfile(Path(name, "state.json")):
@@ -369,3 +371,15 @@ def _wrong_type(value: Any, usual: Any) -> str | None:
         return None if is_number(value) and math.isfinite(value) else "it must be a number"
     kinds = {bool: "true or false", int: "a whole number", str: "text", list: "a list"}
     return None if type(value) is type(usual) else f"it must be {kinds.get(type(usual), 'a table')}"
+
+
+def _lacks_test(name: str, configs: Collection[str]) -> bool:
+    """Whether it is a local folder of data with no split of that name."""
+    if os.path.isfile(Path(name, "dataset_dict.json")):
+        return not Path(name, "test").is_dir()
+    if os.path.isdir(name):
+        with suppress(Exception):  # reading the rows says what is wrong
+            from datasets import get_dataset_split_names
+
+            return "test" not in get_dataset_split_names(name, min(configs, default=None))
+    return False

@@ -210,6 +210,7 @@ def refuses_connections():
         (then(refuses_connections), "failed", False, "and go unscored"),
         (then(lambda: 1 / 0), "failed", True, "test_endpoint.py, line"),
         (then(lambda: time.sleep(30)), "failed", True, "counts against the model"),
+        (lambda url: said(url, "a", said(url, "a")), "failed", True, "counts against the model"),
         (forever, "max_turns", True, "counts against the model"),
         (stubborn, "max_turns", True, ""),
         (lambda url: said(url, "a") + said(url, "a" * 3000), "context", True, ""),
@@ -248,6 +249,45 @@ def test_a_reply_that_crashes_the_agent_ranks_below_a_wrong_one(method, speak):
     for group in (found[:12], found[12:]):
         advantage = {sample["completion"]: sample["advantage"] for sample in group}
         assert advantage["oops"] < advantage["2"] < advantage["1"]
+
+
+def test_a_reply_that_is_cut_off_and_crashes_the_agent_counts_as_cut_off(speak):
+    speak(one_of("1", "x" * 20))
+    found = train(agent=parses, group_size=6, max_new_tokens=8)
+    assert {("failure" in s, s["truncated"]) for s in found} == {(True, True), (False, False)}
+
+
+@pytest.mark.parametrize("retries", [None, 0])
+def test_a_reward_gets_whole_groups_though_some_episodes_failed(retries, speak):
+    batches = []
+
+    def agent(prompt, base_url):
+        return parses(prompt, base_url) if retries is None else bool(said(base_url, prompt))
+
+    def reads(prompts, completions):
+        scores = [int(messages[-1]["content"]) for messages in completions]
+        batches.extend([prompts] * (len(prompts) > 2))
+        return scores
+
+    rows = {"data": [{"prompt": "a"}, {"prompt": "b"}], "eval_data": [{"prompt": "c"}]}
+    speak(lambda context, rng: "1" if "c" in context[-30:] else one_of("1", "2", "oops")(0, rng))
+    found = train(agent=agent, reward=reads, group_size=6, reward_retries=retries, **rows)
+    assert any("failure" in sample for sample in found)
+    assert {"".join(batch) for batch in batches} in ({"a" * 6 + "b" * 6}, {"b" * 6 + "a" * 6})
+
+
+def test_an_agent_that_returns_none_leaves_a_ranking_reward_without_a_verdict(speak):
+    speak(digit)
+
+    def agent(prompt, base_url):
+        said(base_url, prompt)
+
+    def rank(completions):
+        values = last_digit(completions)
+        return [sum(other < value for other in values) for value in values]
+
+    train(agent=agent, reward=rank)
+    assert json.loads(Path("run/eval.json").read_text())["verdict"] == "no verdict"
 
 
 def test_a_failure_reward_is_what_a_crash_gets(speak):

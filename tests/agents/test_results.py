@@ -18,6 +18,10 @@ from scripted import TOKENIZER, call, digit, in_turn, last_digit, results, train
 PICTURE = Image.new("RGB", (4, 4))
 
 
+def yields():
+    yield "a"
+
+
 @dataclasses.dataclass
 class Observation:
     seen: object
@@ -31,6 +35,7 @@ class Observation:
         ([{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "ab"),
         ([{"type": "text", "name": "a.txt"}], "[{'type': 'text', 'name': 'a.txt'}]"),
         ([{"type": "image", "name": "a.png"}], "[{'type': 'image', 'name': 'a.png'}]"),
+        ({"type": "video", "title": "a", "url": 1}, "{'type': 'video', 'title': 'a', 'url': 1}"),
         (Observation("<f at 0x7f>"), "Observation(seen='<f at 0x7f>')"),
         ("caf\xe9\n".encode(), "caf\xe9\n"),
         ({"out": b"7", "board": np.eye(2, dtype=int)}, "{'out': '7', 'board': [[1, 0], [0, 1]]}"),
@@ -59,7 +64,7 @@ def test_a_table_is_shown_with_all_its_rows():
         (np.zeros((4, 4, 3)), r"ndarray.*\(4, 4, 3\)"),
         (torch.zeros(16000), "Tensor"),
         (object(), "type object"),
-        ((n for n in "ab"), "generator"),
+        (yields(), "generator"),
         (io.BytesIO(), "BytesIO"),
         (sqlite3.connect(":memory:").cursor(), "Cursor"),
     ],
@@ -98,9 +103,10 @@ def test_an_environment_that_opens_with_what_is_not_text_is_refused(observation)
         train(environment=Game, reward=last_digit)
 
 
-def test_code_that_a_calculator_returns_is_the_models_error(speak):
+@pytest.mark.parametrize("value", [abs, reversed([1]), (n for n in "ab")])
+def test_code_that_a_calculator_returns_is_the_models_error(value, speak):
     speak(in_turn(call("look", key="abs"), digit))
-    assert "not a value" in results(train(tools=returning(abs), reward=last_digit)[0])[0]
+    assert "not a value" in results(train(tools=returning(value), reward=last_digit)[0])[0]
 
 
 def test_a_reward_gets_a_tools_list_and_the_ids_of_its_result(speak):

@@ -85,6 +85,27 @@ def test_nothing_is_chosen_by_it(option):
     assert len(metrics()) == 3
 
 
+def test_an_eval_reward_is_tested_for_itself_whatever_its_name():
+    def named(function):
+        return lambda prompts, completions: function(prompts, completions)
+
+    plain = named(lambda _, completions: digits(completions))
+    assert grpo.train(**USUAL | {"reward": named(rank)}, eval_reward=plain).before > 0
+    settings = USUAL | {"reward": plain, "eval_reward": named(rank), "out": "other"}
+    with pytest.raises(grpo.UserError, match="nothing to choose by"):
+        grpo.train(**settings, keep_best=True)
+    assert grpo.train(**settings).verdict == "no verdict"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_reward_that_draws_at_random_for_some_answers_still_judges(seed):
+    def tests_passed(completions):
+        return [random.random() if share else 0 for share in digits(completions)]
+
+    found = grpo.train(**USUAL | {"reward": tests_passed, "steps": 1, "seed": seed})
+    assert found.verdict != "no verdict"
+
+
 def test_eval_and_doctor_say_what_to_give_instead():
     with pytest.raises(grpo.UserError, match=r"rank compares.*eval_reward"):
         grpo.evaluate(**USUAL | {"reward": rank})

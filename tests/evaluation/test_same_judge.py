@@ -56,6 +56,8 @@ def test_a_change_behind_an_environment_is_no_gain():
     Path("bonus").write_text("1")
     found = grpo.train(**PLAYED | {"lr": 0, "steps": 2}, environment=Game, resume=True)
     assert (found.before, found.after, found.verdict) == (1, 1, "no clear change")
+    curve = [(line["step"], line["reward"]) for line in read_jsonl(Path("run/eval_steps.jsonl"))]
+    assert curve == [(0, 0), (0, 1), (2, 1)]
 
 
 @pytest.mark.parametrize("step", [1, 2])

@@ -197,6 +197,33 @@ def test_a_guess_at_several_answers_scores_for_none(rewards, spec):
     assert misjudged(rewards[spec], cases) == []
 
 
+SENTENCES = [  # the answer is the last value, and no box or "answer is" marks it
+    *("3 workers need @ days.", "3 apples cost a total of $@", "3 boxes contain @ eggs."),
+    *(r"The remainder when divided by \( 3 \) is \( @ \).", "The area of $ABC$ is $@$."),
+    *(r"The sum \( m + n \) comes to \( @ \).", "In 3 weeks, John runs @ metres."),
+]
+
+
+@pytest.mark.parametrize("spec", ["number", "math"])
+def test_a_sentence_scores_alike_with_and_without_tags(rewards, spec):
+    frames = ["@", *MARKS[:2], "### Final Answer\n@"]
+    texts = nested(["42"], SENTENCES, frames) + nested(["42"], SENTENCES[3:], ["**Answer:** @"])
+    texts += nested(["42 apples in 3 bags", "about 42 (checked 3 ways)"], frames[1:])
+    texts += ["The answer is 3. No wait, it is 42."]
+    cases = [("", text, gold, gold == "42") for text, gold in product(texts, ["42", "3"])]
+    assert misjudged(rewards[spec], cases) == []
+
+
+def test_a_word_that_is_listed_denied_or_taken_back_is_no_answer(rewards):
+    forms = [
+        *("<answer>\n@\nRome\n</answer>", "It isn't **@**. It is Rome.", "Unlike **@**. Rome."),
+        *("It is neither **@** nor Rome.", "The answer is @. No wait, it is Rome."),
+        "**@**. No wait, Rome",
+    ]
+    cases = [("", form.replace("@", gold), gold, 0) for form, gold in product(forms, ["A", "Oslo"])]
+    assert misjudged(rewards["exact"], cases) == []
+
+
 SAME_UNITS = [
     [r"\text{ m}^2", " m2", " m^2", " m²", " square metres", r"\,\mathrm{m^{2}}"],
     [r"\text{ m}^3", " m3", " cubic meters"],

@@ -30,6 +30,7 @@ OTHER_FILES = {
     "value_head.bin": b"\x00",
 }
 NOT_WANTED = ("consolidated.safetensors", "onnx/model.onnx", "optimizer.pt", ".env")
+NOT_WANTED += ("global_step5/zero_pp_rank_0_optim_states.pt", "optimizer_0/__0_0.distcp")
 MODELS = [(family, False) for family in FAMILIES] + [
     (family, True) for family in MULTIMODAL if family != "qwen3-vl"
 ]
@@ -229,6 +230,15 @@ def test_a_new_template_and_end_token_change_those_keys_alone(form, lora_rank, t
         )
     assert "b:" in AutoTokenizer.from_pretrained(out).chat_template
     assert GenerationConfig.from_pretrained(out).eos_token_id == [EOS, 2]
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_an_end_token_that_only_the_tokenizer_names_joins_the_generation_config(
+    lora_rank, tmp_path
+):
+    write((start := publish(tmp_path / "start")) / "generation_config.json", {"eos_token_id": 2})
+    train(str(start), tmp_path / "run", lora_rank=lora_rank)
+    assert GenerationConfig.from_pretrained(export(tmp_path / "run")).eos_token_id == [2, EOS]
 
 
 def grown(start, run, lora_rank):

@@ -85,6 +85,7 @@ def test_extending_a_run_never_raises_its_rate(schedule, warmup):
     grpo.train(**settings, prompts_per_step=1)
     grpo.train(out="run", steps=9, resume=True, callbacks=lambda line: line["step"] == 6)
     grpo.train(out="run", resume=True)
+    assert "add --restart-schedule" in Path("run/warnings.jsonl").read_text()
     later = rates()[3:]
     assert len(later) == 6
     assert all(0 < after < before for before, after in pairwise(later))

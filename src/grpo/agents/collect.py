@@ -11,6 +11,7 @@ from grpo.agents.stage import Stage
 from grpo.agents.workers import Worker
 from grpo.records import Group, Prompt, Rollouts
 from grpo.rewards.calling import RewardResults, Rewards, seeded_generators
+from grpo.rewards.failures import with_stand_ins
 from grpo.rollout.collect import Collector, Order
 from grpo.rollout.dialect import Dialect
 from grpo.rollout.history import History
@@ -99,13 +100,14 @@ def _score(
     rewards: Rewards, groups: list[list[Session]], order: Order
 ) -> tuple[list[Session], RewardResults]:
     """(the sessions that did not fail, their rewards)"""
-    group_ids = {s: n for n, group in enumerate(groups) for s in group if not s.failure}
-    if not (sound := list(group_ids)):
+    group_ids = {s: n for n, group in enumerate(groups) for s in group}
+    failed = {session for session in group_ids if session.failure}
+    if not (sound := [s for group in groups for s in with_stand_ins(group, failed)]):
         return [], RewardResults([], [], {})
     rows = [
         replace(s.prompt.row, prompt=s.opening) if s.environment else s.prompt.row for s in sound
     ]
     episodes = [session.episode() for session in sound]
     environments = [session.environment and session.environment.object for session in sound]
-    known = order.state, environments, list(group_ids.values()), order.test
+    known = order.state, environments, [group_ids[s] for s in sound], order.test
     return sound, rewards.score(rows, episodes, *known)

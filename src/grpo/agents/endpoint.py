@@ -82,9 +82,11 @@ class Endpoint:
                 return await self._complete(line, wire.read_body(await request.read()))
             status, refusal = 404, Refused("Only chat/completions and models are served.")
         except web.HTTPRequestEntityTooLarge:
-            status, refusal = 413, Refused(f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
+            text = f"The body is over {MAX_BODY_BYTES >> 20} MiB."
+            status, refusal = 413, Refused(text, of_messages=True)
         except Refused as error:
             status, refusal = 400, error
+        line.let_down &= not refusal.of_messages
         line.refusal, line.refusals = refusal, line.refusals + 1
         if not refusal.code:  # the agent may catch it, and give the model a low reward
             self._say_once("refusal", f"Warning: a call of the agent was refused. {refusal}")

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any
@@ -53,7 +53,7 @@ def _readable(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return _decoded(value)
     if isinstance(value, dict):
-        if (kind := str(value.get("type"))) in _MEDIA and _PAYLOADS & value.keys():
+        if (kind := str(value.get("type"))) in _MEDIA and _is_content(value):
             raise NotText(f"a content part of the type {kind!r}")
         items = _all_readable(value.values())
         return value if items is None else dict(zip(value, items, strict=True))
@@ -67,8 +67,8 @@ def _readable(value: Any) -> Any:
         if len(value.shape) > 2 or np.prod(value.shape) > MAX_ARRAY_ITEMS:
             raise NotText(f"an array ({kind}) of the shape {tuple(value.shape)}")
         return _readable(value.tolist())
-    if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
-        # No tool is written to return code, but a calculator does when the model gives it "abs".
+    if inspect.isroutine(value) or inspect.isclass(value) or _is_unevaluated(value):
+        # No tool is written to return these, but a calculator does when the model gives it "abs".
         raise ValueError(f"The result is a {kind}, and not a value.")
     if any(hasattr(value, name) for name in ("getpixel", "savefig")):  # PIL, matplotlib
         raise NotText(f"an image ({kind})")
@@ -76,6 +76,20 @@ def _readable(value: Any) -> Any:
         raise NotText(f"an object of the type {kind}")
     _all_readable(_printed_fields(value))
     return value
+
+
+def _is_content(part: dict[Any, Any]) -> bool:
+    """A search result or a listing only says where the thing is, beside its title."""
+    keys = part.keys()
+    return bool(keys & {"data", "base64"} or (keys & _PAYLOADS and not keys & {"title", "name"}))
+
+
+def _is_unevaluated(value: Any) -> bool:
+    """A module, or what `zip(...)`, `reversed(...)` or a generator expression gives."""
+    if inspect.isgenerator(value):
+        return value.gi_code.co_name == "<genexpr>"  # any other is a tool that yields
+    is_built_in = type(value).__module__ in ("builtins", "itertools")
+    return inspect.ismodule(value) or (is_built_in and isinstance(value, Iterator))
 
 
 def _all_readable(items: Iterable[Any]) -> list[Any] | None:

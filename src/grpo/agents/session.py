@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 class Refused(Exception):
     """A call of the model that cannot be answered. `code` is as in OpenAI's errors."""
 
-    def __init__(self, message: str, code: str | None = None) -> None:
+    def __init__(self, message: str, code: str | None = None, of_messages: bool = False) -> None:
+        """`of_messages`: it is about the conversation, which a reply of the model can spoil."""
         super().__init__(message)
-        self.code = code
+        self.code, self.of_messages = code, of_messages
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Session:
             self.failure, self.at_fault = cause, at_fault and bool(self.turns)
 
     def episode(self) -> Episode:
-        cut_off = self.turns and self.ending in ("max_turns", "context")
+        cut_off = self.turns and self.ending != "finished"
         ending: Ending = "failed" if self.failure and not cut_off else self.ending
         calls = self.counts["calls"], self.counts["errors"], self.counts["malformed"]
         return Episode(

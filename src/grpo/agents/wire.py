@@ -90,7 +90,8 @@ def read_body(raw: bytes) -> Body:
                 "sample of the model. Leave it out."
             )
     if body.messages[-1].role == "assistant":
-        raise Refused("The last message is the assistant's. End with a user's or a tool's.")
+        text = "The last message is the assistant's. End with a user's or a tool's."
+        raise Refused(text, of_messages=True)
     return body
 
 
@@ -128,7 +129,8 @@ def _call_for_template(function: _Function) -> dict[str, Any]:
     try:
         return tool_call(function.name, function.arguments or None)
     except (ValueError, RecursionError):
-        raise Refused(f"The arguments of a call of {function.name} are no JSON object.") from None
+        text = f"The arguments of a call of {function.name} are no JSON object."
+        raise Refused(text, of_messages=True) from None
 
 
 def completion(reply: Reply) -> dict[str, Any]:

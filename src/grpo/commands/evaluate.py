@@ -65,11 +65,14 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
         order = Order(size, state, evaluates=True, test=collector.rewards.may_be_relative)
         rollouts = collector.collect(setup.held_out, order)
     evaluator = Evaluator(setup, Replicas(setup.policy, False, setup.world), rollouts.relative)
+    greedy = evaluator.answer()
     if evaluator.left_out and not evaluator.has_a_judge:
         raise UserError(describe_relative(evaluator.left_out))
     if evaluator.left_out:
         setup.display.warn(describe_relative(evaluator.left_out))
-    both = with_failure_rewards(evaluator.answer() + evaluator.without_relative(rollouts.groups))
+    both = with_failure_rewards(
+        greedy + evaluator.without_relative(rollouts.groups), evaluates=True
+    )
     greedy, sampled = both[: len(setup.held_out)], both[len(setup.held_out) :]
     if (reward := mean_reward(greedy)) is None:
         cause = first_failure(greedy) or "Have one return a number."
@@ -113,8 +116,10 @@ def _part_lines(greedy: Sequence[Group], columns: Sequence[str]) -> list[str]:
 def _summary(reward: float | None, groups: Sequence[Group]) -> str:
     episodes = episodes_of(groups)
     unscored = fmean(episode.reward is None for episode in episodes)
+    failed = fmean(episode.at_fault for episode in episodes)
     return (
         f"{'none' if reward is None else f'{reward:.3f}'}  "
         f"({fmean(episode.truncated for episode in episodes):.0%} cut off"
+        + (f", {failed:.0%} failed" if failed else "")
         + (f", {unscored:.0%} unscored and left out)" if unscored else ")")
     )

@@ -20,7 +20,7 @@ from grpo.system.display import Display
 from grpo.system.processes import World, joined
 from grpo.system.workdir import back_in
 from grpo.trainer.job import Job, Task, training_task
-from grpo.trainer.schedule import resumed_schedule
+from grpo.trainer.schedule import describe_schedule, resumed_schedule
 
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
@@ -39,6 +39,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
         changes = world.on_leader(lambda: _changes_since(progress, job, task))
         if progress:
             progress.schedule = world.on_leader(lambda: resumed_schedule(progress, job.config))
+            changes += describe_schedule(job.config, progress)
             world.each(lambda: require_intact(folder, progress))
         with torch_session():
             (change, before, after), trained = _train(job, task, world, folder, progress, changes)

@@ -16,6 +16,7 @@ _PLACEHOLDER = re.compile(
 )
 # These are also elements of HTML, and arguments in the usage of a command.
 _TAG = re.compile(r"(?i:<(image|audio|video|speech|sound)>)|\[(IMG|AUDIO)\]")
+_TYPE_ARGUMENT = re.compile(r"(?<=\w)<[A-Z][a-z]+\d*>", re.ASCII)  # as in List<Image>
 _OF_IMAGE = re.compile(r"image|img|vision|media", re.IGNORECASE)
 _NAMED_AFTER = re.compile(r"""[`"']| (?:tag|element|node|token|placeholder|argument)s?\b""")
 _ABOUT_HTML = re.compile(
@@ -45,7 +46,8 @@ def marks_without_media(rows: Sequence[Row]) -> Iterator[Mark]:
         chat = [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
         text = "\n".join(p.get("text") or "" for m in chat for p in as_parts(m.get("content")))
         for found in _PLACEHOLDER.finditer(text):
-            if not (_is_served(found[0], row) or _is_quoted(found)):
+            is_argument = found[0][-2].isdigit() and _ABOUT_CODE.search(text)
+            if not (_is_served(found[0], row) or _is_quoted(found) or is_argument):
                 yield Mark(row, found[0])
         for found in _TAG.finditer(text):
             if not _is_served(found[0], row):
@@ -64,7 +66,8 @@ def _is_served(mark: str, row: Row) -> bool:
 
 
 def _is_quoted(found: re.Match[str]) -> bool:
-    return bool(_NAMED_AFTER.match(found.string, found.end()))
+    text = found.string
+    return bool(_NAMED_AFTER.match(text, found.end()) or _TYPE_ARGUMENT.match(text, found.start()))
 
 
 def _is_mark(found: re.Match[str]) -> bool | None:

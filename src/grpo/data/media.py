@@ -46,6 +46,8 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]{32}")
 _ADDRESS = re.compile(r"\s*(?:https?|s3|gs|hf|file)://\S+\s*\Z", re.IGNORECASE)
 _LONGEST_NAME = 2048
 _FEWEST_SAMPLES = 17  # fewer whole numbers may be a size, a box or a list of ids
+# Under these names, a few numbers are what they seem.
+_ALSO_NUMBERS, _FEWEST_PIXELS = ("figure", "diagram", "chart", "scan", "frame", "clip"), 64
 
 
 class Media(NamedTuple):
@@ -112,7 +114,8 @@ def media_in(value: Any, name: str, folder: Path) -> Media | None:
     if _is_samples(value):
         is_rgb = getattr(value, "dtype", None) == np.uint8 and value.shape[2:] in ((3,), (4,))
         kind = named if named not in (None, FILES) else IMAGES if is_rgb else None
-        return Media(kind, True) if kind else None
+        is_data = _stem(name) in _ALSO_NUMBERS and not is_rgb and _count(value) < _FEWEST_PIXELS
+        return Media(kind, True) if kind and not is_data else None
     items = value.tolist() if isinstance(value, np.ndarray) else value
     is_list = isinstance(items, list | tuple)
     return _surest(media_in(item, name, folder) for item in items) if is_list else None
@@ -180,6 +183,12 @@ def _is_samples(value: Any) -> bool:
     while isinstance(first, list | tuple) and first:
         first = first[0]
     return isinstance(first, Real)
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_count, value))
+    return int(np.prod(getattr(value, "shape", 1)))
 
 
 def _kind_of_bytes(start: bytes) -> str | None:

@@ -64,8 +64,8 @@ def change_between(before: Sequence[Group], after: Sequence[Group]) -> Change | 
 def side_by_side(
     before: Sequence[Group], after: Sequence[Group]
 ) -> tuple[list[Group], list[Group]]:
-    """A failure gets the same reward at both ends, below every other at either."""
-    both = with_failure_rewards([*before, *after])
+    """A failure gets the same reward at both ends, and no episode at either gets less."""
+    both = with_failure_rewards([*before, *after], evaluates=True)
     return both[: len(before)], both[len(before) :]
 
 

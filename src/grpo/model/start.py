@@ -26,6 +26,7 @@ _OUTDATED = re.compile(
     r".*\.(gguf|ggml|onnx|onnx_data|tflite|h5|msgpack|ot|ckpt|keras|mlmodel|engine|nemo|sig)"
     r"|((pytorch_|openvino_|adapter_)?model|consolidated|optimizer|scheduler|scaler|rng_state"
     r"|.*\d+-of-\d+)([-._].*)?\.(safetensors|bin|pt|pth|xml)|.*\.index(\.\w+)?\.json"
+    r"|.*_(optim|model)_states\.pt|.*\.distcp"  # DeepSpeed's and FSDP's
 )
 _OTHER_THINGS = CONFIG_FILE, ADAPTER_FILE, "run.json", "pyvenv.cfg"  # each marks a folder
 

@@ -61,6 +61,17 @@ _WORKING = re.compile(
     r"(?i)=|\b(?:so|then|thus|hence|therefore|but|or)\b"
     r"|\b(?:is|are|has|have|(?:make|give|equal|cost|hold)s?) \$?\d"
 )
+# A value that does not merely qualify an earlier one, as the second in "42 apples in 3 bags" does.
+_LATER_VALUE = re.compile(
+    r"(?i)\b(?!(?:about|approximately|exactly|and|out)\b|(?<=out )of"
+    r"|(?:in|on|at|for|per|after|over|from|with|within|during|every) \d)"
+    r"[a-z]{2,}[,:]? (?:-?[$\d]|\\[(\[])"
+)
+_REMARK = re.compile(r" \([a-z].*\)\.?\Z")
+_RETRACTED = re.compile(
+    r"(?i)[.!\n]\s*(?:no,? wait|(?:wait|actually),? (?:no\b|it is|it's)|or maybe)"
+)
+_DENIED = re.compile(r"(?i)(?:(?:n't|\b(?:not|neither|nor|never|or|unlike|than)) (?:an? )?|-)\Z")
 _GOES_ON = re.compile(r"(?i)(?:so|then|thus|hence|therefore)\b|[^a-z\n]*=")
 _SENTENCE_END = re.compile(r"[.!](?= +[A-Z]|\Z)|\n")
 _WRAPPED = re.compile(
@@ -135,7 +146,11 @@ def places(reply: str) -> Iterator[Place]:
         else:
             yield Place("declared", line)
     for line, rest in _lines_after(_ANSWER_IS, text):
-        if not ("=" in line and _GOES_ON.match(rest)):
+        if _RETRACTED.search(f"{line}\n{rest}"):
+            break
+        if not rest and _WORD.match(line) and _has_later_value(line):
+            titles.append(line)
+        elif not ("=" in line and _GOES_ON.match(rest)):
             yield Place("declared", line)
     if bold := _in_bold(marked_up):
         if _WORD.match(bold):
@@ -144,7 +159,7 @@ def places(reply: str) -> Iterator[Place]:
             yield Place("declared", bold)
     # Under a title or between tags there may be the answer, or all the working.
     for line, rest in _lines_after(_ANSWER_TITLE if in_tags is None else _START, text):
-        if not rest and not _WORKING.search(line):
+        if not (rest or _WORKING.search(line) or _has_later_value(line)):
             yield Place("declared", line)
         elif _WORD.match(line):
             titles.append(line)
@@ -158,8 +173,9 @@ def wordings(reply: str) -> set[str]:
     """The reply's answer as text, with and without each layer of marks around it."""
     found = list(places(reply))
     place = next((place for place in found if place.kind != "prose"), found[0])
-    texts = [place.text]
-    if place.kind == "declared" and place.text != tagged(reply):  # a sentence has punctuation
+    first_line, _, others = (tagged(reply) or "").partition("\n")
+    texts = [] if others and place.text == first_line.strip() else [place.text]  # one of a list
+    if texts and place.kind == "declared" and place.text != tagged(reply):  # in a sentence
         texts += [place.text.removesuffix("."), _SENTENCE_END.split(place.text)[0]]
         texts += [inside(quoted) for text in texts if (quoted := _QUOTED.fullmatch(text))]
     for text in texts:
@@ -194,6 +210,10 @@ def _last_box(text: str) -> Place | None:
     return Place("box", ", ".join(dict.fromkeys(listed)), text[end:])
 
 
+def _has_later_value(line: str) -> bool:
+    return bool(_LATER_VALUE.search(_REMARK.sub("", line)))
+
+
 def _without_steps(text: str) -> str:
     is_list = _FIRST_ITEM.search(text)
     text = _STEP_TITLE.sub("Step ", text)
@@ -214,7 +234,7 @@ def _in_bold(text: str) -> str:
     bold = found[-1]
     sentence, *later = _SENTENCE_END.split(text[bold.end() :])
     goes_on = _WORKING.search(sentence) or re.search(r"[,;:]|^ ?[-+*/^\u00d7]", sentence)
-    is_denied = text[: bold.start()].endswith((" not ", " or ", "-"))
+    is_denied = _DENIED.search(text[: bold.start()][-20:]) or _RETRACTED.search(text, bold.end())
     is_sentence = re.search(r"[a-z]{2} \$?\d|[:.)]\Z", bold[1])
     if goes_on or is_denied or is_sentence or re.search(r"[\d$\\]", "".join(later)):
         return ""

@@ -20,7 +20,7 @@ from grpo.errors import UserError
 from grpo.records import Episode, Row, TrainerState
 from grpo.rewards.arguments import ANSWER, SUPPLIED, choose_keywords, episode_values
 from grpo.rewards.blame import explain, raised
-from grpo.rewards.failures import is_outage
+from grpo.rewards.failures import is_outage, with_stand_ins
 from grpo.rewards.loading import BuiltIn, RewardFunction
 from grpo.rewards.relative import is_relative
 from grpo.rewards.results import as_reward, listed, one_for_each, score_and_details
@@ -78,6 +78,7 @@ class _Inputs:
     episodes: Sequence[Episode]
     state: TrainerState
     environments: Sequence[Any]
+    group_ids: Sequence[int]
 
 
 class Rewards:
@@ -164,7 +165,8 @@ class Rewards:
 
         The functions named in `test` are also tested for whether they are relative.
         """
-        inputs, calls = _Inputs(rows, episodes, state, environments), list[_Call]()
+        inputs = _Inputs(rows, episodes, state, environments, group_ids or range(len(rows)))
+        calls: list[_Call] = []
         for name in [name for name in self.names if name not in self._skipped]:
             size = 1 if self._keywords[name].one_answer else len(rows)
             calls += [_Call(name, range(i, i + size)) for i in range(0, len(rows), size)]
@@ -187,7 +189,8 @@ class Rewards:
                 results.failures[call.places[0]] = raised(call.name, call.outcome)
         for name in [name for name in self.names if name in test]:
             scores = [rewards[name] for rewards in results.rewards]
-            found = is_relative(scores, group_ids, partial(self._rescore, name, inputs))
+            rescore = partial(self._rescore, name, inputs, itertools.count())
+            found = is_relative(scores, group_ids, rescore)
             results.relative.update({} if found is None else {name: found})
         return results
 
@@ -199,12 +202,17 @@ class Rewards:
         failed = [each for each in alone if each.failed]
         if len(failed) in (0, len(alone)):
             return [call]
-        self._run([rest := _Call(call.name, [c.places[0] for c in alone if not c.failed])], inputs)
+        unread = {each.places[0] for each in failed}
+        groups = itertools.groupby(call.places, inputs.group_ids.__getitem__)
+        places = [place for _, group in groups for place in with_stand_ins(list(group), unread)]
+        self._run([rest := _Call(call.name, places)], inputs)
         return [*failed, rest]
 
-    def _rescore(self, name: str, inputs: _Inputs, places: Sequence[int]) -> list[float | None]:
+    def _rescore(
+        self, name: str, inputs: _Inputs, seeds: Iterator[int], places: Sequence[int]
+    ) -> list[float | None]:
         """What it logs is dropped."""
-        with seeded_generators([0]):
+        with seeded_generators([next(seeds)]):
             self._run([call := _Call(name, places)], inputs)
         if call.failed:
             return [None] * len(places)
@@ -279,7 +287,7 @@ class Rewards:
     def _record(self, call: _Call, rows: Sequence[Row], results: RewardResults) -> None:
         name, count = call.name, len(call.places)
         if self._retries is not None:
-            results.metrics[FAILED + name] += [float(call.failed)] * count
+            results.metrics[FAILED + name] += [float(call.failed)] * len(set(call.places))
         if call.failed:
             values, call.metrics, call.extras = [None] * count, [], {}
         elif self._keywords[name].one_answer:

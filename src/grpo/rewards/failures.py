@@ -5,22 +5,27 @@ If a crash were left unscored, it would get an advantage of 0, and so beat a wro
 
 import errno
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.records import Episode, Group, episodes_of
 
+T = TypeVar("T")
+
 # httpx, requests, aiohttp, openai and redis have their own, which are no ConnectionError.
 _NO_CONNECTION = {
     *("ConnectionError", "ConnectError", "ConnectTimeout", "APIConnectionError"),
-    *("ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError"),
+    *("ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError", "PoolTimeout"),
 }
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-_UNAVAILABLE = (401, 429, 502, 503, 504)  # not 500, which a model's odd request can cause
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC)
+# Not 403, 404 or 500, which a model's odd request can cause.
+_UNAVAILABLE = (401, 402, 408, 429, 502, 503, 504, 529)
 
 
 def is_outage(error: BaseException) -> bool:
@@ -42,32 +47,48 @@ def describe_failures(groups: Sequence[Group]) -> str:
     return " ".join(sentences)
 
 
-def with_failure_rewards(groups: Sequence[Group], fixed: float | None = None) -> list[Group]:
-    """Give rewards to the episodes that failed through the model's fault.
+def with_failure_rewards(
+    groups: Sequence[Group], fixed: float | None = None, *, evaluates: bool
+) -> list[Group]:
+    """Give rewards to the episodes that failed through the model's fault. They add up to `fixed`.
 
-    They add up to `fixed`. Without it, each is below all that its function gave in the group or,
-    if the whole group failed, in all the groups.
+    Without it, in training each is below all that its function gave in the group or, if the whole
+    group failed, in all the groups. In an evaluation a made-up margin could outweigh the real
+    scores, so each is 0, or the lowest of all if that is less, unless none would then be higher.
     """
     everywhere = _scored(episodes_of(groups))
 
     def rewarded(episode: Episode, peers: list[Episode]) -> Episode:
         weights = dict(zip(episode.rewards, episode.reward_weights or repeat(1.0), strict=False))
-        scores = {name: [peer.rewards[name] for peer in peers] for name in weights}
-        used = [name for name in weights if any(s is not None for s in scores[name])] or [*weights]
-        total_weight = sum(abs(weights[name]) for name in used) or 1
-        rewards: dict[str, float | None] = dict.fromkeys(weights)
-        for name in used:
-            sign = -1 if weights[name] < 0 else 1  # under a negative weight, higher is worse
-            signed = [sign * score for score in scores[name] if score is not None]
-            rewards[name] = sign * (_below(signed) if fixed is None else fixed / total_weight)
+        signs = {name: -1 if weights[name] < 0 else 1 for name in weights}  # -1: higher is worse
+        scores = {
+            name: [sign * score for peer in peers if (score := peer.rewards[name]) is not None]
+            for name, sign in signs.items()
+        }
+        used = [name for name in weights if scores[name]] or [*weights]
+        lows = {name: min([0.0, *scores[name]]) for name in used}
+        if fixed is not None:
+            lows = dict.fromkeys(used, fixed / (sum(abs(weights[name]) for name in used) or 1))
+        elif not (evaluates and any(s > lows[name] for name in used for s in scores[name])):
+            lows = {name: _below(scores[name]) for name in used}
+        rewards = dict.fromkeys(weights) | {name: signs[name] * lows[name] for name in used}
         return replace(episode, rewards=rewards, ranks_last=fixed is None)
 
     def filled(group: Group) -> Group:
-        peers = _scored(group.episodes) or everywhere
+        peers = everywhere if evaluates else _scored(group.episodes) or everywhere
         episodes = [rewarded(e, peers) if _is_open(e) else e for e in group.episodes]
         return replace(group, episodes=episodes)
 
     return [filled(g) if any(map(_is_open, g.episodes)) else g for g in groups]
+
+
+def with_stand_ins(members: Sequence[T], failed: Container[T]) -> list[T]:
+    """A group for a reward, with a sound member in the place of each that failed, or else empty.
+
+    Rewards written for TRL find the groups by cutting the batch into equal parts.
+    """
+    sound = [member for member in members if member not in failed]
+    return [sound[0] if member in failed else member for member in members] if sound else []
 
 
 def with_failures_last(
@@ -112,6 +133,6 @@ def _says_outage(error: BaseException) -> bool:
     return (
         any(kind.__name__ in _NO_CONNECTION for kind in type(error).__mro__)
         or isinstance(error, socket.gaierror)
-        or (isinstance(error, OSError) and error.errno in _NO_ROUTE)
+        or (isinstance(error, OSError) and error.errno in _NO_ROUTE + _EXHAUSTED)
         or any(isinstance(status, int) and status in _UNAVAILABLE for status in statuses)
     )

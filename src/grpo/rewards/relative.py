@@ -10,7 +10,7 @@ from statistics import fmean
 from grpo.records import varies
 
 Scores = Sequence[float | None]
-# Scores the answers with these indices in one call, always from the same random state.
+# Scores the answers with these indices in one call.
 Rescore = Callable[[Sequence[int]], Scores]
 
 TOLERANCE = 0.05  # of the spread within a group: padding moves a reward model's score a little
@@ -45,10 +45,11 @@ def is_relative(scores: Scores, group_ids: Sequence[int], rescore: Rescore) -> b
     def distance(one: float | None, other: float | None) -> float:
         return spread * (one != other) if one is None or other is None else abs(one - other)
 
+    ends = [{id_: pick(g, key=g.__getitem__) for id_, g in varied.items()} for pick in (max, min)]
+
     def among_copies() -> dict[int, float | None]:
         found: dict[int, float | None] = {}
-        for pick in (max, min):
-            chosen = {id_: pick(group, key=group.__getitem__) for id_, group in varied.items()}
+        for chosen in ends:
             again = rescore([chosen.get(id_, index) for index, id_ in enumerate(group_ids)])
             found |= {index: again[index] for index in chosen.values()}
         return found
@@ -59,7 +60,8 @@ def is_relative(scores: Scores, group_ids: Sequence[int], rescore: Rescore) -> b
     def moves_beyond_noise() -> bool:
         """A judge that samples, or a service that fails at times, differs from itself too."""
         usual, repeated = rescore(range(len(scores))), rescore(range(len(scores)))
-        noise = fmean(map(distance, usual, repeated))
+        gaps = list(map(distance, usual, repeated))
+        noise = max(fmean(gaps), fmean(gaps[index] for end in ends for index in end.values()))
         return moved(usual) > max(TOLERANCE * spread, NOISE_FACTOR * noise)
 
     if moved(scores) <= TOLERANCE * spread:

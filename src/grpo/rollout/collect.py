@@ -60,7 +60,7 @@ class Collector:
 
     def collect(self, prompts: Sequence[Prompt], order: Order) -> Rollouts:
         """Sample a group of episodes for each prompt, and reward them."""
-        return self._shared(prompts, lambda places: self.episodes(prompts, places, order))
+        return self._shared(prompts, order, lambda places: self.episodes(prompts, places, order))
 
     def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Rollouts:
         """Those of the prompts at these places, group after group.
@@ -90,12 +90,12 @@ class Collector:
         self, prompts: Sequence[Prompt], episodes: Sequence[Episode], state: TrainerState
     ) -> Rollouts:
         """Groups of one, from an episode for each prompt that was sampled earlier."""
-        order = Order(1, state)
+        order = Order(1, state, evaluates=True)
 
         def work(places: range) -> Rollouts:
             return self.rewarded(prompts, places, [episodes[p] for p in places], order)
 
-        return self._shared(prompts, work)
+        return self._shared(prompts, order, work)
 
     def rewarded(
         self, prompts: Sequence[Prompt], places: range, episodes: list[Episode], order: Order
@@ -126,7 +126,9 @@ class Collector:
             )
         return found
 
-    def _shared(self, prompts: Sequence[Prompt], work: Callable[[range], Rollouts]) -> Rollouts:
+    def _shared(
+        self, prompts: Sequence[Prompt], order: Order, work: Callable[[range], Rollouts]
+    ) -> Rollouts:
         """Each process works on its share of the prompts, and all get the whole result."""
         own = range(len(prompts))[self.world.share(len(prompts))]
 
@@ -137,4 +139,5 @@ class Collector:
 
         whole = sum(self.world.each(own_share), Rollouts([]))
         groups = [Group(p.row, g.episodes) for p, g in zip(prompts, whole.groups, strict=True)]
-        return replace(whole, groups=with_failure_rewards(groups, self.failure_reward))
+        groups = with_failure_rewards(groups, self.failure_reward, evaluates=order.evaluates)
+        return replace(whole, groups=groups)

@@ -25,6 +25,7 @@ _KNOWN_MARKS = [
     ("<|channel>thought", "<channel|>"),
     ("<|START_THINKING|>", "<|END_THINKING|>"),
 ]
+_IN_A_SENTENCE = re.compile(r"\b(?:and|or|in|inside|within|between|with|using|tags?) \Z")
 _TAIL_CHARACTERS, _TAG_CHARACTERS = 200, 48  # every row is searched, so only at its end
 
 
@@ -51,7 +52,7 @@ class ReplyForm:
         self._gap = gap if self.closing in gap else ""
         tag = f"(?:{re.escape(self.opening)}|{re.escape(self.closing)}|<answer>|{_TAG})"
         self._tag, self._tail = re.compile(tag), re.compile(rf"(?:{tag}\s*)+\Z")
-        self._after_role = re.compile(rf"(?i:assistant)\S{{0,40}}?\s*(?={tag})")
+        self._after_role = re.compile(rf"(?i:assistant)(?![.,;!?])\S{{0,40}}?\s*(?={tag})")
 
         head, said, tail = plain.partition(_SAID)
         before = head.removeprefix(self._header(prompt, plain))
@@ -87,7 +88,8 @@ class ReplyForm:
             start = text[headers[-1].end() :]
             if self.leaves_open(start) and self.closing not in start:
                 return start
-        return self._last_tags(text)
+        tags = self._last_tags(text)
+        return "" if _IN_A_SENTENCE.search(text.removesuffix(tags)[-20:]) else tags
 
     def leaves_open(self, begun: str) -> bool:
         """Whether the start that a prompt wrote ends inside a thought."""

@@ -7,7 +7,7 @@ these are judged again beside the answers that they are compared with.
 from dataclasses import dataclass
 
 from grpo.evaluation.best import set_best
-from grpo.evaluation.comparison import rewards_of
+from grpo.evaluation.comparison import paired_interval, rewards_of
 from grpo.records import Group, varies
 from grpo.runs.schema import BEST, REFERENCE, START, Progress, StartingAnswer
 from grpo.trainer.checkpoint import Checkpointer
@@ -19,6 +19,8 @@ from grpo.trainer.setup import Setup
 class Baseline:
     before: list[Group]  # any training
     warm: list[Group] | None = None  # after a warm start
+    changed: int = 0  # scores that differed when it was judged again
+    shifted: bool = False  # and by more than the noise of a judge that samples
 
     @property
     def at_step_0(self) -> list[Group]:
@@ -36,8 +38,8 @@ def judge_again(
     evaluator: Evaluator,
     progress: Progress,
     edited: bool = False,
-) -> tuple[Baseline, int]:
-    """(the baseline under today's code, how many of its scores have changed)
+) -> Baseline:
+    """The baseline under today's code.
 
     `edited`: the code is known to have changed, whatever the scores say.
     """
@@ -56,7 +58,8 @@ def judge_again(
     else:
         before, warm = scored(progress.before), scored(progress.warm) if progress.warm else None
 
-    baseline, changed = Baseline(before, warm), _differing(before, progress.before)
+    changed = _differing(before, progress.before)
+    baseline = Baseline(before, warm, changed, bool(changed) and _shifted(before, progress.before))
     if edited or changed or (warm and progress.warm and _differing(warm, progress.warm)):
         # Scores from other code cannot compete with new ones. A model that was kept is tried anew.
         progress.note_start(before, warm)
@@ -65,9 +68,15 @@ def judge_again(
             set_best(progress, 0, before, baseline.at_step_0)
         elif best and checkpointer.has(BEST):
             set_best(progress, best.step, before, played(BEST))
-    return baseline, changed
+    return baseline
 
 
 def _differing(answers: list[Group], stored: list[StartingAnswer]) -> int:
     pairs = zip(rewards_of(answers), [old.reward for old in stored], strict=True)
     return sum(varies(pair) or pair.count(None) == 1 for pair in pairs)
+
+
+def _shifted(answers: list[Group], stored: list[StartingAnswer]) -> bool:
+    pairs = zip([old.reward or 0 for old in stored], rewards_of(answers), strict=True)
+    low, high = paired_interval(*zip(*((old, new or 0) for old, new in pairs), strict=True))
+    return not low <= 0 <= high

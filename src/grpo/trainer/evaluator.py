@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from grpo.errors import UserError
-from grpo.records import Episode, Group, Turn
+from grpo.records import Episode, Group, Turn, episodes_of
 from grpo.rewards.calling import RewardError
 from grpo.rewards.failures import with_failure_rewards
 from grpo.rewards.relative import WHAT_INSTEAD, describe_relative
 from grpo.rollout.collect import Collector, Order
 from grpo.trainer.placement import Replicas
 from grpo.trainer.setup import Setup
+
+TEST_BATCHES = 4  # the most that are sampled to find a group whose rewards differ
 
 
 class Evaluator:
@@ -19,13 +21,22 @@ class Evaluator:
     def __init__(self, setup: Setup, placement: Replicas, relative: dict[str, bool]) -> None:
         """`relative` is the run's own table, which grows as training tests the rewards."""
         self._setup, self._placement, self._relative = setup, placement, relative
+        self._own_reward_judges = bool(setup.own_reward)  # until an agent is seen to return None
 
     @property
     def untested(self) -> list[str]:
         """Training's rewards that judge the held-out rows too, and may still prove relative."""
-        judging = self._setup.eval_collector.rewards.names
-        own = self._setup.collector.rewards.may_be_relative
-        return [name for name in own if name in judging and name not in self._relative]
+        return [] if self._setup.config.eval_reward else self._open_questions()
+
+    def test_rewards(self) -> None:
+        """Find the relative ones from groups for a few held-out rows, where no step will."""
+        setup, size = self._setup, self._setup.config.prompts_per_step
+        for first in range(0, min(len(setup.held_out), TEST_BATCHES * size), size):
+            if names := self._open_questions():
+                state, rows = setup.state(0, 0), setup.held_out[first : first + size]
+                order = Order(setup.config.group_size, state, first, evaluates=True, test=names)
+                with self._placement.full_weights():
+                    self._relative.update(setup.eval_collector.collect(rows, order).relative)
 
     @property
     def left_out(self) -> list[str]:
@@ -36,7 +47,7 @@ class Evaluator:
     def has_a_judge(self) -> bool:
         """Whether some reward is left that scores an answer on its own."""
         names = self._setup.eval_collector.rewards.names
-        return self._setup.has_own_reward or len(self.left_out) < len(names)
+        return self._own_reward_judges or not self.left_out or len(self.left_out) < len(names)
 
     @property
     def runs_users_code(self) -> bool:
@@ -69,6 +80,9 @@ class Evaluator:
                     f"{error} If it compares a group: {WHAT_INSTEAD}"
                 ) from error.__cause__
         setup.interrupts.check()
+        sound = [episode for episode in episodes_of(groups) if not episode.failure]
+        if (own := setup.own_reward) and sound:
+            self._own_reward_judges = any(episode.rewards[own] is not None for episode in sound)
         return groups
 
     def score_again(self, turns: Sequence[Turn]) -> list[Group]:
@@ -87,7 +101,11 @@ class Evaluator:
             return replace(episode, rewards=episode.rewards | dropped)
 
         found = [replace(group, episodes=list(map(without, group.episodes))) for group in groups]
-        return with_failure_rewards(found, self._setup.config.failure_reward)
+        return with_failure_rewards(found, self._setup.config.failure_reward, evaluates=True)
+
+    def _open_questions(self) -> list[str]:
+        names = self._setup.eval_collector.rewards.may_be_relative
+        return [name for name in names if name not in self._relative]
 
     def _collector(self) -> Collector:
         collector = self._setup.eval_collector

@@ -40,12 +40,13 @@ class Run:
         checkpointer: Checkpointer,
         progress: Progress,
         baseline: Baseline,
+        evaluator: Evaluator,
     ) -> None:
         self.progress, self.baseline, self.folder = progress, baseline, checkpointer.folder
         self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
         self._world, self._interrupts = setup.world, setup.interrupts
         self._model_saved, self._first_step = False, progress.step
-        self.evaluator = Evaluator(setup, learner.placement, progress.relative)
+        self.evaluator = evaluator
         self._stopped_by: Stop | None = None
         self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
         self._world.on_leader(self._open_logger)
@@ -112,6 +113,12 @@ class Run:
                 self._checkpointer.save_best()
         self._interrupts.release()
 
+    def restart_curve(self) -> None:
+        """Log step 0 again, since the evaluations so far were under other code."""
+        start = self.baseline.at_step_0
+        if self.evaluator.has_a_judge:
+            self._with_logger(lambda logger: logger.evaluation(0, start, start))
+
     def warn(self, warnings: list[str]) -> None:
         self._with_logger(lambda logger: list(map(logger.warn, warnings)))
 
@@ -127,7 +134,9 @@ class Run:
         evaluator, after = self.evaluator, self._held_out_answers()
         if evaluator.runs_users_code and self.progress.step > self._first_step:
             parts = self._setup, self._checkpointer, evaluator, self.progress
-            self.baseline, _ = judge_again(*parts)
+            self.baseline = judge_again(*parts)
+            if self.baseline.shifted:
+                self.restart_curve()
         if self.progress.step > self.progress.evaluated:
             self.record_evaluation(after)
         reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
@@ -180,8 +189,8 @@ class Run:
         progress.note_start(before, warm)
         progress.best = progress.best_scores = progress.peak = None
         if evaluator.has_a_judge and not progress.evaluated:
-            set_best(progress, 0, self.baseline.before, start := self.baseline.at_step_0)
-            self._with_logger(lambda logger: logger.evaluation(0, start, start))
+            set_best(progress, 0, self.baseline.before, self.baseline.at_step_0)
+            self.restart_curve()
 
     def _collapsed(self) -> bool:
         if not (message := self._with_logger(RunLogger.collapse)):

@@ -6,7 +6,7 @@ from grpo.config import Config
 from grpo.errors import UserError
 from grpo.runs.schema import Progress, Schedule
 
-SPENT = 0.01  # of the peak. Further steps below this rate would look healthy and learn nothing.
+SPENT = 0.025  # of the peak. Further steps below this rate would look healthy and learn nothing.
 
 
 def rate_shares(config: Config, step: int, schedule: Schedule | None = None) -> list[float]:
@@ -35,6 +35,17 @@ def resumed_schedule(progress: Progress, config: Config) -> Schedule | None:
             "warm up and fall again over the steps that are left."
         )
     return schedule.model_copy(update={"falls_from": last, "top": share})
+
+
+def describe_schedule(config: Config, progress: Progress) -> list[str]:
+    """A warning, if the run's new length leaves its rate below the peak for good."""
+    schedule = progress.schedule
+    if config.steps <= progress.origin.settings["steps"] or not schedule or schedule.top == 1:
+        return []
+    return [
+        f"The rate goes on from {schedule.top:.0%} of its peak, and falls until step "
+        f"{config.steps}. To start from the peak again, add --restart-schedule."
+    ]
 
 
 def _from_step(config: Config, finished_steps: int) -> Schedule:

@@ -79,10 +79,10 @@ class Setup:
         return _default_lr(self.policy) if self.config.lr is None else self.config.lr
 
     @property
-    def has_own_reward(self) -> bool:
-        """Whether an agent or an environment may give one, beside the functions'."""
+    def own_reward(self) -> str | None:
+        """The name of the one that an agent or an environment may give, beside the functions'."""
         collector = self.collector
-        return isinstance(collector, EpisodeCollector) and bool(collector.harness.reward_name)
+        return collector.harness.reward_name if isinstance(collector, EpisodeCollector) else None
 
     @property
     def weight_owners(self) -> tuple[object, ...]:
@@ -281,9 +281,10 @@ def _refuse_run_folder(given: Path) -> None:
 
 
 def _also_ending_at(policy: Policy, ids: set[int]) -> Policy:
-    if new := ids - set(policy.end_ids):
-        add_end_tokens(policy.model, new)
-    return replace(policy, end_ids=tuple(sorted({*policy.end_ids, *new})))
+    """transformers' `generate` stops only at those in the generation config, so all go there."""
+    policy = replace(policy, end_ids=tuple(sorted({*policy.end_ids, *ids})))
+    add_end_tokens(policy.model, policy.end_ids)
+    return policy
 
 
 def _readers(job: Job, has_images: bool) -> tuple[PreTrainedTokenizerBase, "Processor | None"]:

@@ -9,6 +9,7 @@ from grpo.config import PYTHON_OBJECT
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
+from grpo.rewards.relative import describe_relative
 from grpo.runs.changes import FREE, differences, refusal
 from grpo.runs.checkpoints import rewind_best
 from grpo.runs.schema import (
@@ -74,10 +75,14 @@ def require_shared(setup: Setup, folder: Path) -> None:
 def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
     """Evaluate the model as it is, do any warm start, and save the checkpoint of step 0."""
     checkpointer = Checkpointer(setup, learner, folder)
-    evaluator = Evaluator(setup, learner.placement, {})
-    before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
-    setup.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
     progress, warm, lines = Progress(origin=origin, before=[]), None, []
+    evaluator = Evaluator(setup, learner.placement, progress.relative)
+    if setup.config.eval_reward:
+        evaluator.test_rewards()
+    before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
+    evaluator.require_a_judge()
+    if evaluator.has_a_judge:
+        setup.world.each(lambda: compare(before, before))  # if no row can be judged, say so now
     replays = setup.config.has_episodes  # they are played again, with the weights of each point
     if setup.demonstrations:
         if replays:
@@ -87,8 +92,9 @@ def begin(setup: Setup, learner: Learner, folder: Path, origin: Origin) -> Run:
     progress.note_start(before, warm)
     if replays or (learner.reference and (warm or is_object)):
         checkpointer.save_weights(REFERENCE)
-    run = Run(setup, learner, checkpointer, progress, Baseline(before, warm))
-    run.warn(setup.warnings)
+    run = Run(setup, learner, checkpointer, progress, Baseline(before, warm), evaluator)
+    left_out = evaluator.left_out
+    run.warn(setup.warnings + ([describe_relative(left_out)] if left_out else []))
     if lines:
         run.record_warm_start(lines)
     run.record_evaluation(warm or before)
@@ -111,33 +117,36 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     if learner.reference and has_reference:
         checkpointer.load_reference()
     setup.world.on_leader(lambda: rewind_best(folder))
-    if progress.origin.reward_code != now.reward_code and progress.step < setup.config.steps:
-        progress.relative.clear()  # the next step tests them again
-    edited = _update_origin(progress.origin, now)
+    same_rewards = _judges(progress.origin) == _judges(now)
+    edited = not same_rewards or progress.origin.harness_code != now.harness_code
+    _update_origin(progress.origin, now)
+    if not same_rewards:
+        progress.relative.clear()
+        evaluator.test_rewards()
     evaluator.require_a_judge()
 
-    baseline, changed = judge_again(setup, checkpointer, evaluator, progress, edited)
+    baseline = judge_again(setup, checkpointer, evaluator, progress, edited)
     if progress.has_trained:
         checkpointer.load(progress.step)
-    run = Run(setup, learner, checkpointer, progress, baseline)
+    run = Run(setup, learner, checkpointer, progress, baseline, evaluator)
     setup.display.note(f"Resuming after step {progress.step}.")
-    if changed:
+    if changed := baseline.changed:
         text = f"The rewards now give {changed} of the held-out answers from before training"
         run.warn([f"{text} other scores. The verdict uses the new ones."])
+    if baseline.shifted:
+        run.restart_curve()
     return run
 
 
-def _update_origin(origin: Origin, now: Origin) -> bool:
-    """Take over what a resumed run may change. The result: whether evaluation is among that."""
+def _judges(origin: Origin) -> object:
+    return origin.reward_code, origin.settings.get("eval_reward", [])
 
-    def judges(each: Origin) -> object:
-        return each.reward_code, each.harness_code, each.settings.get("eval_reward", [])
 
-    edited = judges(origin) != judges(now)
+def _update_origin(origin: Origin, now: Origin) -> None:
+    """Take over what a resumed run may change."""
     origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
     origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
     origin.template_time = now.template_time  # format 2 stored none
-    return edited
 
 
 def _require_same_model(setup: Setup, then: Origin, now: Origin, any_start: bool) -> None:
