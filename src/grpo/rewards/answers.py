@@ -27,7 +27,7 @@ _LEAD_IN = re.compile(
 
 _TAG = re.compile(r"(?:<(?:final_)?answer>|<\|begin_of_box\|>)(?! tags?\b)", re.IGNORECASE)
 _END_TAG = re.compile(r"</(?:final_)?answer>|<\|end_of_box\|>", re.IGNORECASE)
-_TAGS_NAMED = re.compile(r"`?<answer>[\s.`]*(?:and `?)?</answer>`? tags", re.IGNORECASE)
+_TAGS_NAMED = re.compile(r"`?<answer>[\s.`]*(?:and `?</answer>`?|</answer>`? tags)", re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox) *\{")
 _BRACE = re.compile(r"\\.|[{}]")  # an escaped brace is only skipped
 _BETWEEN_LISTED = re.compile(r"(?:[ $]|\\[()])*(?:,? and |,? or |,)(?:[ $]|\\[()])*")
@@ -52,7 +52,9 @@ _FIRST_ITEM = re.compile(
 _ITEM_NUMBER = re.compile(r"^[#* ]*+\d+[.)] |^ *#++ *\d[\d.]* (?=[A-Z].*\n\s*\S)", re.MULTILINE)
 
 _HASHES = re.compile(r"####+[\s:]*")
-_ANSWER_IS = re.compile(r"\banswer(?: is\b|\**:| =)[\s:]*(?:(?<=\n)- )?", re.IGNORECASE)
+_ANSWER_IS = re.compile(
+    r"(?<!to find the )(?<!to get the )\banswer(?: is\b|\**:| =)[\s:]*(?:(?<=\n)- )?", re.IGNORECASE
+)
 _ANSWER_TITLE = re.compile(r"^[# ]*+(?:final )?answer *\n\s*", re.IGNORECASE | re.MULTILINE)
 _START = re.compile(r"\A")
 _LINE = re.compile(r"(?s:\$\$.+?\$\$|\\\[.+?\\\])?.*")  # a displayed formula may span lines
@@ -65,11 +67,11 @@ _WORKING = re.compile(
 _LATER_VALUE = re.compile(
     r"(?i)\b(?!(?:about|approximately|exactly|and|out)\b|(?<=out )of"
     r"|(?:in|on|at|for|per|after|over|from|with|within|during|every) \d)"
-    r"[a-z]{2,}[,:]? (?:-?[$\d]|\\[(\[])"
+    r"(?:[a-z]{2,}|i\.e\.)[,:]? (?:-?[$\d]|\\[(\[])"
 )
 _REMARK = re.compile(r" \([a-z].*\)\.?\Z")
 _RETRACTED = re.compile(
-    r"(?i)[.!\n]\s*(?:no,? wait|(?:wait|actually),? (?:no\b|it is|it's)|or maybe)"
+    r"(?i)[.!\n]\s*(?:no,? wait|(?:wait|actually),? (?:no\b|it is|it's|the answer is not)|or maybe)"
 )
 _DENIED = re.compile(r"(?i)(?:(?:n't|\b(?:not|neither|nor|never|or|unlike|than)) (?:an? )?|-)\Z")
 _GOES_ON = re.compile(r"(?i)(?:so|then|thus|hence|therefore)\b|[^a-z\n]*=")
