@@ -210,7 +210,10 @@ def test_a_sentence_scores_alike_with_and_without_tags(rewards, spec):
     texts = nested(["42"], SENTENCES, frames) + nested(["42"], SENTENCES[3:], ["**Answer:** @"])
     texts += nested(["42 apples in 3 bags", "about 42 (checked 3 ways)"], frames[1:])
     texts += ["The answer is 3. No wait, it is 42.", "It goes in <answer> and </answer>. So 42."]
-    texts += ["To find the answer: 3 boxes of 14.\nThat is 42.", "<answer>3%, i.e. 42</answer>"]
+    texts += [
+        "To find the answer: 3 boxes of 14.\nThat is 42.",
+        "<answer>3% of them, i.e. 42</answer>",
+    ]
     cases = [("", text, gold, gold == "42") for text, gold in product(texts, ["42", "3"])]
     assert misjudged(rewards[spec], cases) == []
 

@@ -140,6 +140,8 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
             break
     sampling_seconds = (time.perf_counter() - start) / len(rollouts.groups)
+    if config.eval_reward:
+        Evaluator(setup, learner.placement, rollouts.relative).test_rewards()
 
     start = time.perf_counter()
     places = sorted(range(len(signals)), key=lambda place: not signals[place])
