@@ -30,7 +30,7 @@ from grpo.sampling import fast as sampling  # noqa: E402
 from grpo.scoring import attention  # noqa: E402
 from grpo.scoring import fast as scoring  # noqa: E402
 from grpo.trainer import update  # noqa: E402
-from grpo.trainer.loop import sample_groups  # noqa: E402
+from grpo.trainer.loop import sample_groups, train_step  # noqa: E402
 from trainers import Case, load_grpo  # noqa: E402
 from workloads import MODEL, WORKLOADS, Workload  # noqa: E402
 
@@ -111,16 +111,15 @@ def compare(name: str, wanted: list[str] | None, rounds: int, precision: str) ->
     setup = load_grpo(Case("grpo", name, model, "cpu", precision), workload)
     learner = setup.make_learner()
     for _ in range(2):  # the first step makes the optimiser's state, and the second is timed
-        setup.stopwatch.start_step()
-        batch = learner.prepare(sample_groups(setup, 1, 0).kept, policy_version=0)
-        advantages = learner.objective.advantages(batch.rewards)
-        learner.update(batch, advantages, workload.lr)
+        result = train_step(setup, learner, 1, 0, [workload.lr])
     other_seconds = sum(
         setup.stopwatch.metrics()[f"{p}_seconds"] for p in ("reference", "optimizer")
     )
 
+    batch = learner.prepare(result.rollouts.kept, setup.method.objective)
+
     def gradient() -> None:
-        learner.accumulate_gradient(batch, advantages)
+        learner.forward_backward(batch, result.advantages.ravel())
         learner.optimizer.zero_grad()
 
     work = {"sampling": partial(sample_groups, setup, 1, 0), "gradient": gradient}

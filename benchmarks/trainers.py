@@ -8,14 +8,14 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from grpo.system.allocator import trim_heap_if_due, tune_allocator
+from grpo.system.allocator import tune_allocator
 from models import RANDOM_MODELS, random_model
 from workloads import WHOLE_PICTURES, WORKLOADS, Workload
 
@@ -110,43 +110,27 @@ def load_grpo(case: Case, workload: Workload) -> Any:
     return replace(setup, path=path, collector=replace(setup.collector, sampler=path.sampler))
 
 
-class TimedRun:
-    """Stands in for the trainer's Run: it keeps each step's figures, and writes no files."""
-
-    def __init__(self, setup: Any, workload: Workload) -> None:
-        self._setup, self._workload, self.cursor, self.results = setup, workload, 0, list[Step]()
-        self.groups: list[Any] = []
-
-    def steps(self) -> Iterator[int]:
-        for step in range(1, self._workload.warm_up + self._workload.steps + 1):
-            self._began = time.perf_counter() - STARTED
-            self._setup.stopwatch.start_step()
-            trim_heap_if_due(step)
-            yield step
-
-    def record(self, rollouts: Any, *_: Any) -> None:
-        from arithmetic import useful_flop
-        from grpo.trainer.metrics import sample_metrics
-
-        metrics = sample_metrics(rollouts) | self._setup.stopwatch.metrics()
-        flop = useful_flop(self._setup.policy.model, rollouts.groups, self._workload.beta)
-        peak = peak_bytes(self._setup.config.device)
-        self.results.append(metrics | {"began": self._began, "flop": flop, "peak_bytes": peak})
-        self.cursor += len(rollouts.groups)
-        self.groups.append(rollouts.groups)
-
-
 def run_grpo(case: Case, workload: Workload) -> list[Step]:
+    from arithmetic import useful_flop
     from floors import floors
     from grpo.trainer.estimate import estimate_run_bytes
-    from grpo.trainer.loop import train
+    from grpo.trainer.loop import train_step
+    from grpo.trainer.metrics import sample_metrics
 
     setup = load_grpo(case, workload)
-    estimate = estimate_run_bytes(setup)
-    train(setup, learner := setup.make_learner(), run := TimedRun(setup, workload))
-    middle = run.groups[workload.warm_up + workload.steps // 2]
+    estimate, learner = estimate_run_bytes(setup), setup.make_learner()
+    results, groups = list[Step](), list[Any]()
+    for step in range(1, workload.warm_up + workload.steps + 1):
+        began = time.perf_counter() - STARTED
+        rollouts = train_step(setup, learner, step, sum(map(len, groups)), [workload.lr]).rollouts
+        metrics = sample_metrics(rollouts) | setup.stopwatch.metrics()
+        flop = useful_flop(setup.policy.model, rollouts.groups, workload.beta)
+        peak = peak_bytes(setup.config.device)
+        results.append(metrics | {"began": began, "flop": flop, "peak_bytes": peak})
+        groups.append(rollouts.groups)
+    middle = groups[workload.warm_up + workload.steps // 2]
     least = floors(learner, middle) if case.trainer == "grpo" else None
-    return [step | {"estimate_bytes": estimate, "floors": least} for step in run.results]
+    return [step | {"estimate_bytes": estimate, "floors": least} for step in results]
 
 
 class Stopwatch:

@@ -92,12 +92,10 @@ def one_step(family, path_name, static):
     path = getattr(paths, path_name)(policy)
     episodes = sample(path.sampler, [(BOS, 4, 5), (BOS, *range(3, 20))], 2, 4)
     objective, world = Objective(beta=0.1, entropy_coef=0.01), World()
-    learner = Learner(
-        Replicas(policy, True, world), path.scorer, objective, Config(), Stopwatch(world)
-    )
-    batch = learner.prepare([group([0, 1], episodes[:2]), group([1, 0], episodes[2:])], 0)
-    stats = learner.update(batch, objective.advantages(batch.rewards), 1e-2)
-    assert stats.grad_norm > 0
+    learner = Learner(Replicas(policy, True, world), path.scorer, OptimizerSettings())
+    batch = learner.prepare([group([0, 1], episodes[:2]), group([1, 0], episodes[2:])], objective)
+    stats = learner.forward_backward(batch, objective.advantages([[0, 1], [1, 0]]).ravel())
+    assert learner.optim_step(1e-2, TrustRegion()).grad_norm > 0
     assert stats.sampler_gap < 1e-3
     assert all(isinstance(weight, OnDevice) for weight in learner.parameters)
 
@@ -106,13 +104,13 @@ if __name__ == "__main__":
     import pytest
 
     from grpo import Objective
-    from grpo.config import Config
     from grpo.sampling import fast as sampling
     from grpo.system.processes import World
     from grpo.trainer import paths
+    from grpo.trainer.learner import Learner
+    from grpo.trainer.optimizer import OptimizerSettings
     from grpo.trainer.placement import Replicas
-    from grpo.trainer.stopwatch import Stopwatch
-    from grpo.trainer.update import Learner
+    from grpo.trainer.trust_region import TrustRegion
     from tiny import BOS, group, sample, tiny_policy
 
     _setup_privateuseone_for_python_backend("standin")

@@ -234,6 +234,18 @@ class Rollouts:
 
 
 @dataclass(frozen=True)
+class Conventions:
+    """How a run loads its model and reads its rows. It keeps those that it began with."""
+
+    causal_lm_class: bool = False  # a multimodal model loads as AutoModelForCausalLM does
+    trains_all_layers: bool = False  # a vision tower's too, and an adapter goes where peft puts it
+    reads_row_options: bool = True  # such as `tools`, and drops the nulls of a row's messages
+    ends_at_template_token: bool = True  # the one with which the chat template closes a turn
+    parses_replies: bool = True  # and keeps their special tokens
+    merges_repeated_rows: bool = True  # among the held-out ones
+
+
+@dataclass(frozen=True)
 class TrainerState:
     """What a reward function is told about the run."""
 

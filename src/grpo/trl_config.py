@@ -379,7 +379,7 @@ def _lacks_test(name: str, configs: Collection[str]) -> bool:
         return not Path(name, "test").is_dir()
     if os.path.isdir(name):
         with suppress(Exception):  # reading the rows says what is wrong
-            from datasets import get_dataset_split_names
+            from datasets import get_dataset_split_names  # type: ignore[import-untyped]
 
             return "test" not in get_dataset_split_names(name, min(configs, default=None))
     return False

@@ -146,8 +146,11 @@ def test_a_run_that_began_in_format_2_resumes_by_that_formats_rules(monkeypatch)
         earlier.setattr("grpo.rollout.chat.row_options", lambda row: {})
         earlier.setattr(setup.Codec, "end_of_turn_ids", lambda *_: set())
         earlier.setattr(setup, "distinct_rows", list)
-        earlier.setattr("grpo.trainer.start.FORMAT_VERSION", 2)
         train(tokenizer, **settings)
+    progress = json.loads((file := Path("run/checkpoint/step-1/progress.json")).read_text())
+    del progress["origin"]["conventions"], progress["log_checksums"]
+    file.write_text(json.dumps(progress))
+    file.with_name("checksums.json").unlink()
     tokenizer.response_template = RESPONSE_TEMPLATE
     seen.clear()
     for steps in (2, 3):

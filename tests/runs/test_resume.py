@@ -22,7 +22,7 @@ from grpo.runs import files
 from grpo.runs.log import LogWriter
 from grpo.trainer import checkpoint, health
 from grpo.trainer.evaluator import Evaluator
-from grpo.trainer.update import Learner
+from grpo.trainer.learner import Learner
 from tiny import (
     TEMPLATE,
     read_jsonl,
@@ -171,8 +171,8 @@ def test_a_real_kill_is_resumed():
 @pytest.mark.parametrize(
     ("number", "owner", "name", "count", "saved"),
     [
-        (signal.SIGTERM, Learner, "backward", 5, 2),  # before the first update of step 3
-        (signal.SIGINT, Learner, "update", 5, 3),  # between its two updates
+        (signal.SIGTERM, Learner, "_backward", 5, 2),  # before the first update of step 3
+        (signal.SIGINT, Learner, "optim_step", 5, 3),  # between its two updates
         (signal.SIGTERM, LogWriter, "write_step", 3, 3),
         (signal.SIGINT, LogWriter, "write_eval_step", 2, 3),
         (signal.SIGTERM, checkpoint, "save_tensors", 2, 4),
@@ -358,10 +358,16 @@ def test_a_gradient_that_is_not_finite_is_named_and_reaches_no_file(monkeypatch,
 
 
 def test_weights_that_overflowed_never_replace_a_checkpoint(monkeypatch):
-    learners, step = [], Learner.update
-    monkeypatch.setattr(Learner, "update", lambda self, *a: learners.append(self) or step(self, *a))
+    learners, step = [], Learner.optim_step
+    monkeypatch.setattr(
+        Learner, "optim_step", lambda self, *a: learners.append(self) or step(self, *a)
+    )
     on_call(
-        monkeypatch, Learner, "update", 3, lambda: learners[0].parameters[0].data.fill_(torch.inf)
+        monkeypatch,
+        Learner,
+        "optim_step",
+        3,
+        lambda: learners[0].parameters[0].data.fill_(torch.inf),
     )
     assert "were not saved" in train(**RUN).stderr
     assert os.listdir("run/checkpoint") == ["step-2"]

@@ -21,7 +21,7 @@ def piped(completions, trainer_state):
     print("a reward's own output", file=sys.stderr, flush=True)
     return digits(completions)
 
-from grpo.trainer.update import Learner
+from grpo.trainer.learner import Learner
 clip, calls = Learner.clip_gradient, []
 
 def interrupted_in_the_third_update(learner):

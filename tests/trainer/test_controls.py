@@ -17,10 +17,10 @@ from grpo.config import Config
 from grpo.sampling.draws import most_likely
 from grpo.scoring.plain import PlainScorer
 from grpo.system.processes import World
+from grpo.trainer.learner import Learner
+from grpo.trainer.optimizer import OptimizerSettings
 from grpo.trainer.placement import Replicas
 from grpo.trainer.schedule import rate_shares
-from grpo.trainer.stopwatch import Stopwatch
-from grpo.trainer.update import Learner
 from tiny import group, padded_logp, ragged_episodes, read_jsonl, tiny_policy
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -63,11 +63,12 @@ def test_mini_batches_are_optimiser_steps_on_whole_groups_against_the_sampling_p
     rewards, episodes = [[1, 0, 3, 0.5], [0, 2, 2, 2], [0, 0, 1, 0]], ragged_episodes()
     groups = [group(r, episodes[4 * i : 4 * i + 4]) for i, r in enumerate(rewards)]
     objective, oracle = grpo.Objective(beta=0, aggregation="token_mean"), tiny_policy()
-    placement, config = Replicas(tiny_policy(), False, World()), Config(mini_batches=2)
-    scorer = PlainScorer.within_budget(oracle)
-    learner = Learner(placement, scorer, objective, config, Stopwatch(World()))
-    batch, advantages = learner.prepare(groups, 0), objective.advantages(rewards)
-    stats = [learner.update(batch.part(p), advantages[p], 1e-3) for p in learner.mini_batches(3)]
+    placement = Replicas(tiny_policy(), False, World())
+    learner = Learner(placement, PlainScorer.within_budget(oracle), OptimizerSettings())
+    advantages, stats = objective.advantages(rewards), []
+    for part, rows in learner.prepare(groups, objective, mini_batches=2).mini_batches():
+        stats.append(learner.forward_backward(part, advantages.ravel()[rows]))
+        stats[-1].optim = learner.optim_step(1e-3)
 
     optimizer = torch.optim.AdamW(oracle.model.parameters(), lr=1e-3, weight_decay=0)
     parts = [episodes[:4], episodes[4:12]]
@@ -76,7 +77,7 @@ def test_mini_batches_are_optimiser_steps_on_whole_groups_against_the_sampling_p
         mask = torch.arange(old.shape[1]) < torch.tensor([[e.length] for e in part])
         objective.loss(padded_logp(oracle, part), old, None, own.ravel(), mask).backward()
         norm = torch.nn.utils.clip_grad_norm_(oracle.model.parameters(), 1.0)
-        assert found.grad_norm == pytest.approx(norm.item(), rel=1e-3)
+        assert found.optim.grad_norm == pytest.approx(norm.item(), rel=1e-3)
         optimizer.step()
         optimizer.zero_grad()
     assert stats[0].ratio_max == 1 != stats[1].ratio_max
@@ -158,5 +159,5 @@ def test_resuming_is_exact_with_every_option_and_a_schedule_can_be_extended():
     grpo.train(**EVERYTHING, resume=True)
     assert outcome("run") == outcome("whole")
     assert [line["lr"] for line in metrics()] == pytest.approx([0, 1e-2, 7.5e-3, 2.5e-3])
-    grpo.train(**EVERYTHING | {"steps": 5}, resume=True)
-    assert 0 < metrics()[-1]["lr"] <= 2.5e-3
+    grpo.train(**EVERYTHING | {"steps": 6}, resume=True, restart_schedule=True)
+    assert [line["lr"] for line in metrics()[4:]] == pytest.approx([0, 1e-2])

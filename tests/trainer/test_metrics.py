@@ -1,5 +1,5 @@
 from grpo.records import Episode, Rollouts, Turn
-from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
+from grpo.trainer.metrics import OptimStats, UpdateStats, sample_metrics, update_metrics
 from tiny import BOS, EOS, episode, group
 
 
@@ -21,8 +21,10 @@ def test_metrics_of_worked_samples():
 
 def test_metrics_of_worked_updates():
     updates = [
-        UpdateStats(8, 8, 0.1, {"kl": 0, "clip_fraction": 0}, 0.08, 1, 1, grad_norm=1),
-        UpdateStats(8, 8, 0.4, {"kl": 1.6, "clip_fraction": 4}, 0.08, 0.7, 1.5, float("nan")),
+        UpdateStats(8, 8, 0.1, {"kl": 0, "clip_fraction": 0}, 0.08, 1, 1, OptimStats(1)),
+        UpdateStats(
+            8, 8, 0.4, {"kl": 1.6, "clip_fraction": 4}, 0.08, 0.7, 1.5, OptimStats(float("nan"))
+        ),
     ]
     assert update_metrics(updates, True, passes=2) == {
         "lr": 0.0,

@@ -20,10 +20,10 @@ from grpo.rollout.collect import Order, require_some_played
 from grpo.trainer import health
 from grpo.trainer.estimate import estimate_run_bytes
 from grpo.trainer.evaluator import Evaluator
-from grpo.trainer.method import Method, Table
-from grpo.trainer.metrics import UpdateStats, sample_metrics, update_metrics
+from grpo.trainer.learner import Learner
+from grpo.trainer.method import Method, Table, rewards_and_lengths
+from grpo.trainer.metrics import OptimStats, UpdateStats, sample_metrics, update_metrics
 from grpo.trainer.setup import Setup
-from grpo.trainer.update import Learner, rewards_and_lengths
 
 SECONDS = 40  # after which no further groups are begun
 WAVE, ENOUGH, MOST = 4, 16, 64  # groups: at a time; in all; in all while none has a signal
@@ -181,9 +181,9 @@ def _advantages(setup: Setup, groups: list[Group]) -> Table:
 
 def _gradient_stats(setup: Setup, learner: Learner, groups: list[Group]) -> UpdateStats:
     """Take the gradient with no row skipped, and drop it."""
-    batch = learner.prepare(groups, policy_version=0)
-    stats = learner.accumulate_gradient(batch, _advantages(setup, groups), skip_zeros=False)
-    stats.grad_norm = learner.clip_gradient()
+    batch = learner.prepare(groups, setup.method.objective, loss_fn=setup.method.whole_loss)
+    stats = learner.forward_backward(batch, _advantages(setup, groups).ravel(), skip_zeros=False)
+    stats.optim = OptimStats(learner.clip_gradient())
     learner.optimizer.zero_grad()
     return stats
 

@@ -8,14 +8,15 @@ from grpo.commands.common import require_one_process, torch_session
 from grpo.errors import UserError, WriteError
 from grpo.report.card import model_card
 from grpo.runs.files import new_folder
-from grpo.runs.reading import read_settings, read_version
+from grpo.runs.reading import read_settings, require_run
 from grpo.runs.schema import BEST, MODEL
 from grpo.system.display import Display
 
 
 def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best: bool) -> str:
     require_one_process("export")
-    settings = read_settings(run, read_version(run))
+    require_run(run)
+    settings = read_settings(run)
     if not (run / MODEL).is_dir():
         raise UserError(f"{run} has no {MODEL}/ yet. Finish it with --resume --out {run}")
     if best and not (run / BEST).is_dir():

@@ -171,7 +171,7 @@ class Exported:
         return not origin or self._hash(model, self._plan, True) == origin.starting_weights
 
     def _as_trained(self, plan: Plan) -> Plan:
-        return replace(plan, as_format_2=bool(self._origin and self._origin.began_in_format < 3))
+        return plan.under(self._origin.conventions) if self._origin else plan
 
     def _hash(self, model: Any, plan: Plan, trained: bool) -> str:
         plan = replace(self._as_trained(plan), trains=True)

@@ -10,7 +10,6 @@ from typing import Any
 from grpo.commands.common import emptied_at_error, torch_session, training_job
 from grpo.commands.results import TrainResult
 from grpo.commands.summary import summary
-from grpo.config import NO_IMAGES
 from grpo.records import Group
 from grpo.runs.changes import check_resume
 from grpo.runs.checkpoints import read_progress, require_intact
@@ -31,8 +30,9 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
     ):
         folder = named.absolute()  # now, since users' code may change the working directory
         progress = world.on_leader(lambda: read_progress(folder))
-        if progress and progress.origin.predates_images and not job.config.image_column:
-            job = replace(job, config=job.config.model_copy(update={"image_column": NO_IMAGES}))
+        if progress and not job.config.image_column:
+            stored = {"image_column": progress.origin.settings.get("image_column")}
+            job = replace(job, config=job.config.model_copy(update=stored))
         earlier_code = progress.origin.reward_code if progress else None
         task = world.everywhere(lambda: training_task(job, earlier_code))
         job = job.for_task(task)
@@ -92,7 +92,7 @@ def _train(
             run = start.begin(setup, learner, folder, origin)
         with closing(run), run.saving_at_any_stop():
             with display.working("Training", config.steps, run.progress.step):
-                loop.train(setup, learner, run)
-            change, after = run.finish()
+                stopped_by = loop.train(setup, learner, run)
+            change, after = run.finish(stopped_by)
     model, tokenizer = setup.policy.adapter or setup.policy.model, setup.collector.codec.tokenizer
     return (change, run.baseline.before, after), {"model": model, "tokenizer": tokenizer}

@@ -24,7 +24,7 @@ from grpo.core.ratios import LEVELS
 from grpo.core.settings import Settings
 from grpo.core.surrogates import SURROGATES
 from grpo.core.tokens import read_mask, read_rows, read_tokens
-from grpo.core.weights import ENTROPY, KL, POLICY, token_weights
+from grpo.core.weights import ENTROPY, KL, POLICY, GroupSize, token_weights
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -90,7 +90,7 @@ class Objective(Settings):
         *,
         truncated: Any = None,
         entropy: Any = None,
-        group_size: int | None = None,
+        group_size: GroupSize = None,
     ) -> Array:
         """(N, L, 3): each token's share of the surrogate, the KL and the entropy bonus.
 
@@ -172,7 +172,7 @@ class Objective(Settings):
         truncated: Any = None,
         entropy: Any = None,
         sampler_logp: Any = None,
-        group_size: int | None = None,
+        group_size: GroupSize = None,
     ) -> tuple[Array, Array]:
         """(loss, d loss / d logp)."""
         logp = read_rows("logp", logp)

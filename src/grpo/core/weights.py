@@ -4,6 +4,8 @@ Only the weights depend on the whole batch. Given them, the losses of micro-batc
 """
 
 import math
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,11 @@ AGGREGATIONS = (
 )
 KEPT_TOKEN_MEAN = "kept_token_mean"  # for the entropy bonus: over what `entropy_quantile` keeps
 
+GroupSize = int | Sequence[int] | None  # of every group, or of each in turn
 POLICY, KL, ENTROPY = range(3)  # the last axis of the weights
 
 
-def token_weights(s: Settings, mask: Array, entropy: Any, group_size: int | None) -> Array:
+def token_weights(s: Settings, mask: Array, entropy: Any, group_size: GroupSize) -> Array:
     """(N, L, 3): the weights of the surrogate, the KL and the entropy bonus.
 
     `mask` holds 1.0 and 0.0. The KL's weight is above 0 on every scored token.
@@ -42,7 +45,7 @@ def token_weights(s: Settings, mask: Array, entropy: Any, group_size: int | None
     return namespace(mask).stack(parts, axis=-1)
 
 
-def _divisor(name: str, mask: Array, constant: float | None, group_size: int | None) -> Array:
+def _divisor(name: str, mask: Array, constant: float | None, group_size: GroupSize) -> Array:
     """What the aggregation `name` divides a token's loss by: a scalar, or (N, 1)."""
     rows, width = mask.shape
     if name == "sequence_mean":
@@ -50,6 +53,8 @@ def _divisor(name: str, mask: Array, constant: float | None, group_size: int | N
     if name == "token_mean":
         return mask.sum().clip(min=1)
     if name == "prompt_mean":
+        if isinstance(group_size, list | tuple):
+            return len(group_size) * _uneven_group_tokens(mask, group_size).clip(min=1)
         if not isinstance(group_size, int | np.integer) or group_size < 1 or rows % group_size:
             raise ValueError(
                 f"group_size is {group_size!r}; prompt_mean needs one that divides the {rows} rows"
@@ -58,6 +63,15 @@ def _divisor(name: str, mask: Array, constant: float | None, group_size: int | N
         group_tokens = row_sum(lengths) * namespace(mask).ones_like(lengths)
         return rows // group_size * group_tokens.reshape(-1, 1).clip(min=1)
     return {"constant": rows * (constant or width), "sequence_sum": rows, "token_sum": 1}[name]
+
+
+def _uneven_group_tokens(mask: Array, sizes: Sequence[int]) -> Array:
+    """(N, 1): the scored tokens of each row's group."""
+    if not all(isinstance(n, int | np.integer) and n > 0 for n in sizes) or sum(sizes) != len(mask):
+        raise ValueError(f"group_size is {sizes!r}; its sizes must add up to the {len(mask)} rows")
+    xp, lengths = namespace(mask), row_sum(mask)
+    groups = [lengths[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
+    return xp.concatenate([group.sum() * xp.ones_like(group) for group in groups])
 
 
 def _high_entropy_mask(entropy: Array, mask: Array, share: float) -> Array:

@@ -64,7 +64,7 @@ def load_policy(
         storage.keep_differentiable(inner)
         if adapter is None and plan.lora_rank is not None:
             adapter = lora.add_adapter(
-                inner, plan.lora_rank, plan.as_format_2, plan.lora_alpha, plan.lora_targets
+                inner, plan.lora_rank, plan.trains_all_layers, plan.lora_alpha, plan.lora_targets
             )
     _choose_trained(inner, adapter, plan)
     if inner.device.type != plan.device.type or not storage.is_quantised(inner):
@@ -100,7 +100,7 @@ def load_base(adapter: Source, plan: Plan) -> PreTrainedModel:
             plan = replace(plan, base_precision="float32")
     model = load_model(base, plan)
     if families.is_multimodal(model.config) and lora.is_for_text_class(adapter.name, model):
-        model = load_model(base, replace(plan, as_format_2=True))
+        model = load_model(base, replace(plan, causal_lm_class=True))
     if rows := lora.saved_vocabulary(adapter.name, model) or (not form and _grown(adapter, model)):
         _resize(model, rows)
     return model
@@ -154,7 +154,7 @@ def load_model(source: Source, plan: Plan) -> PreTrainedModel:
     form = plan.storage(config, config.dtype or torch.float32, adapted=bool(plan.lora_rank))
     if form == "nf4" or "load_in_4bit" in quantisation(config):
         storage.bitsandbytes()
-    auto: Any = AutoModelForCausalLM if plan.as_format_2 else auto_class(config)
+    auto: Any = AutoModelForCausalLM if plan.causal_lm_class else auto_class(config)
     with source.loading(), torch.device("meta"):
         hollow = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
     require_fit(source.name, hollow, plan)
@@ -217,7 +217,7 @@ def _store_object(model: PreTrainedModel, plan: Plan, adapter: "PeftModel | None
 def _choose_trained(model: PreTrainedModel, adapter: "PeftModel | None", plan: Plan) -> None:
     if adapter is not None:
         lora.make_trainable(adapter)
-    for weight in [] if plan.as_format_2 else families.unused_by_text(model):
+    for weight in [] if plan.trains_all_layers else families.unused_by_text(model):
         weight.requires_grad_(False)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in trained if adapter else []:

@@ -68,9 +68,9 @@ def merge(adapter: Any, dtype: torch.dtype) -> PreTrainedModel:
             seen.add(id(weight))
 
     for layer in list(model.modules()):
-        if isinstance(layer, BaseTunerLayer):
+        if isinstance(layer, BaseTunerLayer) and isinstance(layer, nn.Module):
             _merge_layer(layer)
-            if layer.get_base_layer() is layer.base_layer:  # the last of nested ones
+            if not isinstance(layer.get_submodule("base_layer"), BaseTunerLayer):  # the innermost
                 storage.convert(layer.get_base_layer(), dtype)
     with warnings.catch_warnings(action="ignore"):  # that those layers are merged already
         model = adapter.merge_and_unload()

@@ -11,6 +11,7 @@ from grpo.errors import UserError
 from grpo.model import families
 from grpo.model.forms import BaseForm
 from grpo.model.memory import RUNTIME_BYTES, automatic_budget, device_bytes
+from grpo.records import Conventions
 
 NF4_BYTES = 0.52  # 4 bits, and the scales of the blocks
 USUAL_RANK = 16
@@ -26,12 +27,15 @@ class Plan:
     with_reference: bool = False
     shards: int = 1  # the processes over which the weights are split
     trust_remote_code: bool = False
-    # A run that began in format 2 goes on as it began: in AutoModelForCausalLM's class, with
-    # nothing frozen that the user did not freeze, and with peft's choice of layers to adapt.
-    as_format_2: bool = False
+    causal_lm_class: bool = False  # these two are as in Conventions
+    trains_all_layers: bool = False
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
     base_form: BaseForm | None = None  # what exactly `base_precision` stands for, by an adapter
+
+    def under(self, conventions: Conventions) -> "Plan":
+        causal, everywhere = conventions.causal_lm_class, conventions.trains_all_layers
+        return replace(self, causal_lm_class=causal, trains_all_layers=everywhere)
 
     def storage(self, config: Any, dtype: torch.dtype | None, adapted: bool) -> BasePrecision:
         """How to hold the weights of a model that comes in `dtype`. `auto`: as they come."""

@@ -105,10 +105,10 @@ def read_pairs(path: Path) -> Pairs:
     return pairs
 
 
-def read_steps(path: Path, last_step: int, has_advantages: bool) -> list[ShownStep]:
+def read_steps(path: Path, last_step: int) -> list[ShownStep]:
     """The first, middle and last step. Only their lines are read."""
     stages = {(1 + last_step) // 2: "Middle", last_step: "Late", 1: "Early"} if last_step else {}
-    steps = [_read_step(path, stages[step], step, has_advantages) for step in sorted(stages)]
+    steps = [_read_step(path, stages[step], step) for step in sorted(stages)]
     return [step for step in steps if step.groups]
 
 
@@ -116,21 +116,21 @@ def _held_out(path: Path, when: str) -> Iterator[ShownHeldOut]:
     return (row for row in read_lines(path, ShownHeldOut) if row.when == when)
 
 
-def _read_step(path: Path, stage: str, step: int, has_advantages: bool) -> ShownStep:
+def _read_step(path: Path, stage: str, step: int) -> ShownStep:
     lines = read_lines(path, ShownSample, offset_of_step(path, step))
     shown: list[ShownGroup] = []
     total = tied = 0
     for _, members in groupby(takewhile(lambda s: s.step == step, lines), lambda s: s.group):
         answers = list(members)
-        if not has_advantages:
-            _add_format_1_advantages(answers)
+        if "advantage" not in answers[0].model_fields_set:
+            _add_advantages(answers)
         group = _condense(answers)
         shown = sorted([*shown, group], key=lambda group: group.tied)[:GROUPS_PER_STEP]
         total, tied = total + 1, tied + group.tied
     return ShownStep(stage, step, shown, total, tied)
 
 
-def _add_format_1_advantages(answers: Sequence[ShownSample]) -> None:
+def _add_advantages(answers: Sequence[ShownSample]) -> None:
     rewards = [answer.reward for answer in answers if answer.reward is not None]
     advantages = iter(group_advantages([rewards])[0] if rewards else [])
     for answer in answers:

@@ -84,7 +84,7 @@ def _render(runs: Sequence[RunSummary]) -> str:
         outcomes=OUTCOMES,
         thumbnail=partial(read_thumbnail, run.folder),
         pairs=read_pairs(run.folder / EVAL_SAMPLES) if run.evaluation else None,
-        steps=read_steps(run.folder / SAMPLES, run.last_step, run.format_version > 1),
+        steps=read_steps(run.folder / SAMPLES, run.last_step),
     )
 
 

@@ -16,7 +16,7 @@ from grpo.runs.reading import (
     read_record,
     read_result,
     read_settings,
-    read_version,
+    require_run,
 )
 from grpo.runs.schema import Comparison, EvalStep, Header, NoVerdict, RunWarning, StepMetrics
 
@@ -30,7 +30,6 @@ MAX_WARNINGS = 30
 class RunSummary:
     folder: Path
     name: str
-    format_version: int
     settings: dict[str, Any]
     evaluation: Comparison | None  # None until the run has finished
     start: Start | None
@@ -44,13 +43,12 @@ class RunSummary:
 
 
 def read_run(folder: Path, name: str) -> RunSummary:
-    version = read_version(folder)
+    require_run(folder)
     result = read_result(folder)
     run = RunSummary(
         folder,
         name,
-        version,
-        read_settings(folder, version),
+        read_settings(folder),
         result if isinstance(result, Comparison) else None,
         read_start(folder / schema.EVAL_SAMPLES),
         no_verdict=result.reason if isinstance(result, NoVerdict) else "",
@@ -103,7 +101,7 @@ def _add_held_out(run: RunSummary) -> None:
             change = each.reward - start if each.change is None else each.change
             changes.add(line, Point(each.step, change, *each.interval))
     if run.last_eval is None and run.evaluation:
-        # Format 1 measured only the two ends. The gap keeps a line from joining them.
+        # Only the two ends were measured. The gap keeps a line from joining them.
         before, after = run.evaluation.before, run.evaluation.after
         rewards.add(0, Point(0, before, before, before))
         rewards.add(2, Point(run.last_step, after, after, after))

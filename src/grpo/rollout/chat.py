@@ -13,7 +13,7 @@ from grpo.data.images import MARK, with_image_parts
 from grpo.data.prompts import without_nulls
 from grpo.errors import UserError
 from grpo.model.stops import special_tokens
-from grpo.records import Episode, Messages, Prompt, Row, TokenIds, Turn, as_parts
+from grpo.records import Conventions, Episode, Messages, Prompt, Row, TokenIds, Turn, as_parts
 from grpo.rollout.form import END_THINK, THINK, ReplyForm, thought_of
 from grpo.rollout.options import Options, checked_options, row_options
 from grpo.rollout.replies import marks_fields_invisibly, parse_reply
@@ -26,11 +26,7 @@ _CHUNK_ROWS = 512  # tokenised in one call, which runs on every core
 
 
 class Codec:
-    """The tokenizer and its chat template, as a run uses them.
-
-    `legacy` is for a run that began in format 2. It reads no options from a row's columns, takes
-    no end token from the template, and parses no reply.
-    """
+    """The tokenizer and its chat template, as a run uses them."""
 
     def __init__(
         self,
@@ -39,7 +35,7 @@ class Codec:
         system_prompt: str | None = None,
         options: Mapping[str, Any] | None = None,
         time: datetime | None = None,
-        legacy: bool = False,
+        conventions: Conventions | None = None,
         tools_for: Callable[[Row], list[Any]] | None = None,
         processor: "Processor | None" = None,
     ) -> None:
@@ -50,11 +46,12 @@ class Codec:
         self.wraps_text = chat and bool(tokenizer.chat_template)
         self._run_options = checked_options(options or {}, "chat_template_kwargs")
         self.form = ReplyForm(tokenizer, self.template, self._run_options)
-        self._legacy = legacy
+        self.conventions = conventions or Conventions()
         self._bos = tokenizer.bos_token or ""
         self._markers = tuple(tokenizer.all_special_tokens)
         self._special = tuple(special_tokens(tokenizer))  # those, and any that no config names
-        self._parses = not legacy and getattr(tokenizer, "response_template", None) is not None
+        has_parser = getattr(tokenizer, "response_template", None) is not None
+        self._parses = has_parser and self.conventions.parses_replies
         self._content_only = self._parses and marks_fields_invisibly(tokenizer)
 
     def encode(self, row: Row) -> Prompt:
@@ -78,7 +75,8 @@ class Codec:
     def decode(self, turn: Turn) -> str:
         """A special token such as `</think>` stays, or the texts on its two sides would join."""
         ids = [token for token in turn.text_ids if token not in self.form.silent_ids]
-        return str(self.tokenizer.decode(ids, skip_special_tokens=self._legacy))
+        skips = not self.conventions.parses_replies
+        return str(self.tokenizer.decode(ids, skip_special_tokens=skips))
 
     def episode(self, prompt: Prompt, turn: Turn) -> Episode:
         """An episode of one turn, with what the rewards will read."""
@@ -104,7 +102,7 @@ class Codec:
 
     def end_of_turn_ids(self, prompts: Sequence[Prompt]) -> set[int]:
         """The token that closes a turn in the template, if these prompts are in the template."""
-        if self._legacy or not self.tokenizer.chat_template:
+        if not (self.conventions.ends_at_template_token and self.tokenizer.chat_template):
             return set()
         kinds = {tuple(prompt.options): prompt.options for prompt in prompts}
         ids = {id_ for id_ in map(self.template.end_of_turn, kinds.values()) if id_ is not None}
@@ -149,7 +147,9 @@ class Codec:
     def _options(self, row: Row) -> Options:
         if self._tools_for:
             row = replace(row, columns=row.columns | {"tools": self._tools_for(row)})
-        options = self._run_options | ({} if self._legacy else row_options(row))
+        options = self._run_options | (
+            row_options(row) if self.conventions.reads_row_options else {}
+        )
         if options and self.is_bare(row):
             cause, fix = "the model has no chat template", "use an instruction-tuned model"
             if self.tokenizer.chat_template:
@@ -197,7 +197,9 @@ class Codec:
                 "Use text prompts, or an instruction-tuned model."
             )
         if not isinstance(row.prompt, str):
-            messages = row.prompt if self._legacy else without_nulls(row.prompt)
+            messages = (
+                without_nulls(row.prompt) if self.conventions.reads_row_options else row.prompt
+            )
             _require_known_parts(messages, row)
         elif (
             (row.prompt.replace(MARK, "") if row.images else row.prompt)

@@ -32,7 +32,7 @@ def check_resume(
     """Refuse what would make it another run. The result is warnings of smaller differences."""
     origin = progress.origin
     # Through `Config`, a setting that the checkpoint is too old to know takes its default.
-    old = _comparable(Config.model_construct(**origin.all_settings()))
+    old = _comparable(Config.model_construct(**origin.settings))
     new = _comparable(config)
     changes = {
         key: f"{flag(key) if key != 'objective' else key} was {_shown(old[key])}, "

@@ -16,7 +16,7 @@ from grpo.config import Config
 from grpo.errors import UserError, WriteError
 from grpo.runs.checkpoints import latest_checkpoint
 from grpo.runs.files import PARTIAL, write_whole
-from grpo.runs.reading import read_record, read_version
+from grpo.runs.reading import read_record, require_run
 from grpo.runs.schema import (
     BEST,
     CHECKPOINTS,
@@ -79,7 +79,7 @@ def write_config(folder: Path, config: Config) -> None:
 def update_header(
     folder: Path, path: str, starting_dtype: str, method_code: dict[str, str]
 ) -> None:
-    """This is also all the migration that formats 2 and 3 need: later ones add fields and files."""
+    """A resumed run writes today's format from here on."""
     header = read_record(folder / HEADER, Header)
     news = {"format_version": FORMAT_VERSION, "path": path, "method_code": method_code}
     dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed
@@ -123,7 +123,7 @@ def _require_resumable(folder: Path) -> None:
             f"There is no checkpoint to resume: {folder} holds no run. "
             "Check --out, or leave out --resume to start one."
         )
-    read_version(folder)
+    require_run(folder)
     if latest_checkpoint(folder) is None and (_has_steps(folder) or (folder / MODEL).exists()):
         raise UserError(
             f"{folder} has no checkpoint to resume. To train its result further, start a new run "

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from grpo.errors import UserError
 from grpo.records import Metrics
+from grpo.runs.migrate import migrate
 from grpo.runs.schema import (
     CONFIG,
     FORMAT_VERSION,
@@ -28,7 +29,7 @@ MAX_LINE_BYTES = 64 << 20
 Record = TypeVar("Record", bound=BaseModel)
 
 
-def read_version(folder: Path) -> int:
+def require_run(folder: Path) -> None:
     if not (folder / HEADER).is_file():
         inside = min(folder.glob(f"*/{HEADER}"), default=None)
         raise UserError(
@@ -43,18 +44,17 @@ def read_version(folder: Path) -> int:
             f"{folder} has format {version}, and this grpo reads up to format {FORMAT_VERSION}. "
             "Upgrade grpo."
         )
-    return version
 
 
-def read_settings(folder: Path, version: int) -> dict[str, Any]:
-    """As one flat table. Format 1 knew only one method, and did not name it."""
+def read_settings(folder: Path) -> dict[str, Any]:
+    """As one flat table."""
     path = folder / CONFIG
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"the text is not valid TOML ({error})") from None
-    settings: dict[str, Any] = {"method": "grpo"} if version == 1 else {}
-    for key, value in table.items():
+    settings: dict[str, Any] = {}
+    for key, value in migrate(CONFIG, table).items():
         if isinstance(value, dict):
             settings |= {f"{key}.{inner}": each for inner, each in value.items()}
         else:
@@ -92,7 +92,7 @@ def read_record(path: Path, kind: type[Record]) -> Record:
     with path.open("rb") as file:
         text = file.read(min(path.stat().st_size, MAX_LINE_BYTES))  # it allocates all it asks for
     try:
-        return kind.model_validate(json.loads(text))
+        return kind.model_validate(migrate(path.name, json.loads(text)))
     except (ValueError, RecursionError) as error:
         raise damaged(path, _cause(error)) from None
 

@@ -1,7 +1,7 @@
 """The stored format: its version, the names of its files, and what each holds.
 
 The names here are stored, so they never change, whatever the records in memory are called. A field
-that an earlier format lacks has a default.
+that an earlier format lacks has a default, or gets its value from migrate.py.
 """
 
 import math
@@ -10,8 +10,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
-from grpo.config import NO_IMAGES, RUN_CONFIG
-from grpo.records import Ending, Episode, FinishReason, Group, Messages, Row, TokenIds, Turn
+from grpo.config import RUN_CONFIG
+from grpo.records import (
+    Conventions,
+    Ending,
+    Episode,
+    FinishReason,
+    Group,
+    Messages,
+    Row,
+    TokenIds,
+    Turn,
+)
 
 FORMAT_VERSION = 4
 
@@ -211,16 +221,7 @@ class Origin(BaseModel):
     frozen_weights: str
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
-    began_in_format: int = 2  # a resumed run keeps that format's rules for prompts and answers
-
-    def all_settings(self) -> dict[str, Any]:
-        """With those that the run is too old to know, where today's default is not what it did."""
-        blind = {"image_column": NO_IMAGES} if self.predates_images else {}
-        return {"base_precision": "float32"} | blind | self.settings
-
-    @property
-    def predates_images(self) -> bool:
-        return "processor_kwargs" not in self.settings
+    conventions: Conventions = Conventions()
 
 
 class StartingAnswer(BaseModel):
@@ -272,7 +273,7 @@ class Progress(BaseModel):
     evaluated: int = 0  # the step of the latest evaluation
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
     log_bytes: dict[str, int] = {}  # by file: its length at this step
-    log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes; format 2 has no checksums
+    log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes, if the run has checksums
 
     def note_start(self, before: Sequence[Group], warm: Sequence[Group] | None) -> None:
         """Keep the held-out answers from before training, and any from after a warm start."""

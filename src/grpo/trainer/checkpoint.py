@@ -22,8 +22,8 @@ from grpo.model.saving import save_policy
 from grpo.runs.checkpoints import checkpoint_at, checksummed_folder, new_best, new_checkpoint
 from grpo.runs.files import whole_folder, writing
 from grpo.runs.schema import BEST, MODEL, REFERENCE, TENSORS, Progress
+from grpo.trainer.learner import Learner
 from grpo.trainer.setup import Setup
-from grpo.trainer.update import Learner
 
 FILES_FOR_A_SHARD = 11  # the writer holds two copies of a file in memory
 

@@ -1,36 +1,82 @@
 """GRPO's training loop, in the order of Algorithm 1 in DeepSeekMath (Shao et al., 2024)."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from grpo.records import Rollouts
 from grpo.rollout.collect import Order, require_some_played
+from grpo.runs.schema import Stop
+from grpo.system.allocator import trim_heap_if_due
+from grpo.trainer.learner import Learner
+from grpo.trainer.metrics import StepResult
 from grpo.trainer.run import Run
 from grpo.trainer.setup import Setup
-from grpo.trainer.update import Learner
+from grpo.trainer.trust_region import TrustRegion
 
 
-def train(setup: Setup, learner: Learner, run: Run) -> None:
-    for step in run.steps():
-        # Sample a group of episodes for each prompt, and give each episode its rewards.
-        with learner.placement.full_weights():
-            rollouts = sample_groups(setup, step, run.cursor, run.evaluator.untested)
+def train(setup: Setup, learner: Learner, run: Run) -> Stop | None:
+    """Take the steps that are left. The result is what stopped it early, if anything did."""
+    config, progress = setup.config, run.progress
+    while progress.step < config.steps:
+        if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
+            run.evaluate()
+        if run.is_out_of_patience():
+            return "patience"
 
-        # Score the sampled tokens under the frozen reference.
-        batch = learner.prepare(rollouts.kept, policy_version=step - 1)
+        step, rates, test = progress.step + 1, run.learning_rates(), run.evaluator.untested
+        result = train_step(setup, learner, step, progress.cursor, rates, run.trust_region, test)
+        metrics = run.record(result)
+        if _is_due(step, config.save_every):
+            run.save_checkpoint()
+        setup.interrupts.release()  # the weights, the logs and the progress agree again
 
-        # Compare each episode with the others of its group.
-        advantages = setup.advantages(batch)
+        run.evaluator.require_a_judge()
+        if run.call_callbacks(metrics) and step < config.steps:
+            return "callback"
+        if step < config.steps and run.has_collapsed():
+            return "collapse"
+    return None
 
-        # Take optimiser steps on the clipped surrogate, with the KL penalty.
-        parts = learner.mini_batches(len(batch.groups)) * setup.config.updates_per_batch
-        updates = [
-            learner.update(batch.part(groups), advantages[groups], lr)
-            for groups, lr in zip(parts, run.learning_rates(step), strict=True)
-        ]
 
-        setup.path.sampler.sync(step)
-        run.record(rollouts, advantages, updates)  # log, and save if that is due
+def train_step(
+    setup: Setup,
+    learner: Learner,
+    step: int,
+    cursor: int,
+    rates: Sequence[float],
+    trust_region: TrustRegion | None = None,
+    test: Collection[str] = (),
+) -> StepResult:
+    """`rates` has one for each optimiser step. From the first of those, Ctrl-C is held."""
+    config, method, timer = setup.config, setup.method, setup.stopwatch
+    timer.start_step()
+    trim_heap_if_due(step)
+
+    # Sample a group of episodes for each prompt, and give each episode its rewards.
+    with learner.placement.full_weights():
+        rollouts = sample_groups(setup, step, cursor, test)
+    timer.lap("sampling")
+
+    # Score the sampled tokens under the frozen reference.
+    batch = learner.prepare(
+        rollouts.kept, method.objective, step - 1, config.mini_batches, method.whole_loss
+    )
+    timer.lap("reference")
+
+    # Compare each episode with the others of its group.
+    advantages = setup.advantages(batch)  # [P, G]
+
+    # Take optimiser steps on the clipped surrogate, with the KL penalty.
+    updates, parts = [], batch.mini_batches() * config.updates_per_batch
+    for (part, rows), lr in zip(parts, rates, strict=True):
+        stats = learner.forward_backward(part, advantages.ravel()[rows])
+        timer.lap("gradient")
+        setup.interrupts.hold()
+        updates.append(replace(stats, optim=learner.optim_step(lr, trust_region)))
+        timer.lap("optimizer")
+
+    setup.path.sampler.sync(step)
+    return StepResult(rollouts, advantages, updates)
 
 
 def sample_groups(setup: Setup, step: int, cursor: int, test: Collection[str] = ()) -> Rollouts:
@@ -50,5 +96,8 @@ def sample_groups(setup: Setup, step: int, cursor: int, test: Collection[str] = 
         rollouts += replace(new, groups=groups)
     setup.interrupts.check()
     setup.world.each(lambda: require_some_played(rollouts.kept))
-    setup.stopwatch.lap("sampling")
     return rollouts
+
+
+def _is_due(step: int, every: int) -> bool:
+    return bool(every) and step % every == 0

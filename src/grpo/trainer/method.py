@@ -6,7 +6,7 @@ A user's functions are tried on made-up batches before the model loads.
 import copy
 import inspect
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from itertools import product
@@ -23,6 +23,7 @@ from grpo.core.rules import DEFAULTS
 from grpo.core.weights import KL
 from grpo.data.identity import spelling
 from grpo.errors import UserError
+from grpo.records import Group
 from grpo.rewards.blame import fault_of
 from grpo.rewards.calling import seeded_generators
 from grpo.rewards.loading import fingerprint
@@ -103,6 +104,13 @@ class Method:
                 taken = taken_by(objective.advantages, known | {"kl": kl})
                 found = objective.advantages(given.copy(), **taken)
             return _checked_advantages(name, found, rewards)
+
+
+def rewards_and_lengths(groups: Sequence[Group]) -> tuple[Table, NDArray[np.int64]]:
+    """As `advantages` takes them: [P, G, reward functions] with NaN for None, and [P, G]."""
+    rewards = [[list(episode.rewards.values()) for episode in group.episodes] for group in groups]
+    lengths = [[episode.length for episode in group.episodes] for group in groups]
+    return np.array(rewards, np.float64), np.array(lengths, np.int64)
 
 
 def own_members(objective: Objective) -> list[str]:

@@ -9,14 +9,21 @@ from typing import Self, SupportsFloat
 import numpy as np
 
 from grpo.records import Episode, Group, Metrics, Rollouts, episodes_of, mean, varies
-from grpo.trainer.method import Method
+from grpo.trainer.method import Method, Table
 
 TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
 
 
+@dataclass(frozen=True)
+class OptimStats:
+    grad_norm: float = 0.0  # before clipping
+    lr: float = 0.0
+    update_kl: float | None = None  # if a trust region measured it
+
+
 @dataclass
 class UpdateStats:
-    """What one optimiser step measured. It holds sums, which are divided only at the end."""
+    """What one update measured. It holds sums, which are divided only at the end."""
 
     trained_tokens: int  # that count in the loss
     scored_tokens: int = 0  # those of them that went through the model
@@ -25,9 +32,7 @@ class UpdateStats:
     sampler_gap: float = 0.0
     ratio_min: float = math.inf
     ratio_max: float = -math.inf
-    grad_norm: float = 0.0  # before clipping
-    lr: float = 0.0
-    update_kl: float | None = None  # if a trust region measured it
+    optim: OptimStats = field(default_factory=OptimStats)
 
     def add(
         self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, sampler_gap: float
@@ -55,11 +60,17 @@ class UpdateStats:
         )
 
 
-def step_metrics(
-    step: int, rollouts: Rollouts, updates: Sequence[UpdateStats], method: Method, passes: int
-) -> Metrics:
+@dataclass(frozen=True)
+class StepResult:
+    rollouts: Rollouts
+    advantages: Table  # [P, G], of the groups that were kept
+    updates: Sequence[UpdateStats]
+
+
+def step_metrics(step: int, result: StepResult, method: Method, passes: int) -> Metrics:
+    rollouts = result.rollouts
     metrics = {"step": step} | sample_metrics(rollouts)
-    metrics |= update_metrics(updates, method.needs_reference, passes)
+    metrics |= update_metrics(result.updates, method.needs_reference, passes)
     if method.objective.resample_rounds:
         metrics["resampled_groups"] = sum(group.replaced for group in rollouts.groups)
         metrics["unfilled_groups"] = sum(group.tied for group in rollouts.kept)
@@ -101,9 +112,9 @@ def _conversation_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 1) -> Metrics:
     """Of the updates that make `passes` passes over one batch."""
-    total, norms = UpdateStats.total(updates), [update.grad_norm for update in updates]
+    total, norms = UpdateStats.total(updates), [update.optim.grad_norm for update in updates]
     tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
-    moves = [update.update_kl for update in updates if update.update_kl is not None]
+    moves = [kl for update in updates if (kl := update.optim.update_kl) is not None]
     means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
     return _finite(
         {
@@ -111,7 +122,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
             "ratio_min": total.ratio_min if scored else 1.0,
             "ratio_max": total.ratio_max if scored else 1.0,
             "trained_tokens": tokens // passes,
-            "lr": updates[0].lr,
+            "lr": updates[0].optim.lr,
             **({"update_kl": max(moves)} if moves else {}),
             "loss": total.loss / len(updates),
             "grad_norm": fmean(norms),

@@ -1,28 +1,36 @@
 """AdamW, as transformers' Trainer sets it up."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from grpo.config import Config
 from grpo.model.policy import Policy
 
 _NOT_DECAYED = re.compile(r"bias|(layer|rms)norm|(^|[._])norm($|\.)", re.IGNORECASE)
 
 
-def make_optimizer(policy: Policy, config: Config) -> torch.optim.AdamW:
+@dataclass(frozen=True)
+class OptimizerSettings:
+    betas: tuple[float, ...] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float = 1.0  # 0: no clipping
+
+
+def make_optimizer(policy: Policy, settings: OptimizerSettings) -> torch.optim.AdamW:
     """Its rate is set before each step. Biases and norms do not decay."""
     norms = [module for module in policy.model.modules() if isinstance(module, nn.LayerNorm)]
     in_norms = {weight for norm in norms for weight in norm.parameters()}
     by_decay: dict[float, list[nn.Parameter]] = {}
     for name, weight in policy.trainable().items():
         decays = not (_NOT_DECAYED.search(name) or weight in in_norms)
-        by_decay.setdefault(config.weight_decay * decays, []).append(weight)
+        by_decay.setdefault(settings.weight_decay * decays, []).append(weight)
     groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
-    betas: Any = tuple(config.adam_betas)
-    return torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
+    betas: Any = settings.betas
+    return torch.optim.AdamW(groups, betas=betas, eps=settings.epsilon, fused=True)
 
 
 @torch.no_grad()

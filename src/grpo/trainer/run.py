@@ -8,26 +8,23 @@ from contextlib import contextmanager
 from math import inf
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from grpo.errors import UserError
 from grpo.evaluation.best import note_evaluation, set_best
 from grpo.evaluation.comparison import change_between
-from grpo.records import Group, Metrics, Rollouts
+from grpo.records import Group, Metrics
 from grpo.rewards.blame import fault_of
 from grpo.rewards.relative import describe_relative
 from grpo.runs.folder import update_header
 from grpo.runs.schema import Comparison, NoVerdict, Progress, Stop
-from grpo.system.allocator import trim_heap_if_due
 from grpo.trainer.baseline import Baseline, judge_again
 from grpo.trainer.checkpoint import Checkpointer
 from grpo.trainer.evaluator import Evaluator
+from grpo.trainer.learner import Learner
 from grpo.trainer.logger import RunLogger
-from grpo.trainer.metrics import UpdateStats, step_metrics
+from grpo.trainer.metrics import StepResult, step_metrics
 from grpo.trainer.schedule import rate_shares
 from grpo.trainer.setup import Setup
-from grpo.trainer.update import Learner
+from grpo.trainer.trust_region import TrustRegion
 
 T = TypeVar("T")
 
@@ -47,56 +44,50 @@ class Run:
         self._world, self._interrupts = setup.world, setup.interrupts
         self._model_saved, self._first_step = False, progress.step
         self.evaluator = evaluator
-        self._stopped_by: Stop | None = None
+        self.trust_region = TrustRegion(progress.lr_scale) if setup.config.lr is None else None
         self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
         self._world.on_leader(self._open_logger)
-        if learner.trust_region:
-            learner.trust_region.scale = progress.lr_scale
         setup.path.sampler.sync(progress.step)
 
-    @property
-    def cursor(self) -> int:
-        """How many prompts the finished steps have taken."""
-        return self.progress.cursor
-
-    def steps(self) -> Iterator[int]:
-        """The numbers of the steps that are left. Between them, it evaluates when that is due."""
-        progress, config = self.progress, self._setup.config
-        while progress.step < config.steps and not self._stopped_by:
-            if progress.step > progress.evaluated and _is_due(progress.step, config.eval_every):
-                self.record_evaluation(self._held_out_answers())
-            if progress.best and progress.best.evaluations_since >= (config.patience or inf):
-                self._stopped_by = "patience"
-                return
-            self._setup.stopwatch.start_step()
-            trim_heap_if_due(progress.step + 1)
-            yield progress.step + 1
-
-    def learning_rates(self, step: int) -> list[float]:
-        """One for each of the step's updates."""
-        shares = rate_shares(self._setup.config, step, self.progress.schedule)
+    def learning_rates(self) -> list[float]:
+        """One for each update of the next step."""
+        shares = rate_shares(self._setup.config, self.progress.step + 1, self.progress.schedule)
         return [self._setup.peak_lr * share for share in shares]
 
-    def record(
-        self, rollouts: Rollouts, advantages: NDArray[np.float64], updates: Sequence[UpdateStats]
-    ) -> None:
-        """Count a step as finished, log it, and save a checkpoint if that is due."""
-        setup, passes = self._setup, self._setup.config.updates_per_batch
-        self.progress.step += 1
-        self.progress.cursor += len(rollouts.groups)
-        if trust_region := self._learner.trust_region:
-            self.progress.lr_scale = trust_region.scale
-        metrics = step_metrics(self.progress.step, rollouts, updates, setup.method, passes)
-        metrics |= self._setup.stopwatch.metrics()
-        self._with_logger(lambda logger: logger.step(metrics, rollouts.groups, advantages.tolist()))
-        self._note_relative(rollouts.relative)
-        if _is_due(self.progress.step, self._setup.config.save_every):
-            self.save_checkpoint()
-        self._interrupts.release()  # Learner.update began the hold, before it changed a weight
-        self.evaluator.require_a_judge()
-        asked = self._world.on_leader(lambda: _call(setup.callbacks, metrics))
-        if self.progress.step < setup.config.steps:
-            self._stopped_by = "callback" if asked else "collapse" if self._collapsed() else None
+    def record(self, result: StepResult) -> Metrics:
+        """Count a step as finished, and log it."""
+        setup, progress, groups = self._setup, self.progress, result.rollouts.groups
+        progress.step += 1
+        progress.cursor += len(groups)
+        if self.trust_region:
+            progress.lr_scale = self.trust_region.scale
+        metrics = step_metrics(progress.step, result, setup.method, setup.config.updates_per_batch)
+        metrics |= setup.stopwatch.metrics()
+        self._with_logger(lambda logger: logger.step(metrics, groups, result.advantages.tolist()))
+        self._note_relative(result.rollouts.relative)
+        return metrics
+
+    def evaluate(self) -> None:
+        self.record_evaluation(self._held_out_answers())
+
+    def is_out_of_patience(self) -> bool:
+        best = self.progress.best
+        return bool(best and best.evaluations_since >= (self._setup.config.patience or inf))
+
+    def call_callbacks(self, metrics: Metrics) -> bool:
+        """Whether any of them asks for the end. All are called."""
+        return self._world.on_leader(lambda: _call(self._setup.callbacks, metrics))
+
+    def has_collapsed(self) -> bool:
+        """If so, it says why."""
+        if not (message := self._with_logger(RunLogger.collapse)):
+            return False
+        if not self._setup.config.shuffle:  # the latest rows may just be the hardest
+            change = change_between(self.baseline.at_step_0, self._held_out_answers())
+            if not (change and change.verdict == "worse"):
+                return False
+        self.warn([message])
+        return True
 
     def record_warm_start(self, lines: Sequence[Metrics]) -> None:
         self._with_logger(lambda logger: logger.warm_start(lines))
@@ -126,7 +117,7 @@ class Run:
         self._with_logger(RunLogger.flush)
         self._checkpointer.save(self.progress)
 
-    def finish(self) -> tuple[Comparison | NoVerdict, list[Group]]:
+    def finish(self, stopped_by: Stop | None) -> tuple[Comparison | NoVerdict, list[Group]]:
         """Save the model and evaluate it. It returns the verdict and the held-out answers."""
         self._interrupts.hold()
         self._save_all()
@@ -141,7 +132,7 @@ class Run:
             self.record_evaluation(after)
         reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
         ends = self.baseline.before, self.baseline.warm, after
-        return self._with_logger(lambda log: log.result(*ends, self._stopped_by, reason)), after
+        return self._with_logger(lambda log: log.result(*ends, stopped_by, reason)), after
 
     def close(self) -> None:
         if self._world.leads:
@@ -192,16 +183,6 @@ class Run:
             set_best(progress, 0, self.baseline.before, self.baseline.at_step_0)
             self.restart_curve()
 
-    def _collapsed(self) -> bool:
-        if not (message := self._with_logger(RunLogger.collapse)):
-            return False
-        if not self._setup.config.shuffle:  # the latest rows may just be the hardest
-            change = change_between(self.baseline.at_step_0, self._held_out_answers())
-            if not (change and change.verdict == "worse"):
-                return False
-        self.warn([message])
-        return True
-
     def _save_all(self) -> None:
         """A checkpoint, and the model for use. Training is over."""
         if not self._model_saved:
@@ -222,12 +203,7 @@ class Run:
 
 
 def _call(callbacks: Sequence[Callable[[Metrics], object]], metrics: Metrics) -> bool:
-    """Whether any of them asks for the end. All are called."""
     try:
         return any([callback(dict(metrics)) for callback in callbacks])  # noqa: C419
     except Exception as error:
         raise UserError(fault_of("A callback", error)) from error
-
-
-def _is_due(step: int, every: int) -> bool:
-    return bool(every) and step % every == 0

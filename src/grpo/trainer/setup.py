@@ -30,7 +30,7 @@ from grpo.model.policy import Policy
 from grpo.model.sources import Source
 from grpo.model.stops import add_end_tokens
 from grpo.model.storage import storage_of
-from grpo.records import Group, Metrics, Prompt, Row, TokenIds, TrainerState
+from grpo.records import Conventions, Group, Metrics, Prompt, Row, TokenIds, TrainerState
 from grpo.rewards.failures import with_failures_last
 from grpo.rollout.cautions import prompt_warnings
 from grpo.rollout.chat import Codec, require_room
@@ -42,13 +42,14 @@ from grpo.system.display import Display
 from grpo.system.hardware import choose_device, choose_dtype
 from grpo.system.processes import World
 from grpo.system.signals import Interrupts
+from grpo.trainer.batch import Batch
 from grpo.trainer.job import Job, Task
-from grpo.trainer.method import Method
+from grpo.trainer.learner import Learner
+from grpo.trainer.method import Method, rewards_and_lengths
+from grpo.trainer.optimizer import OptimizerSettings
 from grpo.trainer.paths import ComputePath, choose_path
 from grpo.trainer.placement import Replicas, with_views
 from grpo.trainer.stopwatch import Stopwatch
-from grpo.trainer.trust_region import TrustRegion
-from grpo.trainer.update import Batch, Learner
 
 if TYPE_CHECKING:
     from grpo.model.processor import Processor
@@ -89,20 +90,22 @@ class Setup:
         return self.policy, self.path.sampler, self.path.scorer
 
     def make_learner(self) -> Learner:
-        method, kind = self.method, Replicas
-        if self.config.shard and self.world.size > 1:
+        config, kind = self.config, Replicas
+        if config.shard and self.world.size > 1:
             from grpo.trainer.sharding import Shards
 
             kind = Shards
-        placement = kind(self.policy, method.needs_reference, self.world)
-        parts = placement, self.path.scorer, method.objective, self.config, self.stopwatch
-        trust_region = TrustRegion() if self.config.lr is None else None
-        return Learner(*parts, self.interrupts.hold, method.whole_loss, trust_region)
+        placement = kind(self.policy, self.method.needs_reference, self.world)
+        settings = OptimizerSettings(
+            tuple(config.adam_betas), config.adam_epsilon, config.weight_decay, config.max_grad_norm
+        )
+        return Learner(placement, self.path.scorer, settings)
 
     def advantages(self, batch: Batch) -> NDArray[np.float64]:
         """[P, G]. Users' code may take part, so one process computes them for all."""
-        known = batch.rewards, batch.lengths, batch.kl
-        advantages = self.world.on_leader(lambda: self.method.advantages(*known))
+        rewards, lengths = rewards_and_lengths(batch.groups)
+        kl = None if batch.kl is None else batch.kl.reshape(lengths.shape)
+        advantages = self.world.on_leader(lambda: self.method.advantages(rewards, lengths, kl))
         return with_failures_last(advantages, batch.groups)
 
     def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
@@ -135,7 +138,8 @@ def load(
         _refuse_run_folder(Path(model))
     stored_time = progress.origin.template_time if progress else None
     time = datetime.fromisoformat(stored_time) if stored_time else now
-    plan = _plan(config, world, progress, task)
+    conventions = progress.origin.conventions if progress else Conventions()
+    plan = _plan(config, world, progress, task).under(conventions)
     device, precision = plan.device, str(plan.dtype).removeprefix("torch.")
     name = model if isinstance(model, str) else type(model).__name__
 
@@ -144,11 +148,12 @@ def load(
         tools_for = task.harness.tools_for if task.harness else None
         most_images = max(len(row.images) for row in task.rows + task.held_out)
         tokenizer, processor = _readers(job, bool(most_images))
-        codec = Codec(tokenizer, *template, legacy := plan.as_format_2, tools_for, processor)
+        codec = Codec(tokenizer, *template, conventions, tools_for, processor)
         if task.harness:  # before the model, which may take minutes
             _require_template(codec, task.harness, task.rows + task.held_out)
         prompts = codec.encode_all(task.rows)
-        held_out = codec.encode_all(task.held_out if legacy else distinct_rows(task.held_out))
+        merges = conventions.merges_repeated_rows
+        held_out = codec.encode_all(distinct_rows(task.held_out) if merges else task.held_out)
         policy = load_policy(
             # By its full path, as a resumed run loads it: an adapter's model card records that.
             job.portable_config().model if isinstance(model, str) else model,
@@ -253,7 +258,7 @@ def _plan(config: Config, world: World, progress: Progress | None, task: Task) -
             "or leave out --shard."
         )
     if progress and base_precision == "auto":  # which may mean another on this machine
-        base_precision = progress.origin.all_settings()["base_precision"]
+        base_precision = progress.origin.settings["base_precision"]
     return Plan(
         device,
         choose_dtype(config.precision, device),
@@ -263,7 +268,6 @@ def _plan(config: Config, world: World, progress: Progress | None, task: Task) -
         with_reference=task.method.needs_reference,
         shards=world.size if config.shard else 1,
         trust_remote_code=config.trust_remote_code,
-        as_format_2=progress is not None and progress.origin.began_in_format < 3,
         lora_alpha=config.lora_alpha,
         lora_targets=tuple(config.lora_targets),
     )

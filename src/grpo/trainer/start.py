@@ -13,7 +13,6 @@ from grpo.rewards.relative import describe_relative
 from grpo.runs.changes import FREE, differences, refusal
 from grpo.runs.checkpoints import rewind_best
 from grpo.runs.schema import (
-    FORMAT_VERSION,
     REFERENCE,
     START,
     Origin,
@@ -23,9 +22,9 @@ from grpo.trainer.baseline import Baseline, judge_again, starting_weights
 from grpo.trainer.checkpoint import Checkpointer, weights_hash
 from grpo.trainer.evaluator import Evaluator
 from grpo.trainer.job import Task
+from grpo.trainer.learner import Learner
 from grpo.trainer.run import Run
 from grpo.trainer.setup import Setup
-from grpo.trainer.update import Learner
 from grpo.trainer.warm_start import warm_start
 
 
@@ -43,7 +42,7 @@ def origin_of(setup: Setup, task: Task) -> Origin:
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,
-        began_in_format=FORMAT_VERSION,
+        conventions=setup.collector.codec.conventions,
     )
     first, *others = setup.world.gather(origin)
     for other in others:
@@ -112,7 +111,7 @@ def resume(setup: Setup, learner: Learner, folder: Path, now: Origin, progress: 
     has_reference = checkpointer.has(REFERENCE)
     excused = replaced and (has_reference or not learner.reference) and not lacks_start
     setup.world.each(lambda: _require_same_model(setup, progress.origin, now, excused))
-    if lacks_start:  # a run of format 3
+    if lacks_start:
         checkpointer.save_weights(starting_weights(progress))
     if learner.reference and has_reference:
         checkpointer.load_reference()
@@ -146,7 +145,7 @@ def _update_origin(origin: Origin, now: Origin) -> None:
     """Take over what a resumed run may change."""
     origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
     origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
-    origin.template_time = now.template_time  # format 2 stored none
+    origin.template_time = now.template_time
 
 
 def _require_same_model(setup: Setup, then: Origin, now: Origin, any_start: bool) -> None:

@@ -6,17 +6,18 @@ import pytest
 import torch
 
 from grpo import Objective, group_advantages, grpo_objective
-from grpo.config import Config
 from grpo.core.presets import PRESETS
 from grpo.model.families import unused_by_text
 from grpo.records import Episode
 from grpo.scoring.fast import FastScorer
 from grpo.scoring.plain import PlainScorer
 from grpo.system.processes import World
+from grpo.trainer.learner import Learner
+from grpo.trainer.method import WholeLoss, rewards_and_lengths
+from grpo.trainer.optimizer import OptimizerSettings
 from grpo.trainer.paths import choose_path
 from grpo.trainer.placement import Replicas
-from grpo.trainer.stopwatch import Stopwatch
-from grpo.trainer.update import Learner
+from grpo.trainer.trust_region import MAX_KL, TrustRegion
 from tiny import BOS, EOS, group, padded_logp, ragged_episodes, sample, tiny_policy, turn
 
 EPISODES = ragged_episodes()
@@ -37,18 +38,25 @@ def learner_for(
     objective = objective or Objective(beta=beta)
     placement = Replicas(policy, objective.beta > 0, World())
     scorer = replace(path.scorer, token_budget=budget)
-    return Learner(placement, scorer, objective, Config(lr=lr), Stopwatch(World()))
+    learner = Learner(placement, scorer, OptimizerSettings())
+    learner.objective, learner.lr = objective, lr  # for the helpers below
+    return learner
 
 
 def prepare(learner, groups, policy_version=0):
-    batch = learner.prepare(groups, policy_version)
-    options = {"lengths": batch.lengths, "max_length": LIMIT, "kl": batch.kl}
-    return batch, learner.objective.advantages(batch.rewards, **options)
+    batch = learner.prepare(groups, learner.objective, policy_version)
+    rewards, lengths = rewards_and_lengths(groups)
+    kl = None if batch.kl is None else batch.kl.reshape(lengths.shape)
+    advantages = learner.objective.advantages(rewards, lengths=lengths, max_length=LIMIT, kl=kl)
+    return batch, advantages.ravel()
 
 
 def learn(learner, groups, updates):
     prepared = prepare(learner, groups)
-    return [learner.update(*prepared, learner._config.lr) for _ in range(updates)]
+    return [
+        replace(learner.forward_backward(*prepared), optim=learner.optim_step(learner.lr))
+        for _ in range(updates)
+    ]
 
 
 def nudge(learner, seed):
@@ -69,7 +77,7 @@ def take_gradient(learner):
 
 def backward(learner, prepared, budget=10_000):
     learner.scorer = replace(learner.scorer, token_budget=budget)
-    return learner.accumulate_gradient(*prepared), take_gradient(learner)
+    return learner.forward_backward(*prepared), take_gradient(learner)
 
 
 def after_a_first_pass(learner, budgets):
@@ -172,7 +180,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     learner = learner_for()
     start = weights(learner)
     hook = learner.parameters[3].register_hook(lambda gradient: gradient * torch.inf)
-    assert not np.isfinite(learn(learner, GROUPS, 1)[0].grad_norm)
+    assert not np.isfinite(learn(learner, GROUPS, 1)[0].optim.grad_norm)
     assert torch.equal(weights(learner), start)
     hook.remove()
     learn(learner, GROUPS, 1)
@@ -222,6 +230,34 @@ def test_any_objective_gets_the_whole_batchs_gradient_from_any_passes(name):
     assert expected.norm() > 0
     for budget, prepared in batches.items():
         assert (backward(learner, prepared, budget)[1] - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("aggregation", ["sequence_mean", "prompt_mean"])
+def test_groups_of_uneven_size_give_the_mean_of_their_own_gradients(aggregation):
+    learner = learner_for(objective=Objective(aggregation=aggregation, beta=0.3))
+    nudge(learner, 1)
+    parts, expected = [slice(1), slice(1, 6), slice(6, 9)], 0
+    groups = [group([0] * len(EPISODES[part]), EPISODES[part]) for part in parts]
+    advantages = np.linspace(-1, 2, 9)
+    for each, part in zip(groups, parts, strict=True):
+        share = 1 / 3 if aggregation == "prompt_mean" else len(each.episodes) / 9
+        alone = learner.prepare([each], learner.objective), advantages[part]
+        expected += share * backward(learner, alone)[1]
+    gradient = backward(learner, (learner.prepare(groups, learner.objective), advantages))[1]
+    assert (gradient - expected).norm() < 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize("own_loss", [False, True])
+@pytest.mark.parametrize("advantage", [0.0, 1.0])
+def test_a_mini_batch_of_short_answers_has_its_update_bounded(own_loss, advantage):
+    learner, episodes = learner_for(beta=0), sorted(EPISODES, key=lambda episode: episode.length)
+    groups = [group([0, 1], episodes[:2]), group([0, 1], episodes[-2:])]
+    loss_fn = WholeLoss("own", learner.objective.loss, seed=0) if own_loss else None
+    batch = learner.prepare(groups, learner.objective, mini_batches=2, loss_fn=loss_fn)
+    (short, _), (long, _) = batch.mini_batches()
+    for part, own in ((long, 1.0), (short, advantage)):
+        learner.forward_backward(part, np.array([-own, own]))
+        assert 0 < learner.optim_step(1.0, TrustRegion()).update_kl <= MAX_KL
 
 
 def three_turns(first_reply):
@@ -298,7 +334,7 @@ def test_weights_are_cast_once_for_an_update_and_never_outlive_it():
     learner = learner_for(dtype=torch.bfloat16, lr=0.05)
     policy, layers = learner.policy, [learner.policy.model.model.layers[0].mlp.down_proj]
     kept = policy.working.joined(layers)
-    learner.accumulate_gradient(*prepare(learner, GROUPS))
+    learner.forward_backward(*prepare(learner, GROUPS))
     assert policy.working.joined(layers) is kept
     learn(learner, GROUPS, 1)
     fresh = replace(policy)  # which keeps no copies

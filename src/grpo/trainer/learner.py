@@ -1,196 +1,169 @@
 """From groups to optimiser steps. The loss is the core's own code, run on torch tensors."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo.config import Config
 from grpo.core.kl import k3
 from grpo.core.objective import Objective
 from grpo.core.weights import KL
 from grpo.model.policy import Policy
-from grpo.records import Episode, Group, Turn, episodes_of
+from grpo.records import Episode, Group, episodes_of
 from grpo.scoring.scorer import Scorer, TokenScores, by_episode, sampler_logp
 from grpo.scoring.tree import count_nodes
+from grpo.trainer.batch import FILLER, Batch, MicroBatch, group_of_each_row, split_groups
 from grpo.trainer.method import WholeLoss
-from grpo.trainer.metrics import UpdateStats
-from grpo.trainer.optimizer import make_optimizer, take_back
+from grpo.trainer.metrics import OptimStats, UpdateStats
+from grpo.trainer.optimizer import OptimizerSettings, make_optimizer, take_back
 from grpo.trainer.placement import Replicas
-from grpo.trainer.stopwatch import Stopwatch
 from grpo.trainer.trust_region import MAX_KL, TrustRegion
 
 MEASURED_GROUPS = 4  # on which an update's KL is measured, unless it is tiny on the first
 
 
-@dataclass(frozen=True)
-class Batch:
-    """A step's episodes, with all that its updates share. Row b of a table is episode b.
-
-    The tensors are float64 on the CPU: they are small, and not every device has float64.
-    """
-
-    groups: Sequence[Group]
-    rewards: NDArray[np.float64]  # [P, G, reward functions], with NaN where one is missing
-    lengths: NDArray[np.int64]  # [P, G]
-    kl: NDArray[np.float64] | None  # [P, G], if the objective takes the KL from the reward
-    weights: Tensor  # [B, T, 3]: each token's share of its mini-batch's loss, and 0 on padding
-    ref_logp: Tensor | None  # [B, T]
-    sampler_logp: Tensor  # [B, T]
-    old_logp: Tensor  # [B, T]; the first update overwrites each NaN with its own logp
-    latest_logp: Tensor  # [B, T]: just before the latest update, and NaN in rows that it skipped
-
-    @property
-    def mask(self) -> Tensor:
-        """[B, T]: the tokens that count in the loss."""
-        return self.weights[..., KL] > 0
-
-    def part(self, groups: slice) -> "Batch":
-        """Its tables are views, so it fills in the whole batch's `old_logp`."""
-        size = self.lengths.shape[1]
-        rows = slice(groups.start * size, groups.stop * size)
-        kl = None if self.kl is None else self.kl[groups]
-        by_group = self.groups[groups], self.rewards[groups], self.lengths[groups], kl
-        ref_logp = None if self.ref_logp is None else self.ref_logp[rows]
-        by_row = self.weights[rows], ref_logp, self.sampler_logp[rows], self.old_logp[rows]
-        return Batch(*by_group, *by_row, self.latest_logp[rows])
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """Whole episodes that go through the model together."""
-
-    rows: list[int]  # their places in the batch
-    episodes: list[Episode]
-
-    @property
-    def index(self) -> tuple[list[int], slice]:
-        """An index that cuts their rows, without the further padding, from a [B, T] table."""
-        return self.rows, slice(max(episode.length for episode in self.episodes))
-
-
-# With sharded weights every process must run each forward pass, even if it has no rows left.
-FILLER = MicroBatch([], [Episode((Turn((0,), (0,), (0.0,), "length"),))])
-
-
 class Learner:
-    """Trains the policy: it holds the weights, the frozen reference and the optimiser.
+    """Trains the policy: it holds the weights, the frozen reference and the optimiser."""
 
-    `whole_loss` is a user's own, which takes the place of the objective's.
-    `before_weights_change` lets the run put off an interrupt until the step has been recorded.
-    With a `trust_region`, the rate that `update` is given is only the most that it uses.
-    """
-
-    def __init__(
-        self,
-        placement: Replicas,
-        scorer: Scorer,
-        objective: Objective,
-        config: Config,
-        stopwatch: Stopwatch,
-        before_weights_change: Callable[[], None] = lambda: None,
-        whole_loss: WholeLoss | None = None,
-        trust_region: TrustRegion | None = None,
-    ) -> None:
-        self.trust_region = trust_region
-        self.placement, self.scorer, self.objective = placement, scorer, objective
+    def __init__(self, placement: Replicas, scorer: Scorer, settings: OptimizerSettings) -> None:
+        self.placement, self.scorer = placement, scorer
         self.policy, self.reference = placement.policy, placement.reference
         self.world, self.parameters = placement.world, list(self.policy.trainable().values())
-        self.optimizer = make_optimizer(self.policy, config)
-        self._config, self._whole_loss = config, whole_loss
-        self._stopwatch, self._before_weights_change = stopwatch, before_weights_change
+        self.optimizer = make_optimizer(self.policy, settings)
+        self._max_grad_norm = settings.max_grad_norm
+        self._latest: tuple[Batch, UpdateStats] | None = None  # of `forward_backward`
 
     @torch.no_grad()
-    def prepare(self, groups: Sequence[Group], policy_version: int) -> Batch:
+    def prepare(
+        self,
+        groups: Sequence[Group],
+        objective: Objective,
+        policy_version: int = 0,
+        mini_batches: int = 1,
+        loss_fn: WholeLoss | None = None,
+    ) -> Batch:
         """Compute what needs no gradient. `policy_version` is that of the weights as they are."""
-        objective, episodes = self.objective, episodes_of(groups)
-        rewards, lengths = rewards_and_lengths(groups)
-        mask = torch.from_numpy(np.arange(lengths.max()) < lengths.reshape(-1, 1)).double()
+        episodes, parts = episodes_of(groups), split_groups(groups, mini_batches)
+        lengths = torch.tensor([episode.length for episode in episodes])
+        mask = (torch.arange(int(lengths.max())) < lengths[:, None]).double()
         rows = [row for row, episode in enumerate(episodes) if episode.turns]
 
         logp = entropy = None
-        size, parts = lengths.shape[1], self.mini_batches(len(groups))
         needs_entropy = objective.entropy_quantile < 1
         if needs_entropy or objective.kl_in_reward or len(parts) > 1:
             logp, entropy = self._score_rows(self.policy, groups, rows, needs_entropy)
         truncated = torch.tensor([episode.truncated for episode in episodes])
         weights = torch.empty(*mask.shape, 3, dtype=torch.float64)
-        for own in (slice(part.start * size, part.stop * size) for part in parts):
-            known = {
-                "truncated": truncated[own],
-                "entropy": None if entropy is None else entropy[own],
-            }
-            weights[own] = objective.weights(mask[own], **known, group_size=size)
+        for own_groups, own in parts:
+            sizes = [len(group.episodes) for group in groups[own_groups]]
+            weights[own] = objective.weights(
+                mask[own],
+                truncated=truncated[own],
+                entropy=None if entropy is None else entropy[own],
+                group_size=sizes[0] if len(set(sizes)) == 1 else sizes,
+            )
 
         # A turn from today's weights gets its old_logp from the first update, at no cost, unless
         # that is on another mini-batch. For older weights, the sampler's record is all there is.
         recorded, stale = sampler_logp(episodes), _stale_tokens(episodes, policy_version)
         old_logp = torch.where(stale, recorded, torch.nan)
         if logp is not None:
-            later = slice(parts[0].stop * size, None)
+            later = slice(parts[0][1].stop, None)
             old_logp[later] = recorded.where(stale, logp)[later]
 
         ref_logp = kl = None
-        if self.reference:
+        if self.reference and (objective.beta or loss_fn):
             rows = rows if objective.kl_in_reward else _rows_in_loss(weights)
             ref_logp = self._score_rows(self.reference, groups, rows).logp
             if objective.kl_in_reward and logp is not None:
-                kl = (recorded.where(stale, logp) - ref_logp).sum(dim=1).view(lengths.shape).numpy()
-        self._stopwatch.lap("reference")
-        tables = weights, ref_logp, recorded, old_logp, torch.full_like(old_logp, torch.nan)
-        return Batch(groups, rewards, lengths, kl, *tables)
+                kl = (recorded.where(stale, logp) - ref_logp).sum(dim=1).numpy()
+        return Batch(
+            groups,
+            objective,
+            loss_fn,
+            kl,
+            weights,
+            ref_logp,
+            sampler_logp=recorded,
+            old_logp=old_logp,
+            latest_logp=torch.full_like(old_logp, torch.nan),
+            parts=len(parts),
+        )
 
-    def mini_batches(self, groups: int) -> list[slice]:
-        """The groups of each optimiser step in a pass over a batch."""
-        count = min(groups, self._config.mini_batches)
-        return [slice(*ends) for ends in pairwise(groups * n // count for n in range(count + 1))]
+    @torch.enable_grad()
+    def forward_backward(
+        self, batch: Batch, advantages: NDArray[np.float64], skip_zeros: bool = True
+    ) -> UpdateStats:
+        """Add the gradient of the loss to the parameters' `grad`, one micro-batch at a time.
 
-    def update(self, batch: Batch, advantages: NDArray[np.float64], lr: float) -> UpdateStats:
-        """One optimiser step on all of `batch`. A gradient that is not finite is not applied."""
-        stats = self.accumulate_gradient(batch, advantages)
-        if self.trust_region and not stats.scored_tokens:
-            self._note_logp(batch)  # with no gradient, AdamW's momentum still moves the weights
-        self._stopwatch.lap("gradient")
-        self._before_weights_change()
+        Each token's weight comes from the whole batch, so the sum does not depend on the cut.
+        `advantages` is [B]. With `skip_zeros`, a row whose gradient must be 0 is not computed.
+        """
+        by_row, rows = torch.from_numpy(advantages), _rows_in_loss(batch.weights)
+        if batch.loss_fn:
+            stats = self._accumulate_whole(batch.loss_fn, batch, by_row, rows)
+        else:
+            if skip_zeros and not _has_gradient_without_advantage(batch.objective):
+                rows = [row for row in rows if by_row[row]]
+            own = UpdateStats(trained_tokens=int(batch.mask.sum()))
+            for micro_batch in self._split(batch.groups, rows):
+                self._backward(batch, by_row, micro_batch, own)
+            stats = UpdateStats.total(self.world.gather(own))
+        self._latest = batch, stats
+        return stats
+
+    def optim_step(self, lr: float, trust_region: TrustRegion | None = None) -> OptimStats:
+        """Clip the gradient, apply it unless it is not finite, and clear it.
+
+        With a `trust_region`, `lr` is only the most that it uses. The step's KL is then measured
+        on the batch of the latest `forward_backward`.
+        """
+        latest, self._latest = self._latest, None
+        if trust_region and latest and not latest[1].scored_tokens:
+            self._note_logp(latest[0])  # with no gradient, AdamW's momentum still moves the weights
         self.placement.weights_change()
-        stats.lr = lr * (self.trust_region.scale if self.trust_region else 1)
-        stats.grad_norm = self.clip_gradient()
+        lr *= trust_region.scale if trust_region else 1
         for group in self.optimizer.param_groups:
-            group["lr"] = stats.lr
-        if is_finite := math.isfinite(stats.grad_norm):
+            group["lr"] = lr
+        if is_finite := math.isfinite(grad_norm := self.clip_gradient()):
             self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.trust_region and is_finite and stats.lr:
-            kept, stats.update_kl = self.trust_region.enforce(
-                partial(self._update_kl, batch), self._take_back
-            )
-            stats.lr *= kept
-        self._stopwatch.lap("optimizer")
-        return stats
+        if not (trust_region and latest and is_finite and lr):
+            return OptimStats(grad_norm, lr)
+        kept, kl = trust_region.enforce(partial(self._update_kl, latest[0]), self._take_back)
+        return OptimStats(grad_norm, lr * kept, kl)
+
+    @torch.no_grad()
+    def start_afresh(self) -> None:
+        """Make the policy as it is the reference, and forget the optimiser's moments."""
+        self.optimizer.state.clear()
+        if self.reference:
+            for name, weight in self.policy.trainable().items():
+                self.reference.model.get_parameter(name).copy_(weight)
 
     @torch.no_grad()
     def _note_logp(self, batch: Batch) -> None:
-        rows = _rows_in_loss(batch.weights)[: batch.lengths.shape[1]]
+        rows = _rows_in_loss(batch.weights)[: len(batch.groups[0].episodes)]
         batch.latest_logp[rows] = self._score_rows(self.policy, batch.groups, rows).logp[rows]
 
     @torch.no_grad()
     def _update_kl(self, batch: Batch) -> float:
         """From the policy before the latest update to the present one, on a few of its groups."""
         before = torch.stack(self.world.gather(batch.latest_logp)).nanmean(dim=0)
-        scored, size = (~before[:, 0].isnan()).nonzero()[:, 0].tolist(), batch.lengths.shape[1]
+        scored = (~before[:, 0].isnan()).nonzero()[:, 0].tolist()
+        group_of = group_of_each_row(batch.groups)
         # Groups with a signal come first, since they move the most.
-        groups = sorted({row // size for row in scored}, key=lambda g: (batch.groups[g].tied, g))
+        groups = sorted({group_of[row] for row in scored}, key=lambda g: (batch.groups[g].tied, g))
         kl = torch.zeros(0)
         for part in (groups[:1], groups[1:MEASURED_GROUPS]):
             if not part or (len(kl) and kl.mean() < MAX_KL / 10):
                 break
-            rows = [row for row in scored if row // size in part]
+            rows = [row for row in scored if group_of[row] in part]
             now = self._score_rows(self.policy, batch.groups, rows).logp
             kl = torch.cat([kl, k3((now - before)[rows][batch.mask[rows]])])
         return float(kl.mean()) if len(kl) else 0.0
@@ -199,30 +172,11 @@ class Learner:
         self.placement.weights_change()
         take_back(self.optimizer, share)
 
-    @torch.enable_grad()
-    def accumulate_gradient(
-        self, batch: Batch, advantages: NDArray[np.float64], skip_zeros: bool = True
-    ) -> UpdateStats:
-        """Add the gradient of the loss to the parameters' `grad`, one micro-batch at a time.
-
-        Each token's weight comes from the whole batch, so the sum does not depend on the cut.
-        `advantages` is [P, G]. With `skip_zeros`, a row whose gradient must be 0 is not computed.
-        """
-        row_advantages, rows = torch.from_numpy(advantages.ravel()), _rows_in_loss(batch.weights)
-        if self._whole_loss:
-            return self._accumulate_whole(self._whole_loss, batch, row_advantages, rows)
-        if skip_zeros and not _has_gradient_without_advantage(self.objective):
-            rows = [row for row in rows if row_advantages[row]]
-        stats = UpdateStats(trained_tokens=int(batch.mask.sum()))
-        for micro_batch in self._split(batch.groups, rows):
-            self.backward(batch, row_advantages, micro_batch, stats)
-        return UpdateStats.total(self.world.gather(stats))
-
-    def backward(
+    def _backward(
         self, batch: Batch, advantages: Tensor, micro_batch: MicroBatch, stats: UpdateStats
     ) -> None:
         """The forward and backward pass of one micro-batch. `advantages` is [B]."""
-        objective, index = self.objective, micro_batch.index
+        objective, index = batch.objective, micro_batch.index
         logp, entropy = self._score(self.policy, micro_batch, bool(objective.entropy_coef))
         if micro_batch is FILLER:
             (0 * logp.sum()).backward()
@@ -247,7 +201,7 @@ class Learner:
 
         Its gradient in those log-probabilities then goes back through one micro-batch at a time.
         """
-        with_entropy, mask = bool(self.objective.entropy_coef), batch.mask
+        with_entropy, mask = bool(batch.objective.entropy_coef), batch.mask
         with torch.no_grad():
             logp, entropy = self._score_rows(self.policy, batch.groups, rows, with_entropy)
         batch.latest_logp[rows] = logp[rows]
@@ -265,7 +219,7 @@ class Learner:
             (factors * table).sum().backward()
         stats = UpdateStats(trained_tokens=int(mask.sum()))
         gap = (batch.old_logp - batch.sampler_logp)[mask].abs().sum().item()
-        stats.add(loss, self.objective.diagnostics(*inputs), stats.trained_tokens, gap)
+        stats.add(loss, batch.objective.diagnostics(*inputs), stats.trained_tokens, gap)
         return stats
 
     def clip_gradient(self) -> float:
@@ -277,7 +231,7 @@ class Learner:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
         self.placement.all_reduce(gradients)
-        norm, most = torch.nn.utils.get_total_norm(gradients), self._config.max_grad_norm
+        norm, most = torch.nn.utils.get_total_norm(gradients), self._max_grad_norm
         if most and norm > most:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, most, norm)
         return norm.item()
@@ -287,8 +241,7 @@ class Learner:
 
         Equal arguments give an equal share, so a process finds the old_logp that it filled in.
         """
-        episodes = episodes_of(groups)
-        group_of_row = [place for place, group in enumerate(groups) for _ in group.episodes]
+        episodes, group_of_row = episodes_of(groups), group_of_each_row(groups)
         by_group = [list(members) for _, members in groupby(rows, group_of_row.__getitem__)]
         costs = [
             count_nodes([turn.input_ids for row in members for turn in episodes[row].turns])
@@ -319,13 +272,6 @@ class Learner:
             policy, lambda: self.scorer.score(policy, micro_batch.episodes, with_entropy)
         )
         return TokenScores(logp.cpu().double(), None if entropy is None else entropy.cpu().double())
-
-
-def rewards_and_lengths(groups: Sequence[Group]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """As `Objective.advantages` takes them: [P, G, reward functions] and [P, G]."""
-    rewards = [[list(episode.rewards.values()) for episode in group.episodes] for group in groups]
-    lengths = [[episode.length for episode in group.episodes] for group in groups]
-    return np.array(rewards, np.float64), np.array(lengths, np.int64)
 
 
 def _stale_tokens(episodes: Sequence[Episode], policy_version: int) -> Tensor:
