@@ -1,6 +1,8 @@
 """The C kernels, each held to its twin in torch."""
 
+import platform
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -26,9 +28,23 @@ def test_they_build(dtype):
     assert kernels.work(CPU, dtype)
 
 
-def test_without_a_compiler_there_are_none(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "cc --no-such-flag"])
+def test_a_build_that_fails_gives_none_and_says_why(compiler, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setattr(native, "failures", [])
     assert native.build.__wrapped__(kernels.SOURCES, torch.float32) is None
+    assert "no-such-" in native.failures[0]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="some of it is for AMX")
+def test_all_the_c_compiles_whatever_this_cpu_can_run(tmp_path):
+    listed = {*kernels.SOURCES, *amx.SOURCES}
+    assert listed == {file.name for file in native.FOLDER.glob("*.c")}
+    flags = [*native.FLAGS, "-march=sapphirerapids", "-DBFLOAT16", "-shared", "-fPIC"]
+    files = [native.FOLDER / name for name in amx.SOURCES]  # another test builds the others
+    command = ["cc", *flags, *files, "-o", tmp_path / "amx.so", "-lm", "-Wl,--no-undefined"]
+    built = subprocess.run(command, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
 
 
 @given(

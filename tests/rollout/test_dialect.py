@@ -2,6 +2,7 @@
 
 import re
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,21 @@ def test_a_reply_keeps_its_ids_in_a_rewritten_history_and_an_edited_one_does_not
     summary, joined = {"role": "system", "content": "So far"}, tokenizer.convert_tokens_to_ids("ab")
     assert joined not in history.context_ids(Chat([summary, USER, USER, reply, USER], []))
     assert joined in history.context_ids(Chat([USER, reply | {"content": "abc"}, USER], []))
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
+def test_each_turn_renders_its_prompt_once_and_no_earlier_one(name, monkeypatch):
+    (dialect, tokenizer), messages, renders = real(name), [USER], []
+    render, history, contexts = dialect.render, History(dialect), []
+    monkeypatch.setattr(dialect, "render", lambda *given: renders.append(1) or render(*given))
+    for turn in range(12):
+        letters = tokenizer.convert_tokens_to_ids(list(f"ab{turn % 5}"))
+        reply = answer(dialect, history, Chat(list(messages), []), letters)
+        messages += [reply.message, {"role": "user", "content": str(turn)}]
+        contexts.append((reply.turn.context_ids, tuple(letters)))
+    assert len(renders) == 12
+    for (earlier, said), (later, _) in pairwise(contexts):
+        assert later[: len(earlier + said)] == earlier + said
 
 
 def test_a_tokenizers_own_response_template_is_used():

@@ -21,6 +21,9 @@ FLAGS = [
     *("-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"),
 ]
 WIDE_VECTORS = ["-mprefer-vector-width=512"]
+MAX_MESSAGE = 2000
+
+failures: list[str] = []  # why each build that failed did so
 
 
 def call(library: ctypes.CDLL | None, name: str, *arguments: Any) -> int:
@@ -57,10 +60,15 @@ def build(names: tuple[str, ...], dtype: torch.dtype) -> ctypes.CDLL | None:
             draft.replace(library)
         return ctypes.CDLL(str(library))
 
-    with suppress(subprocess.CalledProcessError, OSError):
+    try:
         with suppress(OSError, RuntimeError):  # there is no home folder that can be written
             home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
             return built_in(Path(home, "grpo").absolute())
         with TemporaryDirectory() as folder:
             return built_in(Path(folder))
+    except subprocess.CalledProcessError as error:
+        said = error.stderr.decode(errors="replace").strip()
+        failures.append(f"{command[0]} could not build {', '.join(names)}:\n{said:.{MAX_MESSAGE}}")
+    except OSError as error:
+        failures.append(f"{error}.")
     return None

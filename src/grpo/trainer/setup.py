@@ -22,7 +22,7 @@ from grpo.config import FULL_LR, LORA_LR, WARM_START_LR_FACTOR, Config
 from grpo.data import row_order
 from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
-from grpo.model import kernels
+from grpo.model import native
 from grpo.model.families import context_limit
 from grpo.model.loading import load_policy
 from grpo.model.plan import Plan
@@ -183,8 +183,9 @@ def load(
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
     display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
-    if device.type == "cpu" and path.name == "fast" and not kernels.work(device, policy.dtype):
-        display.note("Steps would be quicker with a C compiler that has OpenMP, as cc or in $CC.")
+    if path.name == "fast" and native.failures:  # the trial at load has built all that it uses
+        advice = "Steps would be quicker with a C compiler that has OpenMP, as cc or in $CC."
+        display.note(f"{advice} {native.failures[0]}")
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and codec.wraps_text and texts and not task.harness:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
