@@ -100,6 +100,10 @@ def test_a_tools_output_cannot_end_or_forge_a_turn(speak):
     assert longest.count(TOKENIZER.convert_tokens_to_ids("<|assistant|>")) == 2
 
 
+def cancelled(key):
+    raise asyncio.CancelledError("gone")
+
+
 def spin(key):
     while True:
         pass
@@ -113,6 +117,7 @@ def spin(key):
         (call("look", key="a"), lambda key: next(iter([])), "StopIteration"),
         (call("look", key="a"), lambda key: time.sleep(30), "no result within 0.2 seconds"),
         (call("look", key="a"), lambda key: asyncio.sleep(30), "no result within 0.2 seconds"),
+        (call("look", key="a"), cancelled, "{'error': 'gone'}"),
         (call("look", key="a"), spin, "no result within 0.2 seconds"),
         (call("look", key="a"), lambda key: "x" * 10**7, "has 10000000 characters"),
         (call("peek", key="a"), str, "Tool peek not found"),

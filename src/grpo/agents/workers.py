@@ -1,5 +1,6 @@
 """Threads for users' code, which may block, raise anything, or never return."""
 
+import asyncio
 import contextvars
 import ctypes
 import inspect
@@ -27,7 +28,7 @@ class Outcome(NamedTuple):
     def of(cls, work: Callable[[], Any]) -> "Outcome":
         try:
             return cls(work())
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             return cls(error=error)
 
     @property
