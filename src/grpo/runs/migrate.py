@@ -32,7 +32,8 @@ def migrate(name: str, content: Any) -> Any:
     unsaid = {"base_precision": "float32"}
     if "processor_kwargs" not in settings:  # it began before images were read
         unsaid["image_column"] = NO_IMAGES
-    origin = origin | {"settings": unsaid | settings}
+    missing = {key: value for key, value in unsaid.items() if key not in settings}
+    origin = origin | {"settings": settings | missing}  # in their order, as they are saved again
     if "conventions" not in origin and origin.get("began_in_format", 2) == 2:
         origin["conventions"] = asdict(_FORMAT_2)
     return content | {"origin": origin}
