@@ -29,7 +29,7 @@ from grpo.sampling import cache, decoder, linears, running  # noqa: E402
 from grpo.sampling import fast as sampling  # noqa: E402
 from grpo.scoring import attention  # noqa: E402
 from grpo.scoring import fast as scoring  # noqa: E402
-from grpo.trainer import update  # noqa: E402
+from grpo.trainer import learner as learning  # noqa: E402
 from grpo.trainer.loop import sample_groups, train_step  # noqa: E402
 from trainers import Case, load_grpo  # noqa: E402
 from workloads import MODEL, WORKLOADS, Workload  # noqa: E402
@@ -89,7 +89,7 @@ TECHNIQUES: dict[str, dict[str, Switch]] = {
         "recomputation": off(scoring, "recomputing", nullcontext),
         "chunked logits": off(scoring, "chunk_rows", lambda _: 2**20),
         "kept chunks": off(scoring, "KEPT_CHUNKS", 0),
-        "zero advantages": off(update, "_has_gradient_without_advantage", lambda _: True),
+        "zero advantages": off(learning, "_has_gradient_without_advantage", lambda _: True),
     },
 }
 
