@@ -99,7 +99,7 @@ class EpisodeCollector(Collector):
 def _score(
     rewards: Rewards, groups: list[list[Session]], order: Order
 ) -> tuple[list[Session], RewardResults]:
-    """(the sessions that did not fail, their rewards)"""
+    """(the sessions that were scored, with a stand-in for each that failed; their rewards)"""
     group_ids = {s: n for n, group in enumerate(groups) for s in group}
     failed = {session for session in group_ids if session.failure}
     if not (sound := [s for group in groups for s in with_stand_ins(group, failed)]):

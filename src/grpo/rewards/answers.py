@@ -175,14 +175,15 @@ def wordings(reply: str) -> set[str]:
     """The reply's answer as text, with and without each layer of marks around it."""
     found = list(places(reply))
     place = next((place for place in found if place.kind != "prose"), found[0])
-    first_line, _, others = (tagged(reply) or "").partition("\n")
+    in_tags = tagged(reply)
+    first_line, _, others = (in_tags or "").partition("\n")
     texts = [] if others and place.text == first_line.strip() else [place.text]  # one of a list
-    if texts and place.kind == "declared" and place.text != tagged(reply):  # in a sentence
+    if texts and place.kind == "declared" and place.text != in_tags:  # in a sentence
         texts += [place.text.removesuffix("."), _SENTENCE_END.split(place.text)[0]]
         texts += [inside(quoted) for text in texts if (quoted := _QUOTED.fullmatch(text))]
     for text in texts:
         texts += [inside(wrapped)] if (wrapped := _WRAPPED.fullmatch(text)) else []
-    return {reply, tagged(reply) or "", *texts} - {""}
+    return {reply, in_tags or "", *texts} - {""}
 
 
 def unwrapped(text: str) -> str:

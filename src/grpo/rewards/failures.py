@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.records import Episode, Group, episodes_of
+from grpo.records import Episode, Group, episodes_of, first_failure
 
 T = TypeVar("T")
 
@@ -35,15 +35,16 @@ def is_outage(error: BaseException) -> bool:
 
 def describe_failures(groups: Sequence[Group]) -> str:
     """How many episodes failed, what they get, and an example. Empty if none did."""
-    episodes, sentences = [(g.row.source, e) for g in groups for e in g.episodes], []
+    total, sentences = len(episodes_of(groups)), []
     outcomes = {True: "after a reply, which counts against the model", False: "and go unscored"}
     for at_fault, outcome in outcomes.items():
         failed = [
-            f"{row}: {e.failure}" for row, e in episodes if e.failure and e.at_fault == at_fault
+            replace(g, episodes=[e for e in g.episodes if e.failure and e.at_fault == at_fault])
+            for g in groups
         ]
-        if failed:
-            count = f"{len(failed)} of {len(episodes)}"
-            sentences.append(f"{count} episodes failed {outcome}. At {failed[0]}")
+        if count := len(episodes_of(failed)):
+            example = first_failure(failed)
+            sentences.append(f"{count} of {total} episodes failed {outcome}. {example}")
     return " ".join(sentences)
 
 
@@ -56,30 +57,40 @@ def with_failure_rewards(
     group failed, in all the groups. In an evaluation a made-up margin could outweigh the real
     scores, so each is 0, or the lowest of all if that is less, unless none would then be higher.
     """
-    everywhere = _scored(episodes_of(groups))
-
-    def rewarded(episode: Episode, peers: list[Episode]) -> Episode:
-        weights = dict(zip(episode.rewards, episode.reward_weights or repeat(1.0), strict=False))
-        signs = {name: -1 if weights[name] < 0 else 1 for name in weights}  # -1: higher is worse
-        scores = {
-            name: [sign * score for peer in peers if (score := peer.rewards[name]) is not None]
-            for name, sign in signs.items()
-        }
-        used = [name for name in weights if scores[name]] or [*weights]
-        lows = {name: min([0.0, *scores[name]]) for name in used}
-        if fixed is not None:
-            lows = dict.fromkeys(used, fixed / (sum(abs(weights[name]) for name in used) or 1))
-        elif not (evaluates and any(s > lows[name] for name in used for s in scores[name])):
-            lows = {name: _below(scores[name]) for name in used}
-        rewards = dict.fromkeys(weights) | {name: signs[name] * lows[name] for name in used}
-        return replace(episode, rewards=rewards, ranks_last=fixed is None)
+    everyone = episodes_of(groups)
+    if (first := next(filter(_is_open, everyone), None)) is None:
+        return list(groups)
+    weights = dict(zip(first.rewards, first.reward_weights or repeat(1.0), strict=False))
+    among_all = _failure_rewards(weights, _scored(everyone), fixed, evaluates)
 
     def filled(group: Group) -> Group:
-        peers = everywhere if evaluates else _scored(group.episodes) or everywhere
-        episodes = [rewarded(e, peers) if _is_open(e) else e for e in group.episodes]
+        peers = [] if evaluates else _scored(group.episodes)
+        rewards = _failure_rewards(weights, peers, fixed, evaluates) if peers else among_all
+        episodes = [
+            replace(e, rewards=dict(rewards), ranks_last=fixed is None) if _is_open(e) else e
+            for e in group.episodes
+        ]
         return replace(group, episodes=episodes)
 
     return [filled(g) if any(map(_is_open, g.episodes)) else g for g in groups]
+
+
+def _failure_rewards(
+    weights: dict[str, float], peers: Sequence[Episode], fixed: float | None, evaluates: bool
+) -> dict[str, float | None]:
+    """By function: what a failure gets beside these episodes."""
+    signs = {name: -1 if weights[name] < 0 else 1 for name in weights}  # -1: higher is worse
+    scores = {
+        name: [sign * score for peer in peers if (score := peer.rewards[name]) is not None]
+        for name, sign in signs.items()
+    }
+    used = [name for name in weights if scores[name]] or [*weights]
+    lows = {name: min([0.0, *scores[name]]) for name in used}
+    if fixed is not None:
+        lows = dict.fromkeys(used, fixed / (sum(abs(weights[name]) for name in used) or 1))
+    elif not (evaluates and any(s > lows[name] for name in used for s in scores[name])):
+        lows = {name: _below(scores[name]) for name in used}
+    return dict.fromkeys(weights) | {name: signs[name] * lows[name] for name in used}
 
 
 def with_stand_ins(members: Sequence[T], failed: Container[T]) -> list[T]:

@@ -77,6 +77,6 @@ def _differing(answers: list[Group], stored: list[StartingAnswer]) -> int:
 
 
 def _shifted(answers: list[Group], stored: list[StartingAnswer]) -> bool:
-    pairs = zip([old.reward or 0 for old in stored], rewards_of(answers), strict=True)
-    low, high = paired_interval(*zip(*((old, new or 0) for old, new in pairs), strict=True))
+    then = [answer.reward or 0 for answer in stored]
+    low, high = paired_interval(then, [reward or 0 for reward in rewards_of(answers)])
     return not low <= 0 <= high
