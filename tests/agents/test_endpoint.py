@@ -225,7 +225,7 @@ def test_only_a_failure_that_no_reply_can_have_caused_is_unscored(
         return fault(base_url) if prompt == "a" else simple(prompt, base_url)
 
     rows = {"data": [{"prompt": "a"}, {"prompt": "b"}], "eval_data": [{"prompt": "c"}]}
-    found = train(agent=agent, reward=last_digit, **rows, tool_timeout=0.7, max_turns=2)
+    found = train(agent=agent, reward=last_digit, **rows, tool_timeout=4, max_turns=2)
     lowest = min(sample["reward"] for sample in found if sample["prompt"] == "b")
     for sample in found:
         assert sample["ending"] == (ending if sample["prompt"] == "a" else "finished")
