@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from grpo.model.families import text_model
+from grpo.models.families import text_model
+from grpo.ops.tree import build_tree
 from grpo.records import Group, episodes_of
-from grpo.scoring.tree import build_tree
 
 
 def useful_flop(model: Any, groups: Sequence[Group], beta: float) -> float:

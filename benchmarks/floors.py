@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from grpo.model import amx
-from grpo.model.families import text_model
+from grpo.inference.linears import Linears
+from grpo.models import amx
+from grpo.models.families import text_model
+from grpo.ops.tree import count_nodes
 from grpo.records import Group, episodes_of
-from grpo.sampling.linears import Linears
-from grpo.scoring.tree import count_nodes
 
 MOST_ROWS = 1024  # beyond this, the time of a product grows in step with its rows
 

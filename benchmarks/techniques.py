@@ -17,20 +17,20 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from grpo.system.allocator import tune_allocator
+from grpo.utils.allocator import tune_allocator
 
 tune_allocator()  # before torch is imported
 
 import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
-from grpo.model import amx, kernels, working  # noqa: E402
-from grpo.sampling import cache, decoder, linears, running  # noqa: E402
-from grpo.sampling import fast as sampling  # noqa: E402
-from grpo.scoring import attention  # noqa: E402
-from grpo.scoring import fast as scoring  # noqa: E402
+from grpo.inference import cache, decoder, linears, running  # noqa: E402
+from grpo.inference import fast as sampling  # noqa: E402
+from grpo.models import amx, kernels, working  # noqa: E402
+from grpo.ops import attention  # noqa: E402
+from grpo.ops import fast as scoring  # noqa: E402
+from grpo.run.loop import sample_groups, train_step  # noqa: E402
 from grpo.trainer import learner as learning  # noqa: E402
-from grpo.trainer.loop import sample_groups, train_step  # noqa: E402
 from trainers import Case, load_grpo  # noqa: E402
 from workloads import MODEL, WORKLOADS, Workload  # noqa: E402
 

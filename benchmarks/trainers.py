@@ -15,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from grpo.system.allocator import tune_allocator
+from grpo.utils.allocator import tune_allocator
 from models import RANDOM_MODELS, random_model
 from workloads import WHOLE_PICTURES, WORKLOADS, Workload
 
@@ -64,7 +64,7 @@ def resolve_precision(options: argparse.Namespace) -> str:
     if options.precision != "auto":
         return options.precision
     code = (
-        "from grpo.system.hardware import *;"
+        "from grpo.utils.hardware import *;"
         f"print(choose_dtype('auto', choose_device({options.device!r})))"
     )
     answer = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True)
@@ -86,11 +86,11 @@ def load_grpo(case: Case, workload: Workload) -> Any:
     """Our trainer's Setup for this workload."""
     import torch
 
-    from grpo.system.display import Display
-    from grpo.system.processes import World
-    from grpo.trainer.job import make_job, training_task
-    from grpo.trainer.paths import plain_path
-    from grpo.trainer.setup import load
+    from grpo.run.job import make_job, training_task
+    from grpo.run.paths import plain_path
+    from grpo.run.setup import load
+    from grpo.utils.display import Display
+    from grpo.utils.distributed import World
 
     model, tokenizer = case.model, None
     if case.model in RANDOM_MODELS:
@@ -113,8 +113,8 @@ def load_grpo(case: Case, workload: Workload) -> Any:
 def run_grpo(case: Case, workload: Workload) -> list[Step]:
     from arithmetic import useful_flop
     from floors import floors
-    from grpo.trainer.estimate import estimate_run_bytes
-    from grpo.trainer.loop import train_step
+    from grpo.run.estimate import estimate_run_bytes
+    from grpo.run.loop import train_step
     from grpo.trainer.metrics import sample_metrics
 
     setup = load_grpo(case, workload)

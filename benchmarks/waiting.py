@@ -5,12 +5,12 @@ import functools
 import time
 from dataclasses import replace
 
-from grpo.system.allocator import tune_allocator
+from grpo.utils.allocator import tune_allocator
 
 tune_allocator()  # before torch is imported
 
 from grpo.records import episodes_of  # noqa: E402
-from grpo.trainer.loop import sample_groups  # noqa: E402
+from grpo.run.loop import sample_groups  # noqa: E402
 from trainers import Case, add_hardware_options, load_grpo, resolve_precision  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from grpo.commands.cli import cli
-from grpo.config import flag
+from grpo.config.settings import flag
 from tiny import read_jsonl, save_tiny, write_jsonl
 
 REWARDS = """

@@ -38,7 +38,7 @@ def workplace(tmp_path, monkeypatch, request):
 @pytest.fixture
 def scores_stand(monkeypatch):
     """For a test that acts out a changing model by a clock: the start is not judged again."""
-    monkeypatch.setattr("grpo.trainer.evaluator.Evaluator.runs_users_code", False)
+    monkeypatch.setattr("grpo.run.evaluator.Evaluator.runs_users_code", False)
 
 
 def pytest_collection_finish():

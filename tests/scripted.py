@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import grpo
-from grpo.sampling.draws import Draws
+from grpo.inference.draws import Draws
 from tiny import chat_tokenizer, read_jsonl, tiny_model
 
 TEMPLATE = (

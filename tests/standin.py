@@ -104,13 +104,13 @@ if __name__ == "__main__":
     import pytest
 
     from grpo import Objective
-    from grpo.sampling import fast as sampling
-    from grpo.system.processes import World
-    from grpo.trainer import paths
+    from grpo.inference import fast as sampling
+    from grpo.run import paths
     from grpo.trainer.learner import Learner
     from grpo.trainer.optimizer import OptimizerSettings
     from grpo.trainer.placement import Replicas
     from grpo.trainer.trust_region import TrustRegion
+    from grpo.utils.distributed import World
     from tiny import BOS, group, sample, tiny_policy
 
     _setup_privateuseone_for_python_backend("standin")

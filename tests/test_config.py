@@ -1,6 +1,6 @@
 import pytest
 
-from grpo.config import resolve
+from grpo.config.settings import resolve
 from grpo.errors import UserError
 
 

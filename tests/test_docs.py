@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from grpo.commands.cli import TRAINING_KEYS
-from grpo.config import flag
+from grpo.config.settings import flag
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

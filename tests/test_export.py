@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import grpo
 from commands import USUAL, invoke
-from grpo.runs.files import new_folder
+from grpo.storage.files import new_folder
 from tiny import (
     BOS,
     TEMPLATE,
@@ -243,7 +243,7 @@ def test_nothing_is_overwritten_and_only_a_run_with_a_model_is_taken():
 def test_a_killed_export_is_cleared_by_the_next_and_the_users_folders_are_left():
     trained()
     die = (
-        "import os, pathlib; from grpo.runs.files import new_folder\n"
+        "import os, pathlib; from grpo.storage.files import new_folder\n"
         "with new_folder(pathlib.Path('out')) as folder: (folder / 'half').touch(); os._exit(9)"
     )
     assert subprocess.run([sys.executable, "-c", die]).returncode == 9

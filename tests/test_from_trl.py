@@ -15,11 +15,11 @@ from trl import GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments
 import grpo
 from commands import USUAL, invoke, metrics, train
 from grpo import Objective, from_trl
-from grpo.config import resolve
+from grpo.config.settings import resolve
+from grpo.config.trl_options import CHECKED, CONVERTED, DROPPED, NOTED, REFUSED
 from grpo.core.peers import TRL_DEFAULTS
 from grpo.data import read_rows
 from grpo.rewards.text import tag_count
-from grpo.trl_options import CHECKED, CONVERTED, DROPPED, NOTED, REFUSED
 from tiny import tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")

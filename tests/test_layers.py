@@ -12,32 +12,9 @@ import grpo
 ROOT = Path(grpo.__file__).parent
 # A part may import those before it.
 ORDER = [
-    *(
-        "core",
-        "errors",
-        "records",
-        "spelling",
-        "trl_options",
-        "trl_config",
-        "config",
-        "system",
-        "check",
-        "data",
-        "rewards",
-        "model",
-    ),
-    *(
-        "scoring",
-        "sampling",
-        "rollout",
-        "agents",
-        "runs",
-        "report",
-        "evaluation",
-        "trainer",
-        "commands",
-    ),
-    *("__init__", "__main__"),
+    *("core", "errors", "records", "config", "utils", "check", "data", "rewards", "models", "ops"),
+    *("chat", "inference", "rollout", "trainer", "storage", "report", "evaluation", "run"),
+    *("commands", "__init__", "__main__"),
 ]
 
 
@@ -72,14 +49,14 @@ def level(module):
 @pytest.mark.parametrize(
     ("source", "found"),
     [
-        ("from grpo.trainer.loop import train", "grpo.trainer.loop"),
-        ("from grpo.trainer import loop", "grpo.trainer.loop"),
+        ("from grpo.trainer.learner import train", "grpo.trainer.learner"),
+        ("from grpo.trainer import learner", "grpo.trainer.learner"),
         ("from grpo import trainer", "grpo.trainer.__init__"),
-        ("from grpo import config", "grpo.config"),
+        ("from grpo import errors", "grpo.errors"),
         ("from grpo import Objective", "grpo.__init__"),
-        ("import os, grpo.trainer.loop as loop", "grpo.trainer.loop"),
+        ("import os, grpo.trainer.learner as loop", "grpo.trainer.learner"),
         ("import grpo", "grpo.__init__"),
-        ("def late():\n    from ..trainer import loop", "grpo.trainer.loop"),
+        ("def late():\n    from ..trainer import learner", "grpo.trainer.learner"),
         ("from . import kl", "grpo.core.kl"),
     ],
 )

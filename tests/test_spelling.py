@@ -4,8 +4,8 @@ import pytest
 
 import grpo
 from commands import USUAL, invoke
-from grpo.config import Config, flag
-from grpo.spelling import KNOWN_AS, as_keywords
+from grpo.config.names import KNOWN_AS, as_keywords
+from grpo.config.settings import Config, flag
 
 pytestmark = pytest.mark.usefixtures("workplace")
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import grpo
 from commands import REWARDS, USUAL, metrics, outcome
 from grpo.rewards import calling
-from grpo.trainer.job import make_job
+from grpo.run.job import make_job
 from tiny import read_jsonl, tiny_adapter, tiny_model, tiny_tokenizer, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")

@@ -10,13 +10,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from grpo.model.loading import auto_class, load_policy
-from grpo.model.plan import Plan
-from grpo.model.policy import Policy
+from grpo.inference.sampler import sample_all
+from grpo.models.loading import auto_class, load_policy
+from grpo.models.options import LoadOptions
+from grpo.models.policy import Policy
+from grpo.ops.fast import FastScorer
+from grpo.ops.plain import PlainScorer
 from grpo.records import Episode, Group, Request, Row, Turn
-from grpo.sampling.sampler import sample_all
-from grpo.scoring.fast import FastScorer
-from grpo.scoring.plain import PlainScorer
 
 VOCABULARY = ["<s>", "</s>", "<unk>", *string.digits, *"abcdefgh +?:"]
 BOS, EOS = 0, 1
@@ -278,6 +278,6 @@ def nudge(model, size=0.05):
 
 
 def load_tiny(model, **options):
-    planned = {key: options.pop(key) for key in Plan.__dataclass_fields__ if key in options}
-    plan = Plan(**{"device": torch.device(DEVICE), "dtype": torch.float32} | planned)
+    planned = {key: options.pop(key) for key in LoadOptions.__dataclass_fields__ if key in options}
+    plan = LoadOptions(**{"device": torch.device(DEVICE), "dtype": torch.float32} | planned)
     return load_policy(model, tiny_tokenizer(), plan, **{"temperature": 0.7} | options)

@@ -5,10 +5,10 @@ Importing them needs numpy alone. Calling `train`, `doctor` or `evaluate` needs 
 
 from grpo.check.audit import check_loss
 from grpo.commands.api import doctor, evaluate, train
+from grpo.config.trl import from_trl
 from grpo.core.formulas import group_advantages, grpo_objective, kl_k3
 from grpo.core.objective import Objective
 from grpo.errors import UserError
-from grpo.trl_config import from_trl
 
 __all__ = [
     "Objective",

@@ -27,7 +27,7 @@ Ending = Literal["finished", "length", "context", "max_turns", "failed"]
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageRef:
     """An image that has been checked. Its pixels are read again when they are needed."""
 
     digest: str  # of those pixels
@@ -49,7 +49,7 @@ class Row:
     columns: dict[str, Any]  # all the others
     source: str  # for messages: "train.jsonl, line 7"
     identity: str = ""  # tells apart tasks with one prompt, which an environment or an agent plays
-    images: tuple[Picture, ...] = ()  # in the order of the prompt
+    images: tuple[ImageRef, ...] = ()  # in the order of the prompt
 
 
 class AmbiguousNumber(str):
@@ -283,7 +283,7 @@ def transcript_line(message: dict[str, Any]) -> str:
     return " ".join(filter(None, parts))
 
 
-def has_pictures(ids: TokenIds) -> bool:
+def has_images(ids: TokenIds) -> bool:
     return min(ids, default=0) < 0
 
 

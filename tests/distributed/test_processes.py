@@ -19,8 +19,8 @@ from launching import (
     start_torchrun,
     train_together,
 )
-from seeing import noise, save_seeing
 from tiny import read_jsonl, save_tiny, write_jsonl
+from tiny_vision import noise, save_seeing
 
 FAULTS = """
 import os, signal

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from commands import USUAL, invoke
-from grpo.system.processes import World
+from grpo.utils.distributed import World
 
 sizes = st.integers(1, 9)
 

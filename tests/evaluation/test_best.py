@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import grpo
 from commands import USUAL, invoke, metrics, outcome
 from grpo.evaluation.best import halves, note_evaluation
-from grpo.runs.schema import Progress
+from grpo.storage.schema import Progress
 from tiny import group, read_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace", "scores_stand")

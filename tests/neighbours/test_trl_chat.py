@@ -20,19 +20,19 @@ from transformers.utils import get_json_schema
 from trl.chat_template_utils import supports_tool_calling
 
 from chat_models import ANSWER, NAMES, THOUGHT, ChatModel, has_parser, source, switches
-from grpo.agents.collect import EpisodeCollector
-from grpo.agents.environments import Environments
-from grpo.agents.session import Limits
-from grpo.agents.tools import ToolLoop
+from grpo.chat.demonstrations import demonstrated
+from grpo.chat.renderer import Renderer
+from grpo.chat.tool_parser import ToolParser
 from grpo.errors import UserError
 from grpo.records import Row, TrainerState, Turn
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
-from grpo.rollout.chat import Codec
-from grpo.rollout.collect import Collector, Order
-from grpo.rollout.demonstrations import demonstrated
-from grpo.rollout.dialect import Dialect
-from grpo.system.processes import World
+from grpo.rollout.collect import EpisodeCollector
+from grpo.rollout.collector import Collector, Order
+from grpo.rollout.environments import Environments
+from grpo.rollout.session import Limits
+from grpo.rollout.tools import ToolLoop
+from grpo.utils.distributed import World
 from tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'environment_factory'")
@@ -167,15 +167,15 @@ def in_grpo(model, parses, replies, environment=None, **returns):
     played, loop = Recorder.start(**returns), None
     if len(replies) > 1:
         loop = ToolLoop([order], environment and Environments(environment, 10))
-    codec = Codec(tokenizer, True, options=model.options, tools_for=loop and loop.tools_for)
-    prompt = codec.encode(row)
-    played.ends = {*model.listed_ends, tokenizer.eos_token_id, *codec.end_of_turn_ids([prompt])}
+    renderer = Renderer(tokenizer, True, options=model.options, tools_for=loop and loop.tools_for)
+    prompt = renderer.encode(row)
+    played.ends = {*model.listed_ends, tokenizer.eos_token_id, *renderer.end_of_turn_ids([prompt])}
     functions = load_rewards([reward, "exact", "number", "think"])
     rewards = Rewards(functions, [row], with_environments=bool(environment))
     sampler = ScriptedSampler(replies, played.ends, played)
-    parts = sampler, codec, rewards, (), None, ROOM, 0, World()
+    parts = sampler, renderer, rewards, (), None, ROOM, 0, World()
     if loop:
-        (dialect := Dialect(codec, played.ends)).require_tools()
+        (dialect := ToolParser(renderer, played.ends)).require_tools()
         collector = EpisodeCollector(*parts, loop, dialect, Limits(5, ROOM, None, 10), 1)
     else:
         collector = Collector(*parts)
@@ -370,12 +370,12 @@ def test_a_warm_start(name, thinking, calls, thinks):
     )
     asked = model.render(CHAT, tools, add_generation_prompt=True)
 
-    codec = Codec(model.tokenizer, True, options=model.options | {"tools": tools})
-    prompt = codec.encode(Row(CHAT, {"answer": 7}, "row 1"))
+    renderer = Renderer(model.tokenizer, True, options=model.options | {"tools": tools})
+    prompt = renderer.encode(Row(CHAT, {"answer": 7}, "row 1"))
     policy = SimpleNamespace(end_ids=tuple(sorted(model.ends)), text_config=MODEL.config)
     is_closed = re.search(rf"({EMPTY_THOUGHT.pattern})\s*\Z", asked)
     try:
-        (group,) = demonstrated([prompt], {0: [message]}, codec, policy)
+        (group,) = demonstrated([prompt], {0: [message]}, renderer, policy)
     except UserError:
         documented("A demonstrated thought with no place")
         assert thinks
@@ -388,7 +388,9 @@ def test_a_warm_start(name, thinking, calls, thinks):
     assert (THOUGHT in ours, bool(thinks and is_closed)) == (thinks, False)
     if not calls:
         rewards = Rewards(load_rewards(["exact"]), [prompt.row])
-        scored = rewards.score([prompt.row], [codec.episode(prompt, turn)], TrainerState(0, 1, 0))
+        scored = rewards.score(
+            [prompt.row], [renderer.episode(prompt, turn)], TrainerState(0, 1, 0)
+        )
         assert scored.rewards == [{"exact": 1}]
 
     # TRL goes on past the token at which the model stops.

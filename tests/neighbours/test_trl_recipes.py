@@ -22,9 +22,9 @@ from trl import DatasetMixtureConfig, GRPOConfig, GRPOTrainer, ModelConfig
 from trl.scripts.grpo import GRPOScriptArguments
 
 from grpo import UserError, from_trl
-from grpo.config import resolve
-from grpo.trainer.schedule import rate_shares
-from grpo.trl_options import REFUSED
+from grpo.config.settings import resolve
+from grpo.config.trl_options import REFUSED
+from grpo.run.schedule import rate_shares
 from tiny import tiny_model, tiny_tokenizer
 
 KINDS = GRPOConfig, ModelConfig, GRPOScriptArguments, DatasetMixtureConfig

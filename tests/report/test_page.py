@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from grpo.errors import UserError
 from grpo.report.page import write_report
-from grpo.runs import reading
+from grpo.storage import reading
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format1"
 HOSTILE = '</bdi><script src="x">&amp;{{ 7*7 }}\x1b[2J\x00\r\u202e\ud800'

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from grpo.report.axes import axis_over
 from grpo.report.series import MAX_POINTS, Point, Series
-from grpo.runs.reading import offset_of_step, read_lines
-from grpo.runs.schema import MAX_NUMBER, StepMetrics
+from grpo.storage.reading import offset_of_step, read_lines
+from grpo.storage.schema import MAX_NUMBER, StepMetrics
 
 
 @given(st.integers(1, 2000), st.floats(0, 1))

@@ -13,14 +13,14 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper, get_scheduler
 
 import grpo
 from commands import USUAL, metrics, outcome, train
-from grpo.config import Config
-from grpo.sampling.draws import most_likely
-from grpo.scoring.plain import PlainScorer
-from grpo.system.processes import World
+from grpo.config.settings import Config
+from grpo.inference.draws import most_likely
+from grpo.ops.plain import PlainScorer
+from grpo.run.schedule import rate_shares
 from grpo.trainer.learner import Learner
 from grpo.trainer.optimizer import OptimizerSettings
 from grpo.trainer.placement import Replicas
-from grpo.trainer.schedule import rate_shares
+from grpo.utils.distributed import World
 from tiny import group, padded_logp, ragged_episodes, read_jsonl, tiny_policy
 
 pytestmark = pytest.mark.usefixtures("workplace")

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from commands import train
-from grpo.trainer.health import problems_after
+from grpo.run.health import problems_after
 from tiny import read_jsonl
 
 HEALTHY = {

@@ -7,17 +7,17 @@ import torch
 
 from grpo import Objective, group_advantages, grpo_objective
 from grpo.core.presets import PRESETS
-from grpo.model.families import unused_by_text
+from grpo.models.families import unused_by_text
+from grpo.ops.fast import FastScorer
+from grpo.ops.plain import PlainScorer
 from grpo.records import Episode
-from grpo.scoring.fast import FastScorer
-from grpo.scoring.plain import PlainScorer
-from grpo.system.processes import World
+from grpo.run.paths import choose_path
 from grpo.trainer.learner import Learner
 from grpo.trainer.method import WholeLoss, rewards_and_lengths
 from grpo.trainer.optimizer import OptimizerSettings
-from grpo.trainer.paths import choose_path
 from grpo.trainer.placement import Replicas
 from grpo.trainer.trust_region import MAX_KL, TrustRegion
+from grpo.utils.distributed import World
 from tiny import BOS, EOS, group, padded_logp, ragged_episodes, sample, tiny_policy, turn
 
 EPISODES = ragged_episodes()

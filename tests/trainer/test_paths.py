@@ -3,13 +3,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-import seeing
+import tiny_vision
 from grpo.errors import UserError
-from grpo.model import amx, families, head
-from grpo.sampling import linears
-from grpo.sampling.plain import PlainSampler
-from grpo.system import hardware
-from grpo.trainer.paths import choose_path
+from grpo.inference import linears
+from grpo.inference.plain import PlainSampler
+from grpo.models import amx, families, head
+from grpo.run.paths import choose_path
+from grpo.utils import hardware
 from tiny import (
     BOS,
     FAMILIES,
@@ -26,9 +26,9 @@ from tiny import (
 
 
 def test_every_fast_family_has_a_tiny_model():
-    inside = {f"{kind}_text" for kind in seeing.FAST if kind.startswith("qwen")}
+    inside = {f"{kind}_text" for kind in tiny_vision.FAST if kind.startswith("qwen")}
     assert {model_type for model_type, _ in FAST.values()} | inside == set(families.FAMILIES)
-    assert set(seeing.FAST) == families.IMAGE_FAMILIES
+    assert set(tiny_vision.FAST) == families.IMAGE_FAMILIES
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import grpo
 from commands import USUAL, metrics, outcome
-from grpo.trainer import setup
-from grpo.trainer.health import collapse
+from grpo.run import setup
+from grpo.run.health import collapse
 from grpo.trainer.optimizer import take_back
 from grpo.trainer.trust_region import MAX_KL, TrustRegion
 

@@ -8,10 +8,10 @@ import grpo
 import scripted
 from commands import USUAL, metrics, outcome
 from grpo.records import episodes_of
-from grpo.system.display import Display
-from grpo.system.processes import World
-from grpo.trainer.job import make_job, training_task
-from grpo.trainer.setup import load
+from grpo.run.job import make_job, training_task
+from grpo.run.setup import load
+from grpo.utils.display import Display
+from grpo.utils.distributed import World
 from tiny import read_jsonl, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from grpo.trainer.job import evaluation_task, make_job, training_task
-from seeing import noise, save_seeing
+from grpo.run.job import evaluation_task, make_job, training_task
+from tiny_vision import noise, save_seeing
 
 
 @pytest.fixture(scope="session")

@@ -6,18 +6,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from grpo.model.processor import load_processor
-from grpo.model.sources import Source
-from grpo.sampling import fast
-from grpo.sampling.plain import PlainSampler
-from grpo.scoring.scorer import sampler_gap
-from grpo.scoring.tree import build_tree, common_length
-from grpo.system.display import Display
-from grpo.system.processes import World
-from grpo.trainer.job import make_job, training_task
-from grpo.trainer.setup import load
-from seeing import FAST, KINDS, PLACEHOLDER, noise
+from grpo.inference import fast
+from grpo.inference.plain import PlainSampler
+from grpo.models.processor import load_processor
+from grpo.models.sources import Source
+from grpo.ops.scorer import sampler_gap
+from grpo.ops.tree import build_tree, common_length
+from grpo.run.job import make_job, training_task
+from grpo.run.setup import load
+from grpo.utils.display import Display
+from grpo.utils.distributed import World
 from tiny import episode, padded_logp, sample, tree_logp
+from tiny_vision import FAST, KINDS, PLACEHOLDER, noise
 
 A, B, TALL = noise(0), noise(1), noise(2, (16, 40))
 ROWS = [
@@ -99,7 +99,7 @@ def test_prompts_share_nodes_up_to_another_picture_and_past_the_same(folder_of):
 
 
 def test_a_fast_path_that_misplaces_pictures_is_not_taken(folder_of, monkeypatch):
-    monkeypatch.setattr("grpo.scoring.inputs.TreeInputs._place_on_grid", lambda *_: None)
+    monkeypatch.setattr("grpo.ops.inputs.TreeInputs._place_on_grid", lambda *_: None)
     assert set_up(folder_of("qwen2_5_vl")).path.name == "plain"
 
 
@@ -110,5 +110,5 @@ def test_the_tower_s_stand_ins_give_its_own_result_in_bfloat16(kind, folder_of, 
         return setup.policy.tower.encoded(setup.prompts[1].row.images).embeddings
 
     quick = embeddings(precision="bfloat16")
-    monkeypatch.setattr("grpo.model.tower._quicker_forwards", lambda _: {})
+    monkeypatch.setattr("grpo.models.tower._quicker_forwards", lambda _: {})
     assert (quick - (own := embeddings())).norm() < 0.03 * own.norm()

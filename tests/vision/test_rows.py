@@ -18,8 +18,8 @@ from transformers import AutoModelForSequenceClassification
 from grpo.data import fingerprint, pictures
 from grpo.data.images import for_users, with_image_parts
 from grpo.errors import UserError
-from seeing import noise
 from tiny import save_tiny, tiny_model, tiny_tokenizer, write_jsonl
+from tiny_vision import noise
 
 IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "?"}
 

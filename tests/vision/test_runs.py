@@ -12,9 +12,9 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import grpo
 from commands import invoke, outcome
-from grpo.model.tower import Tower
-from seeing import noise
+from grpo.models.tower import Tower
 from tiny import read_jsonl, write_jsonl
+from tiny_vision import noise
 
 WHOLE = {"do_image_splitting": False}
 
@@ -40,7 +40,7 @@ def test_each_picture_goes_through_the_frozen_tower_once_in_a_step(
     kind, usual, folder_of, monkeypatch
 ):
     monkeypatch.setattr(
-        "grpo.model.tower.BUDGET_SHARE", 0
+        "grpo.models.tower.BUDGET_SHARE", 0
     )  # so that nothing older than a step is kept
     model, counts = AutoModelForImageTextToText.from_pretrained(folder_of(kind)), [0]
     start = {name: weight.clone() for name, weight in model.named_parameters()}
@@ -178,7 +178,7 @@ def test_what_the_model_would_not_see_is_refused(settings, words, usual):
 
 def test_a_job_of_text_imports_nothing_for_images():
     code = (
-        "import sys; from grpo.trainer.job import *; training_task(make_job({}));"
+        "import sys; from grpo.run.job import *; training_task(make_job({}));"
         "assert not {'PIL', 'torch'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

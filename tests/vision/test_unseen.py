@@ -13,8 +13,8 @@ import pytest
 
 from commands import lay_out, train
 from grpo.errors import UserError
-from seeing import noise
 from tiny import write_jsonl
+from tiny_vision import noise
 
 SAMPLES = np.sin(np.arange(800, dtype=np.float32))
 
@@ -169,7 +169,7 @@ def test_a_run_that_began_without_seeing_its_audio_can_be_resumed(tmp_path, monk
     lay_out()
     write_jsonl(Path("rows.jsonl"), [{"prompt": f"{n}?", "audio": f"{n}.wav"} for n in range(9)])
     with monkeypatch.context() as earlier:
-        earlier.setattr("grpo.trainer.seeing.media_columns", lambda *_: ())
+        earlier.setattr("grpo.run.images.media_columns", lambda *_: ())
         assert train(steps=1).exit_code == 0
     assert train(steps=2, resume=True).exit_code == 0
     assert "'audio' holds audio" in train(out="again").stderr

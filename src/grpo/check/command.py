@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from grpo.check.audit import LossFault, check_loss
 from grpo.check.subject import LIBRARIES, SIGNATURE, require_library
 from grpo.errors import UserError
-from grpo.system.terminal import printable
-from grpo.system.userfiles import TARGET_FORMS, is_target, load_target
+from grpo.utils.imports import TARGET_FORMS, is_target, load_target
+from grpo.utils.terminal import printable
 
 
 class _SafeParser(argparse.ArgumentParser):

@@ -14,8 +14,8 @@ from traceback import walk_tb
 from typing import Any
 
 from grpo.commands.results import DoctorResult, EvalResult, TrainResult
+from grpo.config.names import as_keywords
 from grpo.errors import UserError
-from grpo.spelling import as_keywords
 
 TRAIN_EXTRA = (
     *("torch", "transformers", "peft", "datasets", "pyarrow", "safetensors", "filelock"),
@@ -55,7 +55,7 @@ def evaluate(*, pass_reward: float | None = None, **settings: Any) -> EvalResult
 def _from_python(keywords: Collection[str]) -> Iterator[None]:
     """Within this, errors name keywords in place of flags."""
     require_train_extra()
-    from grpo.config import Config
+    from grpo.config.settings import Config
 
     if "processing_class" in keywords:
         raise UserError("processing_class= is no setting. Use tokenizer=.")

@@ -14,14 +14,14 @@ from grpo.commands.doctor import doctor as run_doctor
 from grpo.commands.evaluate import evaluate as run_evaluation
 from grpo.commands.export import export as run_export
 from grpo.commands.train import train as run_training
-from grpo.config import BUILT_IN_TASK, NO_FLAG, SEVERAL_WORDS, TABLES, Config, flag
+from grpo.config.names import meant_by
+from grpo.config.settings import BUILT_IN_TASK, NO_FLAG, SEVERAL_WORDS, TABLES, Config, flag
 from grpo.core.objective import Objective
 from grpo.errors import UserError, describe
 from grpo.report.page import write_report
-from grpo.runs.schema import REPORT
-from grpo.spelling import meant_by
-from grpo.system.display import Display
-from grpo.system.terminal import printable
+from grpo.storage.schema import REPORT
+from grpo.utils.display import Display
+from grpo.utils.terminal import printable
 
 DTYPES = ("float32", "bfloat16", "float16")
 TRAINING_KEYS = [key for key in Config.model_fields if key not in NO_FLAG]

@@ -7,8 +7,8 @@ from typing import Any
 
 from grpo.errors import UserError
 from grpo.report.trackers import require_installed
-from grpo.system.processes import is_launched
-from grpo.trainer.job import Job, make_job
+from grpo.run.job import Job, make_job
+from grpo.utils.distributed import is_launched
 
 
 def training_job(settings: Mapping[str, Any]) -> Job:
@@ -42,7 +42,7 @@ def torch_session() -> Iterator[None]:
     """Quieten transformers for a while, and explain running out of memory."""
     from transformers.utils import logging
 
-    from grpo.model.memory import is_out_of_memory
+    from grpo.models.memory import is_out_of_memory
 
     with ExitStack() as restore:
         restore.callback(logging.set_verbosity, logging.get_verbosity())

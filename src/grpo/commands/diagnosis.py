@@ -12,18 +12,18 @@ from grpo.check.audit import LossFault, check_loss
 from grpo.commands.common import emptied_at_error
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.errors import UserError
-from grpo.model.memory import device_bytes
+from grpo.models.memory import device_bytes
 from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
 from grpo.rewards.failures import with_failures_last
 from grpo.rewards.relative import describe_relative
-from grpo.rollout.collect import Order, require_some_played
-from grpo.trainer import health
-from grpo.trainer.estimate import estimate_run_bytes
-from grpo.trainer.evaluator import Evaluator
+from grpo.rollout.collector import Order, require_some_played
+from grpo.run import health
+from grpo.run.estimate import estimate_run_bytes
+from grpo.run.evaluator import Evaluator
+from grpo.run.setup import Setup
 from grpo.trainer.learner import Learner
 from grpo.trainer.method import Method, Table, rewards_and_lengths
 from grpo.trainer.metrics import OptimStats, UpdateStats, sample_metrics, update_metrics
-from grpo.trainer.setup import Setup
 
 SECONDS = 40  # after which no further groups are begun
 WAVE, ENOUGH, MOST = 4, 16, 64  # groups: at a time; in all; in all while none has a signal

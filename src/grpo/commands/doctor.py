@@ -5,10 +5,10 @@ from typing import Any
 
 from grpo.commands.common import require_one_process, torch_session, training_job
 from grpo.commands.results import DoctorResult
-from grpo.system.display import Display
-from grpo.system.processes import World
-from grpo.system.workdir import back_in
-from grpo.trainer.job import training_task
+from grpo.run.job import training_task
+from grpo.utils.display import Display
+from grpo.utils.distributed import World
+from grpo.utils.workdir import back_in
 
 
 def doctor(settings: Mapping[str, Any]) -> DoctorResult:
@@ -18,7 +18,7 @@ def doctor(settings: Mapping[str, Any]) -> DoctorResult:
     job = job.for_task(task)
     with torch_session():
         from grpo.commands.diagnosis import diagnose
-        from grpo.trainer.setup import load, on_a_copy
+        from grpo.run.setup import load, on_a_copy
 
         with back_in(job.folder):
             setup = load(on_a_copy(job), task, Display(), World())

@@ -14,13 +14,13 @@ from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k,
 from grpo.records import Group, episodes_of, first_failure
 from grpo.rewards.failures import describe_failures, with_failure_rewards
 from grpo.rewards.relative import describe_relative
-from grpo.system.display import Display
-from grpo.system.processes import World
-from grpo.system.workdir import back_in
-from grpo.trainer.job import Job, evaluation_task, make_job
+from grpo.run.job import Job, evaluation_task, make_job
+from grpo.utils.display import Display
+from grpo.utils.distributed import World
+from grpo.utils.workdir import back_in
 
 if TYPE_CHECKING:
-    from grpo.trainer.setup import Setup
+    from grpo.run.setup import Setup
 
 
 def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResult:
@@ -36,7 +36,7 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     whole_data = settings.get("data") is not None and settings.get("eval_data") is None
     task = evaluation_task(job, whole_data)
     with torch_session():
-        from grpo.trainer.setup import load, on_a_copy
+        from grpo.run.setup import load, on_a_copy
 
         with back_in(job.folder):
             setup = load(on_a_copy(job), task, display, World())
@@ -55,8 +55,8 @@ def _is_another_model(job: Job, settings: Mapping[str, Any]) -> bool:
 
 
 def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
-    from grpo.rollout.collect import Order
-    from grpo.trainer.evaluator import Evaluator
+    from grpo.rollout.collector import Order
+    from grpo.run.evaluator import Evaluator
     from grpo.trainer.placement import Replicas
 
     config, size, state = setup.config, setup.config.group_size, setup.state(0, 0)

@@ -7,10 +7,10 @@ from pathlib import Path
 from grpo.commands.common import require_one_process, torch_session
 from grpo.errors import UserError, WriteError
 from grpo.report.card import model_card
-from grpo.runs.files import new_folder
-from grpo.runs.reading import read_settings, require_run
-from grpo.runs.schema import BEST, MODEL
-from grpo.system.display import Display
+from grpo.storage.files import new_folder
+from grpo.storage.reading import read_settings, require_run
+from grpo.storage.schema import BEST, MODEL
+from grpo.utils.display import Display
 
 
 def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best: bool) -> str:
@@ -31,7 +31,7 @@ def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best
         display.note("This is the last step's model. For the best one, add --best.")
     with torch_session(), display.working(f"Exporting {run}"):
         from grpo.commands.exported import Exported
-        from grpo.model.sources import Source
+        from grpo.models.sources import Source
 
         source = Source(str((run / (BEST if best else MODEL)).absolute()), trust_remote_code)
         result = Exported(run, source, settings, dtype, display)

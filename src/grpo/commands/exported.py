@@ -12,19 +12,19 @@ from huggingface_hub import constants, list_repo_files
 from torch import Tensor
 from transformers import GenerationConfig
 
-from grpo.config import PYTHON_OBJECT
+from grpo.config.settings import PYTHON_OBJECT
 from grpo.errors import UserError, describe
-from grpo.model import loading, lora, merging, rounding, saving, storage
-from grpo.model.companions import GENERATION_FILE
-from grpo.model.plan import Plan
-from grpo.model.sources import Source
-from grpo.model.start import CARD_FILE, INDEX, StartingFolder, is_outdated
+from grpo.models import loading, lora, merging, quantization, rounding, saving
+from grpo.models.companions import GENERATION_FILE
+from grpo.models.options import LoadOptions
+from grpo.models.sources import Source
+from grpo.models.start import CARD_FILE, INDEX, StartingFolder, is_outdated
 from grpo.report.card import with_licence
-from grpo.runs.checkpoints import read_progress
-from grpo.runs.reading import read_record
-from grpo.runs.schema import HEADER, Header
-from grpo.system.display import Display
-from grpo.trainer.checkpoint import weights_hash
+from grpo.run.checkpoint import weights_hash
+from grpo.storage.checkpoints import read_progress
+from grpo.storage.reading import read_record
+from grpo.storage.schema import HEADER, Header
+from grpo.utils.display import Display
 
 Weights = Callable[[], Iterable[Tensor]]
 
@@ -44,7 +44,7 @@ class Exported:
         self._first = replace(source, name=str(settings.get("model", PYTHON_OBJECT)))
         progress = read_progress(run)
         self._origin = progress.origin if progress else None
-        self._plan = Plan(
+        self._plan = LoadOptions(
             torch.device("cpu"),
             torch.float32,
             trains=False,
@@ -130,7 +130,7 @@ class Exported:
         work = torch.bfloat16 if settings.get("precision") == "bfloat16" else torch.float32
         source, plan = self._source, replace(self._plan, base_precision=base_precision)
         base, changes = loading.load_base(source, plan), lora.changes_base(source.adapter_config())
-        if quantised := storage.is_quantised(base):
+        if quantised := quantization.is_quantised(base):
             self._display.note("The adapter goes into the quantised values that it was trained on.")
             if changes:  # which it did to the quantised values
                 base = loading.put_adapter(base, source).unload()
@@ -170,10 +170,10 @@ class Exported:
         origin = self._origin
         return not origin or self._hash(model, self._plan, True) == origin.starting_weights
 
-    def _as_trained(self, plan: Plan) -> Plan:
+    def _as_trained(self, plan: LoadOptions) -> LoadOptions:
         return plan.under(self._origin.conventions) if self._origin else plan
 
-    def _hash(self, model: Any, plan: Plan, trained: bool) -> str:
+    def _hash(self, model: Any, plan: LoadOptions, trained: bool) -> str:
         plan = replace(self._as_trained(plan), trains=True)
         policy = loading.load_policy(model, self._tokenizer, plan, temperature=1.0)
         return weights_hash(policy, trained)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.records import Episode, Group, message_text, transcript_line
-from grpo.system.terminal import printable
+from grpo.utils.terminal import printable
 
 EXAMPLES = 4
 EXCERPT_LENGTH = 160

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from grpo.commands.results import EXAMPLES, answer_lines, prompt_line
 from grpo.records import Group
-from grpo.runs.schema import BEST, REPORT, Change, Comparison, NoVerdict, Part
+from grpo.storage.schema import BEST, REPORT, Change, Comparison, NoVerdict, Part
 
 STOPS = {
     "patience": "It stopped early, since evaluations showed no more gain (--patience).",

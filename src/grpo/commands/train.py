@@ -11,36 +11,36 @@ from grpo.commands.common import emptied_at_error, torch_session, training_job
 from grpo.commands.results import TrainResult
 from grpo.commands.summary import summary
 from grpo.records import Group
-from grpo.runs.changes import check_resume
-from grpo.runs.checkpoints import read_progress, require_intact
-from grpo.runs.folder import claim
-from grpo.runs.schema import Comparison, NoVerdict, Progress
-from grpo.system.display import Display
-from grpo.system.processes import World, joined
-from grpo.system.workdir import back_in
-from grpo.trainer.job import Job, Task, training_task
-from grpo.trainer.schedule import describe_schedule, resumed_schedule
+from grpo.run.job import Job, Task, training_task
+from grpo.run.schedule import describe_schedule, resumed_schedule
+from grpo.storage.changes import check_resume
+from grpo.storage.checkpoints import read_progress, require_intact
+from grpo.storage.folder import claim
+from grpo.storage.schema import Comparison, NoVerdict, Progress
+from grpo.utils.display import Display
+from grpo.utils.distributed import World, joined
+from grpo.utils.workdir import back_in
 
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
     job = training_job(settings)
     with (
         joined(job.config.device) as world,
-        world.enter_on_leader(lambda: claim(job.portable_config())) as named,
+        world.enter_on_rank_zero(lambda: claim(job.portable_config())) as named,
     ):
         folder = named.absolute()  # now, since users' code may change the working directory
-        progress = world.on_leader(lambda: read_progress(folder))
+        progress = world.on_rank_zero(lambda: read_progress(folder))
         if progress and not job.config.image_column:
             stored = {"image_column": progress.origin.settings.get("image_column")}
             job = replace(job, config=job.config.model_copy(update=stored))
         earlier_code = progress.origin.reward_code if progress else None
         task = world.everywhere(lambda: training_task(job, earlier_code))
         job = job.for_task(task)
-        changes = world.on_leader(lambda: _changes_since(progress, job, task))
+        changes = world.on_rank_zero(lambda: _changes_since(progress, job, task))
         if progress:
-            progress.schedule = world.on_leader(lambda: resumed_schedule(progress, job.config))
+            progress.schedule = world.on_rank_zero(lambda: resumed_schedule(progress, job.config))
             changes += describe_schedule(job.config, progress)
-            world.each(lambda: require_intact(folder, progress))
+            world.all_gather(lambda: require_intact(folder, progress))
         with torch_session():
             (change, before, after), trained = _train(job, task, world, folder, progress, changes)
     shown = named if os.path.realpath(named) == os.path.realpath(folder) else folder
@@ -59,8 +59,8 @@ def _train(
     job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
 ) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
     """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
-    from grpo.trainer import loop, start
-    from grpo.trainer.setup import load
+    from grpo.run import loop, start
+    from grpo.run.setup import load
 
     display = Display()
     if job.config.resume and not (progress and progress.has_trained):
@@ -94,5 +94,8 @@ def _train(
             with display.working("Training", config.steps, run.progress.step):
                 stopped_by = loop.train(setup, learner, run)
             change, after = run.finish(stopped_by)
-    model, tokenizer = setup.policy.adapter or setup.policy.model, setup.collector.codec.tokenizer
+    model, tokenizer = (
+        setup.policy.adapter or setup.policy.model,
+        setup.collector.renderer.tokenizer,
+    )
     return (change, run.baseline.before, after), {"model": model, "tokenizer": tokenizer}

@@ -17,7 +17,7 @@ from grpo.data.prompts import IMAGE_PARTS, parse_literal, plain
 from grpo.data.rows import matching
 from grpo.data.tables import is_a
 from grpo.errors import UserError
-from grpo.records import Messages, Picture, Row, as_parts
+from grpo.records import ImageRef, Messages, Row, as_parts
 
 USUAL_COLUMNS = "image", "images"
 MARK = "<image>"  # in a text, as LLaVA's and verl's data have it
@@ -73,11 +73,11 @@ def repeats_images(row: Row, column: str, folder: Path) -> bool:
 
 def for_users(cell: Any) -> Any:
     """A cell as users' code gets it: with PIL images, as in TRL, and with bytes for Arrow's."""
-    if isinstance(cell, list) and any(isinstance(each, Picture | dict) for each in cell):
+    if isinstance(cell, list) and any(isinstance(each, ImageRef | dict) for each in cell):
         return list(map(for_users, cell))
     if isinstance(cell, dict) and is_a(cell.get("bytes"), "pyarrow", "Buffer"):
         return cell | {"bytes": cell["bytes"].to_pybytes()}
-    return pictures.upright(cell) if isinstance(cell, Picture) else cell
+    return pictures.upright(cell) if isinstance(cell, ImageRef) else cell
 
 
 def with_image_parts(messages: Messages, count: int) -> Messages:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from grpo.errors import UserError, describe
-from grpo.records import Picture
+from grpo.records import ImageRef
 
 MAX_PIXELS = 120_000_000
 # Not all that Pillow reads: for some, such as EPS, it would start another program.
@@ -28,7 +28,7 @@ FLAT = 32  # of 256: the span of data of 13 bits, wherever it starts
 _RESCALE = "Scale its values to 0..255, as the model should see them, and save it with 8 bits"
 
 
-def checked(named: Sequence[tuple[Any, str]], allow_faint: bool = False) -> list[Picture]:
+def checked(named: Sequence[tuple[Any, str]], allow_faint: bool = False) -> list[ImageRef]:
     """From (a path, bytes or a PIL image; where it stands). Each is decoded once, and let go."""
     if find_spec("PIL") is None:
         raise UserError("Images need Pillow. Run: pip install pillow")
@@ -46,10 +46,10 @@ def checked(named: Sequence[tuple[Any, str]], allow_faint: bool = False) -> list
     # Pillow warns of large pictures and of faulty metadata, with no row to name.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(CHECKING_THREADS) as pool:
         found = dict(zip(first, pool.map(lambda pair: check(*pair), first.values()), strict=True))
-    return [Picture(*found[key(source)], source, where) for source, where in named]
+    return [ImageRef(*found[key(source)], source, where) for source, where in named]
 
 
-def pixels(picture: Picture) -> Any:
+def pixels(picture: ImageRef) -> Any:
     """As a PIL image in RGB, read now."""
     with warnings.catch_warnings(action="ignore"):
         image = _decoded(picture.source, picture.where, allow_faint=True)
@@ -58,7 +58,7 @@ def pixels(picture: Picture) -> Any:
     return image
 
 
-def thumbnail(picture: Picture) -> bytes:
+def thumbnail(picture: ImageRef) -> bytes:
     """A small JPEG file."""
     image, file = pixels(picture), io.BytesIO()
     image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
@@ -66,7 +66,7 @@ def thumbnail(picture: Picture) -> bytes:
     return file.getvalue()
 
 
-def upright(picture: Picture) -> Any:
+def upright(picture: ImageRef) -> Any:
     """In its own mode, but turned as the model sees it, so that a reward's coordinates agree."""
     from PIL import ExifTags, ImageOps
 

@@ -12,7 +12,7 @@ from grpo.errors import UserError
 from grpo.evaluation.comparison import change_between, rewards_of, side_by_side
 from grpo.evaluation.scores import mean_reward
 from grpo.records import Group, Row, varies
-from grpo.runs.schema import Best, Earlier, Evaluation, Progress
+from grpo.storage.schema import Best, Earlier, Evaluation, Progress
 
 
 def require_halves(rows: Sequence[Row]) -> None:

@@ -15,7 +15,7 @@ from grpo.errors import UserError
 from grpo.records import Episode, Group, Row, first_failure, varies
 from grpo.rewards.failures import with_failure_rewards
 from grpo.rewards.relative import WHAT_INSTEAD
-from grpo.runs.schema import Change, Comparison, Part, Verdict
+from grpo.storage.schema import Change, Comparison, Part, Verdict
 
 MAX_SCORED_ONCE = 0.05  # as a share of the rows that are compared
 MAX_VALUES = 100  # in a column of --eval-by

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from grpo.runs.reading import read_history, read_result
-from grpo.runs.schema import NoVerdict
+from grpo.storage.reading import read_history, read_result
+from grpo.storage.schema import NoVerdict
 
 SHOWN = (
     *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),

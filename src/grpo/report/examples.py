@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from grpo.core.formulas import group_advantages
 from grpo.report.texts import ShownHeldOut, ShownSample, digest
-from grpo.runs.reading import damaged, offset_of_step, read_lines
+from grpo.storage.reading import damaged, offset_of_step, read_lines
 
 PAIRS = 10
 GROUPS_PER_STEP = 2

@@ -16,10 +16,10 @@ from grpo.report.contrast import cautions, differing_settings
 from grpo.report.examples import OUTCOMES, read_pairs, read_steps
 from grpo.report.summary import MAX_NAMED_CURVES, RunSummary, read_run
 from grpo.report.texts import shorten
-from grpo.runs.files import PARTIAL, replace_file
-from grpo.runs.schema import EVAL_SAMPLES, SAMPLES
-from grpo.runs.thumbnails import read_thumbnail
-from grpo.system.terminal import printable
+from grpo.storage.files import PARTIAL, replace_file
+from grpo.storage.schema import EVAL_SAMPLES, SAMPLES
+from grpo.storage.thumbnails import read_thumbnail
+from grpo.utils.terminal import printable
 
 MAX_RUNS = 24  # the styles have 8 colours and 3 kinds of line
 

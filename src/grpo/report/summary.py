@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grpo.config import PYTHON_OBJECT
+from grpo.config.settings import PYTHON_OBJECT
 from grpo.report.examples import Start, read_start
 from grpo.report.series import Point, Series
-from grpo.runs import schema
-from grpo.runs.reading import (
+from grpo.storage import schema
+from grpo.storage.reading import (
     damaged,
     read_lines,
     read_record,
@@ -18,7 +18,7 @@ from grpo.runs.reading import (
     read_settings,
     require_run,
 )
-from grpo.runs.schema import Comparison, EvalStep, Header, NoVerdict, RunWarning, StepMetrics
+from grpo.storage.schema import Comparison, EvalStep, Header, NoVerdict, RunWarning, StepMetrics
 
 # Users name these, and so there can be any number of them.
 NAMED_CURVES = ("reward/", "spread/", "logged/")

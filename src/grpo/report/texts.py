@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, PlainValidator, model_validator
 
 from grpo.records import message_text, transcript_line
-from grpo.runs.schema import Digest, HeldOutSample, TrainingSample
+from grpo.storage.schema import Digest, HeldOutSample, TrainingSample
 
 MAX_CHARACTERS = 1_000  # of one text on the page
 MAX_MESSAGES = 24  # of one episode

@@ -19,13 +19,13 @@ from grpo.data.columns import columns_of
 from grpo.errors import UserError
 from grpo.records import Episode, Row, TrainerState
 from grpo.rewards.arguments import ANSWER, SUPPLIED, choose_keywords, episode_values
-from grpo.rewards.blame import explain, raised
+from grpo.rewards.errors import explain, raised
 from grpo.rewards.failures import is_outage, with_stand_ins
 from grpo.rewards.loading import BuiltIn, RewardFunction
 from grpo.rewards.relative import is_relative
 from grpo.rewards.results import as_reward, listed, one_for_each, score_and_details
 from grpo.rewards.waiting import wait
-from grpo.system.workdir import never_stranded
+from grpo.utils.workdir import never_stranded
 
 FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
 ENVIRONMENTS = "environments"

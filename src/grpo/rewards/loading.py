@@ -16,7 +16,7 @@ from grpo.records import Row
 from grpo.rewards import text
 from grpo.rewards.number import number, number_then_stop, require_numbers
 from grpo.rewards.symbolic import MathReward
-from grpo.system.userfiles import TARGET_FORMS, absolute_target, is_target, load_target
+from grpo.utils.imports import TARGET_FORMS, absolute_target, is_target, load_target
 
 RewardFunction = Callable[..., Any]
 

@@ -1,1 +1,1 @@
-"""From rows to groups of episodes with their rewards."""
+"""Episodes of several turns: tools, environments, and agents behind an endpoint."""

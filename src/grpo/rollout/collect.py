@@ -1,143 +1,113 @@
-"""Prompts in, groups of episodes with their rewards out."""
+"""Prompts in, groups of episodes of several turns out."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 
-import numpy as np
-
-from grpo.errors import UserError
-from grpo.records import (
-    Episode,
-    Group,
-    Prompt,
-    Request,
-    Rollouts,
-    Row,
-    TokenIds,
-    TrainerState,
-    episodes_of,
-    first_failure,
-)
+from grpo.chat.history import History
+from grpo.chat.tool_parser import ToolParser
+from grpo.inference.sampler import sample_all
+from grpo.records import Group, Prompt, Rollouts
 from grpo.rewards.calling import RewardResults, Rewards, seeded_generators
-from grpo.rewards.failures import with_failure_rewards
-from grpo.rollout.chat import Codec
-from grpo.sampling.sampler import Sampler, sample_all
-from grpo.system.processes import World
+from grpo.rewards.failures import with_stand_ins
+from grpo.rollout.collector import Collector, Order
+from grpo.rollout.harness import Harness
+from grpo.rollout.session import Limits, Session
+from grpo.rollout.stage import Stage
+from grpo.rollout.workers import Worker
 
-_NO_ROW = Row("", {}, "")
-
-
-@dataclass(frozen=True)
-class Order:
-    """What to sample for each prompt."""
-
-    group_size: int
-    state: TrainerState
-    first: int = 0  # the place of the first prompt in its step
-    greedy: bool = False
-    evaluates: bool = False
-    test: Collection[str] = ()  # the rewards to test for whether they are relative
-
-
-def require_some_played(groups: Sequence[Group]) -> None:
-    """If a whole step fails through no fault of the model's, the next would too."""
-    if all(episode.failure and not episode.at_fault for episode in episodes_of(groups)):
-        raise UserError(f"Every episode failed. {first_failure(groups)}")
+MAX_AT_ONCE = 256  # episodes, each with a thread
 
 
 @dataclass(frozen=True)
-class Collector:
-    """For episodes of one turn. agents/collect.py has the one for several."""
-
-    sampler: Sampler
-    codec: Codec
-    rewards: Rewards
-    reward_weights: Sequence[float]
-    failure_reward: float | None
-    max_new_tokens: int
-    seed: int
-    world: World
-
-    def collect(self, prompts: Sequence[Prompt], order: Order) -> Rollouts:
-        """Sample a group of episodes for each prompt, and reward them."""
-        return self._shared(prompts, order, lambda places: self.episodes(prompts, places, order))
+class EpisodeCollector(Collector):
+    harness: Harness
+    parser: ToolParser
+    limits: Limits
+    step_episodes: int  # no more than a step's run at once, since each may hold a connection
+    _on_main: set[str] = field(default_factory=set)
 
     def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Rollouts:
-        """Those of the prompts at these places, group after group.
+        rollouts = Rollouts([])
+        at_once = max(1, min(self.step_episodes, MAX_AT_ONCE) // order.group_size)
+        for start in range(0, len(places), at_once):
+            groups = [self._group(prompts[p], p, order) for p in places[start : start + at_once]]
+            rollouts += self._play(groups, order)
+        return rollouts
 
-        An episode's seed is made of the run's, the step, its prompt's place in the step, and its
-        own place in the group. In an evaluation, prompts with the same tokens share their answers,
-        which are still rewarded for each row.
-        """
-        earliest: dict[TokenIds, int] = {}
-        sources = [earliest.setdefault(prompts[p].ids, p) if order.evaluates else p for p in places]
-        size, step, requests = order.group_size, order.state.global_step, []
-        starts = {place: n * size for n, place in enumerate(dict.fromkeys(sources))}
-        for place in starts:
-            for seed in np.random.SeedSequence((self.seed, step, order.first + place)).spawn(size):
-                requests.append(
-                    Request(prompts[place].ids, self.max_new_tokens, seed, order.greedy)
-                )
-        turns = sample_all(self.sampler, requests)
-        episodes = [
-            self.codec.episode(prompts[place], turns[starts[source] + n])
-            for place, source in zip(places, sources, strict=True)
-            for n in range(size)
+    def _group(self, prompt: Prompt, place: int, order: Order) -> list[Session]:
+        # An evaluation has seeds of its own, so that an environment draws none of a step's tasks.
+        seed = self.seed, order.state.global_step, order.first + place, int(order.evaluates)
+        parts = order.greedy, self.limits, self.parser
+        return [
+            Session(prompt, (*seed, n), *parts, History(self.parser))
+            for n in range(order.group_size)
         ]
-        return self.rewarded(prompts, places, episodes, order)
 
-    def reward_again(
-        self, prompts: Sequence[Prompt], episodes: Sequence[Episode], state: TrainerState
+    def _play(self, groups: list[list[Session]], order: Order) -> Rollouts:
+        """Async rewards score each group as it ends. The others get the whole batch, as in TRL."""
+        stage = Stage(partial(sample_all, self.sampler), self._on_main)
+        sessions = [session for group in groups for session in group]
+        waiting, others = self.rewards.split_by_waiting()
+        results: dict[int, tuple[list[Session], RewardResults]] = {}
+
+        async def play(session: Session) -> None:
+            await self.harness.play(stage, session)
+            stage.end(session)
+
+        async def play_group(place: int) -> None:
+            await asyncio.gather(*map(play, groups[place]))
+            if waiting.names:
+                work = partial(_score, waiting, [groups[place]], order)
+                results[place], error = await asyncio.wrap_future(Worker().submit(work))
+                if error:
+                    raise error
+
+        async def play_all() -> None:
+            async with self.harness.opened(stage, groups):
+                await asyncio.gather(*map(play_group, range(len(groups))))
+
+        with self.sampler.keeping():
+            stage.run(play_all, sessions, self.harness.call_lag)
+        with seeded_generators([*sessions[0].seed, len(sessions)]):
+            results[len(groups)] = _score(others, groups, order)
+        return self._rewarded(groups, [results[place] for place in sorted(results)])
+
+    def _rewarded(
+        self, groups: list[list[Session]], parts: list[tuple[list[Session], RewardResults]]
     ) -> Rollouts:
-        """Groups of one, from an episode for each prompt that was sampled earlier."""
-        order = Order(1, state, evaluates=True)
-
-        def work(places: range) -> Rollouts:
-            return self.rewarded(prompts, places, [episodes[p] for p in places], order)
-
-        return self._shared(prompts, order, work)
-
-    def rewarded(
-        self, prompts: Sequence[Prompt], places: range, episodes: list[Episode], order: Order
-    ) -> Rollouts:
-        size, state = order.group_size, order.state
-        group_ids = [place for place in places for _ in range(size)]
-        rows = [prompts[place].row for place in group_ids]
-        with seeded_generators([self.seed, state.global_step, order.first + places.start, size]):
-            results = self.rewards.score(rows, episodes, state, (), group_ids, order.test)
-        episodes = self.with_results(episodes, results)
-        groups = [Group(rows[i], episodes[i : i + size]) for i in range(0, len(rows), size)]
-        return Rollouts(groups, dict(results.metrics), results.relative)
-
-    def with_results(self, episodes: Sequence[Episode], results: RewardResults) -> list[Episode]:
-        """Each episode, with these rewards beside any that it has."""
-        found = []
-        for index, episode in enumerate(episodes):
-            rewards = episode.rewards | results.rewards[index]
-            if failure := results.failures.get(index):
-                episode = replace(episode, failure=failure, at_fault=True)
-            found.append(
-                replace(
-                    episode,
-                    rewards=dict.fromkeys(rewards) if episode.failure else rewards,
-                    reward_weights=self.reward_weights,
-                    logged=episode.logged | results.logged[index],
-                )
+        own, unscored = self.harness.reward_name, dict.fromkeys(self.rewards.names)
+        episodes = {
+            session: replace(
+                session.episode(),
+                rewards=unscored | ({own: session.reward} if own else {}),
+                reward_weights=self.reward_weights,
             )
-        return found
+            for group in groups
+            for session in group
+        }
+        logged = Rollouts([])
+        for scored, results in parts:
+            found = self.with_results([episodes[session] for session in scored], results)
+            episodes.update(zip(scored, found, strict=True))
+            logged += Rollouts([], dict(results.metrics), results.relative)
+        played = [Group(group[0].prompt.row, [episodes[s] for s in group]) for group in groups]
+        return replace(logged, groups=played)
 
-    def _shared(
-        self, prompts: Sequence[Prompt], order: Order, work: Callable[[range], Rollouts]
-    ) -> Rollouts:
-        """Each process works on its share of the prompts, and all get the whole result."""
-        own = range(len(prompts))[self.world.share(len(prompts))]
 
-        def own_share() -> Rollouts:
-            rollouts = work(own) if own else Rollouts([])
-            # Every process has the rows, and a cell may be large or impossible to pickle.
-            return replace(rollouts, groups=[Group(_NO_ROW, g.episodes) for g in rollouts.groups])
-
-        whole = sum(self.world.each(own_share), Rollouts([]))
-        groups = [Group(p.row, g.episodes) for p, g in zip(prompts, whole.groups, strict=True)]
-        groups = with_failure_rewards(groups, self.failure_reward, evaluates=order.evaluates)
-        return replace(whole, groups=groups)
+def _score(
+    rewards: Rewards, groups: list[list[Session]], order: Order
+) -> tuple[list[Session], RewardResults]:
+    """(the sessions that were scored, with a stand-in for each that failed; their rewards)"""
+    group_ids = {s: n for n, group in enumerate(groups) for s in group}
+    failed = {session for session in group_ids if session.failure}
+    if not (sound := [s for group in groups for s in with_stand_ins(group, failed)]):
+        return [], RewardResults([], [], {})
+    rows = [
+        replace(s.prompt.row, prompt=s.opening) if s.environment else s.prompt.row for s in sound
+    ]
+    episodes = [session.episode() for session in sound]
+    environments = [session.environment and session.environment.object for session in sound]
+    known = order.state, environments, [group_ids[s] for s in sound], order.test
+    return sound, rewards.score(rows, episodes, *known)

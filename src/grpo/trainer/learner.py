@@ -13,10 +13,10 @@ from torch import Tensor
 from grpo.core.kl import k3
 from grpo.core.objective import Objective
 from grpo.core.weights import KL
-from grpo.model.policy import Policy
+from grpo.models.policy import Policy
+from grpo.ops.scorer import Scorer, TokenScores, by_episode, sampler_logp
+from grpo.ops.tree import count_nodes
 from grpo.records import Episode, Group, episodes_of
-from grpo.scoring.scorer import Scorer, TokenScores, by_episode, sampler_logp
-from grpo.scoring.tree import count_nodes
 from grpo.trainer.batch import FILLER, Batch, MicroBatch, group_of_each_row, split_groups
 from grpo.trainer.method import WholeLoss
 from grpo.trainer.metrics import OptimStats, UpdateStats
@@ -210,7 +210,7 @@ class Learner:
         truncated = torch.tensor([episode.truncated for episode in episodes_of(batch.groups)])
         extras = {"weights": batch.weights, "entropy": entropy, "sampler_logp": batch.sampler_logp}
         extras |= {"truncated": truncated}
-        loss, grads = self.world.on_leader(lambda: whole_loss(*inputs, **extras))
+        loss, grads = self.world.on_rank_zero(lambda: whole_loss(*inputs, **extras))
 
         for micro_batch in self._split(batch.groups, [r for r in rows if grads[:, r].any()]):
             scores = self._score(self.policy, micro_batch, with_entropy)

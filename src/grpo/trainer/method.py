@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.agents.harness import name_of, taken_by
 from grpo.check.subject import SIGNATURE, loss_in, positional
-from grpo.config import Config, flag
+from grpo.config.settings import Config, flag
 from grpo.core.objective import Objective, net_rewards
 from grpo.core.rules import DEFAULTS
 from grpo.core.weights import KL
 from grpo.data.identity import spelling
 from grpo.errors import UserError
 from grpo.records import Group
-from grpo.rewards.blame import fault_of
 from grpo.rewards.calling import seeded_generators
+from grpo.rewards.errors import describe_error
 from grpo.rewards.loading import fingerprint
+from grpo.rollout.harness import name_of, taken_by
 
 Table = NDArray[np.float64]
 
@@ -306,4 +306,4 @@ def _users_code(name: str, seeds: list[int]) -> Iterator[None]:
     except UserError:
         raise
     except (Exception, SystemExit) as error:
-        raise UserError(fault_of(name, error)) from error
+        raise UserError(describe_error(name, error)) from error

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from grpo.model.policy import Policy
+from grpo.models.policy import Policy
 
 _NOT_DECAYED = re.compile(r"bias|(layer|rms)norm|(^|[._])norm($|\.)", re.IGNORECASE)
 

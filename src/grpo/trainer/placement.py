@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from grpo.model.layers import copy_with
-from grpo.model.policy import Policy
-from grpo.model.storage import quantised_data
-from grpo.system.processes import World
+from grpo.models.layers import copy_with
+from grpo.models.policy import Policy
+from grpo.models.quantization import quantised_data
+from grpo.utils.distributed import World
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import time
 from typing import Literal, get_args
 
 from grpo.records import Metrics
-from grpo.system.processes import World
+from grpo.utils.distributed import World
 
 Phase = Literal["sampling", "reference", "gradient", "optimizer"]
 

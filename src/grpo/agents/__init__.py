@@ -1,1 +1,0 @@
-"""Episodes of several turns: tools, environments, and agents behind an endpoint."""

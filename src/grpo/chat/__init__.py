@@ -1,0 +1,1 @@
+"""From rows to groups of episodes with their rewards."""

@@ -1,0 +1,265 @@
+"""Load a model, an adapter or a model object as a Policy."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from grpo.config.settings import BasePrecision
+from grpo.errors import UserError, describe
+from grpo.models import families, forms, lora, quantization
+from grpo.models.layers import blocks
+from grpo.models.options import LoadOptions, quantisation, require_fit
+from grpo.models.policy import Policy, Published
+from grpo.models.sources import TOKENIZER_FILES, Source
+from grpo.models.stops import endings
+from grpo.utils.allocator import trim_heap
+
+if TYPE_CHECKING:
+    from peft import PeftModel
+
+
+def load_policy(
+    model: "str | Path | PreTrainedModel | PeftModel",
+    tokenizer: PreTrainedTokenizerBase,
+    plan: LoadOptions,
+    *,
+    temperature: float,
+    seed: int = 0,
+    gradient_checkpointing: bool = False,
+    stop: Sequence[str] = (),
+    memory_budget: int | None = None,
+) -> Policy:
+    """From the Hub name or folder of a model or an adapter, or from an object, in place."""
+    with torch.random.fork_rng(devices=[]):  # peft draws on the CPU, whatever the device
+        torch.default_generator.manual_seed(seed % 2**64)
+        source = None
+        if isinstance(model, str | Path):
+            model = load_named(source := Source(str(model), plan.trust_remote_code), plan)
+        adapter = lora.adapter_of(model)
+        if adapter is not None:
+            lora.check_config(adapter.active_peft_config, plan.lora_rank)
+            lora.require_shape(adapter, plan.lora_alpha, plan.lora_targets)
+        inner = _checked(model if adapter is None else adapter.get_base_model())
+        if gradient_checkpointing and not blocks(inner):
+            raise UserError(
+                f"{type(inner).__name__} has no layers that can be checkpointed. "
+                "Leave out --gradient-checkpointing."
+            )
+        end_ids, stops = endings(inner, tokenizer, stop)
+        starting_dtype = (source.base().config().dtype or torch.float32) if source else inner.dtype
+        if source is None:
+            _store_object(inner, plan, adapter)
+        quantization.keep_differentiable(inner)
+        if adapter is None and plan.lora_rank is not None:
+            adapter = lora.add_adapter(
+                inner, plan.lora_rank, plan.trains_all_layers, plan.lora_alpha, plan.lora_targets
+            )
+    _choose_trained(inner, adapter, plan)
+    if inner.device.type != plan.device.type or not quantization.is_quantised(inner):
+        inner.to(plan.device)
+    (adapter or inner).eval().zero_grad()  # an old gradient would join the first update
+    limits = gradient_checkpointing, memory_budget
+    start = Source(inner.name_or_path or "", plan.trust_remote_code).local()
+    published = Published(starting_dtype, _processor_files(inner), start)
+    if adapter is not None and start:
+        _carry_if_resized(adapter, start)
+    return Policy(inner, end_ids, temperature, plan.dtype, adapter, stops, *limits, published)
+
+
+def load_named(source: Source, plan: LoadOptions) -> "PreTrainedModel | PeftModel":
+    """A model, or an adapter on its base model."""
+    if source.adapter_config() is None:
+        return load_model(source, plan)
+    return put_adapter(load_base(source, plan), source)
+
+
+def load_base(adapter: Source, plan: LoadOptions) -> PreTrainedModel:
+    """The model that an adapter goes on."""
+    config = adapter.adapter_config()
+    lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
+    base, plan = adapter.base(), replace(plan, lora_rank=config.r)
+    form = forms.recorded(adapter)
+    if not quantisation(published := base.config()):
+        # An initialisation that changes the base rounds what it leaves to the base's dtype.
+        matters = form and (form.rounds(published) or lora.changes_base(config))
+        if form and matters and plan.base_precision in ("auto", form.name):
+            plan = replace(plan, base_precision=form.nearest, base_form=form)
+        elif plan.base_precision == "auto" and lora.needs_float32(config):
+            plan = replace(plan, base_precision="float32")
+    model = load_model(base, plan)
+    if families.is_multimodal(model.config) and lora.is_for_text_class(adapter.name, model):
+        model = load_model(base, replace(plan, causal_lm_class=True))
+    if rows := lora.saved_vocabulary(adapter.name, model) or (not form and _grown(adapter, model)):
+        _resize(model, rows)
+    return model
+
+
+def _grown(adapter: Source, base: PreTrainedModel) -> int:
+    """The size of an adapter's tokenizer, if it has added tokens that the base has no rows for."""
+    if not any(map(adapter.file, TOKENIZER_FILES)):
+        return 0
+    size = len(adapter.tokenizer())
+    if size <= base.config.get_text_config().vocab_size:
+        return 0
+    has_own = any(map(adapter.base().file, TOKENIZER_FILES))
+    return 0 if has_own and size <= len(adapter.base().tokenizer()) else size
+
+
+@torch.no_grad()
+def _resize(model: Any, rows: int) -> None:
+    """New rows are the mean of the old. transformers draws them from very near it."""
+    if rows == (before := len(model.get_input_embeddings().weight)):
+        return
+    with torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for weight in layer.parameters():
+            weight[before:] = weight[:before].mean(dim=0, dtype=torch.float64)
+
+
+def _carry_if_resized(adapter: "PeftModel", start: Source) -> None:
+    """peft sees to that itself, but not for a multimodal model or every choice of layers."""
+    with suppress(UserError):
+        configs: list[Any] = [start.config(), adapter.get_base_model().config]
+        if len({config.get_text_config().vocab_size for config in configs}) > 1:
+            lora.carry_embeddings(adapter)
+
+
+def put_adapter(base: PreTrainedModel, adapter: Source, initialises: bool = True) -> "PeftModel":
+    try:
+        return lora.load_adapter(base, adapter.name, initialises)
+    except Exception as error:  # as in `Source.loading`
+        cause = " ".join(describe(error).split())
+        raise UserError(
+            f"Cannot put the adapter {adapter.name} on {base.name_or_path}. Check that its "
+            f"weights are complete and made for that model. {cause:.400}"
+        ) from None
+
+
+def load_model(source: Source, plan: LoadOptions) -> PreTrainedModel:
+    """In its published class, and straight into the form in which its weights will stay."""
+    config = source.config()
+    form = plan.storage(config, config.dtype or torch.float32, adapted=bool(plan.lora_rank))
+    if form == "nf4" or "load_in_4bit" in quantisation(config):
+        quantization.bitsandbytes()
+    auto: Any = AutoModelForCausalLM if plan.causal_lm_class else auto_class(config)
+    with source.loading(), torch.device("meta"):
+        hollow = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
+    require_fit(source.name, hollow, plan)
+
+    with source.loading():
+        options = source.options | _storage_options(form, plan)
+        model, report = auto.from_pretrained(source.name, output_loading_info=True, **options)
+    if report["missing_keys"]:
+        raise UserError(
+            f"{source.name} lacks weights such as {min(report['missing_keys'])}, which would start "
+            "as noise. Pass a complete causal language model as --model."
+        )
+    if form == "nf4":
+        _release_checkpoint(model)
+    return _checked(model)
+
+
+def auto_class(config: Any) -> Any:
+    """AutoModelForCausalLM refuses a multimodal model, or loads only its text model."""
+    if families.is_multimodal(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def _storage_options(name: BasePrecision, plan: LoadOptions) -> dict[str, Any]:
+    if name == "auto":  # it is quantised already
+        return {"dtype": "auto", "device_map": {"": plan.device}}
+    form = plan.base_form or forms.NAMED[name]
+    options: dict[str, Any] = {"dtype": getattr(torch, form.dtype)}
+    if settings := form.quantization_config:
+        quantiser = BitsAndBytesConfig(**settings, bnb_4bit_compute_dtype=plan.dtype)
+        options |= {"device_map": {"": plan.device}, "quantization_config": quantiser}
+    return options
+
+
+def _release_checkpoint(model: PreTrainedModel) -> None:
+    """The weights that were not quantised are views of the mapped files, and keep all in memory."""
+    for weight in filter(quantization.is_narrow, model.parameters()):
+        weight.data = weight.data.clone()
+    trim_heap()
+
+
+def _store_object(model: PreTrainedModel, plan: LoadOptions, adapter: "PeftModel | None") -> None:
+    """Under an adapter, an object keeps its form unless another is asked for."""
+    form = plan.storage(model.config, None, adapter is not None or bool(plan.lora_rank))
+    if form == "nf4":
+        raise UserError(
+            "--base-precision nf4 quantises a model while it loads, and this one is loaded. Pass "
+            "its name or folder, or load it with transformers' BitsAndBytesConfig."
+        )
+    if form == "auto" and adapter and not quantization.is_quantised(model):
+        form = "float32" if lora.saves_whole_layers(adapter.active_peft_config) else form
+    quantization.restore_frequencies(model)
+    if form == "float32":
+        model.float()
+    elif form == "bfloat16" and quantization.storage_of(model) != form:
+        quantization.convert(
+            model, torch.bfloat16, but=lora.own_weights(adapter) if adapter else ()
+        )
+
+
+def _choose_trained(model: PreTrainedModel, adapter: "PeftModel | None", plan: LoadOptions) -> None:
+    if adapter is not None:
+        lora.make_trainable(adapter)
+    for weight in [] if plan.trains_all_layers else families.unused_by_text(model):
+        weight.requires_grad_(False)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in trained if adapter else []:
+        # In bfloat16, a weight near 0.02 would not move for an update below 6e-5.
+        weight.data = weight.data.float()
+    if not plan.trains:
+        model.requires_grad_(False)
+    elif not trained:
+        raise UserError(
+            "All of this model's weights are frozen. Call its requires_grad_(True), "
+            "or set a LoRA rank."
+        )
+
+
+def _processor_files(model: PreTrainedModel) -> dict[str, bytes]:
+    """Read now: by the time the model is saved, its source may have gone."""
+    name = model.name_or_path
+    if not (families.is_multimodal(model.config) and name):
+        return {}
+    is_gone = name.startswith((".", "/")) and not Path(name).is_dir()  # an object outlives it
+    return {} if is_gone else Source(name).processor_files()
+
+
+def _checked(model: Any) -> PreTrainedModel:
+    if (
+        not isinstance(model, PreTrainedModel)
+        or not model.can_generate()
+        or model.config.is_encoder_decoder
+    ):
+        raise UserError(
+            f"{type(model).__name__} is not a causal language model. Pass a Hub name, a folder, "
+            "a model from AutoModelForCausalLM, or a PeftModel around one."
+        )
+    name, quantiser = model.name_or_path or "This model", getattr(model, "hf_quantizer", None)
+    if quantization.is_quantised(model) and quantiser and not quantiser.is_trainable:
+        raise UserError(
+            f"{name} is quantised in a way that passes no gradient. Pass the original model, "
+            "with --base-precision nf4."
+        )
+    devices = {parameter.device for parameter in model.parameters()}
+    if len(devices) > 1 or torch.device("meta") in devices:
+        raise UserError(f"{name} is not all on one device. Load it without a device_map.")
+    return model

@@ -1,0 +1,1 @@
+"""A whole job: building it, checkpoints, logging, health checks and the self-test."""

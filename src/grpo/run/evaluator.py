@@ -1,0 +1,112 @@
+"""Answer and score the held-out rows, in the same way at every point of a run."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from grpo.errors import UserError
+from grpo.records import Episode, Group, Turn, episodes_of
+from grpo.rewards.calling import RewardError
+from grpo.rewards.failures import with_failure_rewards
+from grpo.rewards.relative import WHAT_INSTEAD, describe_relative
+from grpo.rollout.collector import Collector, Order
+from grpo.run.setup import Setup
+from grpo.trainer.placement import Replicas
+
+TEST_BATCHES = 4  # the most that are sampled to find a group whose rewards differ
+
+
+class Evaluator:
+    """Every row is scored as at step 0, since a reward may follow a schedule."""
+
+    def __init__(self, setup: Setup, placement: Replicas, relative: dict[str, bool]) -> None:
+        """`relative` is the run's own table, which grows as training tests the rewards."""
+        self._setup, self._placement, self._relative = setup, placement, relative
+        self._own_reward_judges = bool(setup.own_reward)  # until an agent is seen to return None
+
+    @property
+    def untested(self) -> list[str]:
+        """Training's rewards that judge the held-out rows too, and may still prove relative."""
+        return [] if self._setup.config.eval_reward else self._open_questions()
+
+    def test_rewards(self) -> None:
+        """Find the relative ones from groups for a few held-out rows, where no step will."""
+        setup, size = self._setup, self._setup.config.prompts_per_step
+        for first in range(0, min(len(setup.held_out), TEST_BATCHES * size), size):
+            if names := self._open_questions():
+                state, rows = setup.state(0, 0), setup.held_out[first : first + size]
+                order = Order(setup.config.group_size, state, first, evaluates=True, test=names)
+                with self._placement.full_weights():
+                    self._relative.update(setup.eval_collector.collect(rows, order).relative)
+
+    @property
+    def left_out(self) -> list[str]:
+        names = self._setup.eval_collector.rewards.names
+        return [name for name in names if self._relative.get(name)]
+
+    @property
+    def has_a_judge(self) -> bool:
+        """Whether some reward is left that scores an answer on its own."""
+        names = self._setup.eval_collector.rewards.names
+        return self._own_reward_judges or not self.left_out or len(self.left_out) < len(names)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return self._setup.config.has_episodes or self._setup.eval_collector.rewards.has_users_code
+
+    def require_a_judge(self) -> None:
+        config = self._setup.config
+        if (config.keep_best or config.patience) and not self.has_a_judge:
+            raise UserError(
+                "--keep-best and --patience have nothing to choose by. "
+                + describe_relative(self.left_out)
+            )
+
+    def answer(self) -> list[Group]:
+        """One greedy answer to each row."""
+        with self._placement.full_weights():
+            return self.answer_as_loaded()
+
+    def answer_as_loaded(self) -> list[Group]:
+        """Within `full_weights`, where the caller may have put other weights in the model."""
+        setup = self._setup
+        order = Order(1, setup.state(0, 0), greedy=True, evaluates=True)
+        with setup.display.working(f"Evaluating on {len(setup.held_out)} held-out rows"):
+            try:
+                groups = self._collector().collect(setup.held_out, order).groups
+            except RewardError as error:
+                if not error.may_need_groups:
+                    raise
+                raise UserError(
+                    f"{error} If it compares a group: {WHAT_INSTEAD}"
+                ) from error.__cause__
+        setup.interrupts.check()
+        sound = [episode for episode in episodes_of(groups) if not episode.failure]
+        if (own := setup.own_reward) and sound:
+            self._own_reward_judges = any(episode.rewards[own] is not None for episode in sound)
+        return groups
+
+    def score_again(self, turns: Sequence[Turn]) -> list[Group]:
+        """Plain answers that were sampled earlier, one for each row."""
+        setup, collector = self._setup, self._collector()
+        episodes = list(map(collector.renderer.episode, setup.held_out, turns))
+        groups = collector.reward_again(setup.held_out, episodes, setup.state(0, 0)).groups
+        setup.interrupts.check()
+        return groups
+
+    def without_relative(self, groups: Sequence[Group]) -> list[Group]:
+        """For answers that were scored before a reward was known to be relative."""
+
+        def without(episode: Episode) -> Episode:
+            dropped = dict.fromkeys(episode.rewards if episode.at_fault else self.left_out)
+            return replace(episode, rewards=episode.rewards | dropped)
+
+        found = [replace(group, episodes=list(map(without, group.episodes))) for group in groups]
+        return with_failure_rewards(found, self._setup.config.failure_reward, evaluates=True)
+
+    def _open_questions(self) -> list[str]:
+        names = self._setup.eval_collector.rewards.may_be_relative
+        return [name for name in names if name not in self._relative]
+
+    def _collector(self) -> Collector:
+        collector = self._setup.eval_collector
+        return replace(collector, rewards=collector.rewards.without(self.left_out))

@@ -1,0 +1,310 @@
+"""What the user asked for. All of it is checked before torch is imported, which takes seconds."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from grpo.config.settings import NO_FLAG, PYTHON_OBJECT, Config, flag, left_over, resolve
+from grpo.core.objective import Objective
+from grpo.core.rules import DEFAULTS
+from grpo.data import absolute_source, hold_out, prompt_key, read_rows
+from grpo.data.demonstrations import read_demonstrations
+from grpo.data.rows import blank_row
+from grpo.data.sums import sum_rows
+from grpo.errors import UserError
+from grpo.evaluation.best import require_halves
+from grpo.evaluation.comparison import require_columns
+from grpo.records import Messages, Metrics, Row
+from grpo.rewards.calling import Rewards, require_answer_read
+from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
+from grpo.rollout.harness import Harness, load_object
+from grpo.rollout.loading import as_tasks, load_harness
+from grpo.run.images import with_their_images
+from grpo.trainer.method import Method, load_method, own_members
+from grpo.utils.display import Display
+from grpo.utils.imports import absolute_target, is_target
+from grpo.utils.workdir import back_in, current_folder
+
+TARGETS = ("environment", "agent", "advantage_fn", "loss_fn")  # each is FILE.py:NAME
+SOURCES = ("model", "data", "eval_data", *TARGETS)
+LISTS = ("reward", "eval_reward", "tools")  # of names and of objects
+MADE_UP_ROWS = 1000  # for an environment that draws its own tasks
+
+
+@dataclass(frozen=True)
+class Job:
+    """The settings, and the Python objects that some of them stand for."""
+
+    config: Config
+    objects: Mapping[str, Any]
+    warnings: list[str]
+    # Where its relative paths start, whatever users' code later does with os.chdir.
+    folder: str | None = field(default_factory=current_folder)
+
+    def source(self, key: str) -> Any:
+        """A setting's object if there is one, and otherwise its value."""
+        value = self.objects.get(key, getattr(self.config, key))
+        named = value if key in LISTS else [value]
+        if any(isinstance(name, str) and name == PYTHON_OBJECT for name in named):
+            key, other = key.removesuffix("_class"), f" or as {flag(key)}" * (key not in NO_FLAG)
+            raise UserError(
+                f"That run's {key} was a Python object, which a file cannot hold. "
+                f"Pass it again, as {key}= in Python{other}."
+            )
+        return value
+
+    @property
+    def callbacks(self) -> list[Callable[[Metrics], object]]:
+        return list(self.objects.get("callbacks", ()))
+
+    def for_task(self, task: "Task") -> "Job":
+        """With its number of steps, which `epochs` leaves open until the rows are known."""
+        config = self.config.for_rows(len(task.rows))
+        warnings = list(self.warnings)
+        if config.warmup_steps >= max(1, config.steps):
+            warnings.append(
+                f"--warmup-steps {config.warmup_steps:g} covers all {config.steps} steps, so the "
+                "rate never reaches --lr. Lower it, or train for longer."
+            )
+        if self.config.epochs and task.method.objective.resample_rounds:
+            warnings.append(
+                f"--epochs makes {config.steps} steps, and resampling takes further rows in each. "
+                "So the run may pass over the data more often than that."
+            )
+        return replace(self, config=config, warnings=warnings)
+
+    def portable_config(self) -> Config:
+        """With every path absolute, so that it means the same from any folder."""
+        with back_in(self.folder):
+            return _with_absolute_paths(self.config)
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job's rows and rewards, loaded."""
+
+    rows: list[Row]
+    held_out: list[Row]
+    rewards: Rewards
+    eval_rewards: Rewards | None  # if the held-out rows have their own
+    reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
+    method: Method
+    demonstrations: dict[int, str | Messages]  # by the place of their row
+    harness: Harness | None = None  # for episodes of several turns
+    harness_code: dict[str, str] = field(default_factory=dict)  # as `reward_code`
+    data_warnings: list[str] = field(default_factory=list)
+
+    def warnings(self) -> list[str]:
+        return self.data_warnings + self._overlap() + self.method.warnings
+
+    def _overlap(self) -> list[str]:
+        trained_on = set(map(prompt_key, self.rows))
+        if overlap := [row for row in self.held_out if prompt_key(row) in trained_on]:
+            return [
+                f"{len(overlap)} of {len(self.held_out)} evaluation prompts are also trained on, "
+                f"the first at {overlap[0].source}. A gain on them may be only memory."
+            ]
+        return []
+
+
+def make_job(keywords: Mapping[str, Any]) -> Job:
+    """From the keywords of `grpo.train`. None leaves a setting out."""
+    settings = {key: _plain(value) for key, value in keywords.items() if value is not None}
+    file = settings.pop("config", None)
+    objects = {k: keywords[k] for k in SOURCES if not isinstance(settings.get(k, ""), str)}
+    settings |= dict.fromkeys(objects, PYTHON_OBJECT)
+    if "callbacks" in settings:
+        objects["callbacks"] = _checked_callbacks(settings.pop("callbacks"))
+    if "tokenizer" in settings:
+        objects["tokenizer"] = settings.pop("tokenizer")
+    if "tool" in settings and "tools" not in settings:
+        settings["tools"] = settings.pop("tool")
+    for key in settings.keys() & LISTS:
+        objects[key] = given = settings[key] if isinstance(settings[key], list) else [settings[key]]
+        settings[key] = [each if isinstance(each, str) else PYTHON_OBJECT for each in given]
+    if isinstance(objective := settings.get("objective"), Objective):
+        if own_members(objective):
+            objects["objective_class"], settings["objective_class"] = objective, PYTHON_OBJECT
+        if settings.setdefault("method", "grpo") != "grpo":
+            raise UserError("An Objective is a whole method. Leave out method=, or pass a dict.")
+        axes = {name: _plain(getattr(objective, name)) for name in DEFAULTS}
+        changed = {k: value for k, value in axes.items() if value != _plain(DEFAULTS[k])}
+        settings["objective"] = changed | {"beta": objective.beta}
+    path = Path(file).expanduser() if file else None
+    return Job(resolve(settings, path), objects, left_over(settings, path) if path else [])
+
+
+def training_task(job: Job, earlier_code: Mapping[str, str] | None = None) -> Task:
+    """`earlier_code` is the `reward_code` of the run that it resumes."""
+    (rows, held_out), warnings = _split(job)
+    if job.config.keep_best or job.config.patience:
+        require_halves(held_out)
+    return replace(_task(job, rows, held_out, earlier_code), data_warnings=warnings)
+
+
+def evaluation_task(job: Job, whole_data: bool) -> Task:
+    """Every row of `data`, or else the rows that training would hold out."""
+    if whole_data or job.config.eval_data is not None:
+        tables, warnings = _read(job, "data" if whole_data else "eval_data")
+        (rows,) = _as_tasks(job, *tables)
+    else:
+        (_, rows), warnings = _split(job)
+    return replace(_task(job, [], rows), data_warnings=warnings)
+
+
+def _task(
+    job: Job, rows: list[Row], held_out: list[Row], earlier_code: Mapping[str, str] | None = None
+) -> Task:
+    config = job.config
+    require_columns(held_out, config.eval_by)
+    shown = read_demonstrations(rows, config.warm_start_column) if rows else {}
+    harness = _harness(job, rows + held_out) if config.has_episodes else None
+    own = harness.reward_name if harness else None
+    with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
+        specs = job.source("reward") or ([] if own else Config.model_fields["reward"].default)
+        eval_specs = replace(job, config=job.portable_config()).source("eval_reward")
+        functions = load_rewards(specs if rows or not eval_specs else [])
+        eval_functions = load_rewards(eval_specs)
+    if own in functions | eval_functions:
+        raise UserError(f"The name {own} is taken by the {own}'s own reward. Rename that --reward.")
+    code = dict.fromkeys(functions, "") | fingerprint(functions)
+    if earlier_code and (names := _earlier_names(code, earlier_code)):
+        functions = dict(zip(names, functions.values(), strict=True))
+        code = dict(zip(names, code.values(), strict=True))
+    make = partial(
+        Rewards,
+        answer_column=config.answer_column,
+        retries=config.reward_retries,
+        warn=Display().warn,
+        with_environments=bool(config.environment),
+    )
+    rewards = make(functions, rows, [] if eval_functions else held_out)
+    eval_rewards = make(eval_functions, held_out) if eval_functions else None
+    require_answer_read(config.answer_column, rewards, eval_rewards or rewards)
+    method = _method(job, len(functions), bool(own), trains=bool(rows))
+    task = Task(rows, held_out, rewards, eval_rewards, code, method, shown)
+    if not harness:
+        return task
+    harness_code = dict.fromkeys(harness.code, "") | fingerprint(harness.code)
+    return replace(task, harness=harness, harness_code=harness_code)
+
+
+def _method(job: Job, functions: int, has_own_reward: bool, trains: bool) -> Method:
+    """`has_own_reward`: an agent or an environment gives one more, after those of the functions."""
+    objective = job.config.make_objective()
+    if objective.reward_weights and has_own_reward:
+        objective = replace(objective, reward_weights=(*objective.reward_weights, 1.0))
+    if not trains:
+        return Method(objective, job.config.max_sampled_tokens)
+    placed = replace(job, config=job.portable_config())
+    own = [load_object(placed.source(key), flag(key)) for key in ("advantage_fn", "loss_fn")]
+    count = functions + has_own_reward
+    return load_method(job.config, objective, count, job.source("objective_class"), *own)
+
+
+def _checked_callbacks(given: Any) -> list[Any]:
+    callbacks = given if isinstance(given, list) else [given]
+    for callback in callbacks:
+        try:
+            if inspect.iscoroutinefunction(callback):
+                raise TypeError
+            inspect.signature(callback).bind({})
+        except ValueError:  # a built-in may have no signature
+            continue
+        except TypeError:
+            raise UserError(
+                f"callbacks= has {callback!r:.80}. A callback is a plain function f(metrics), "
+                "which gets each step's metrics as a dict, and returns True to stop."
+            ) from None
+    return callbacks
+
+
+def _harness(job: Job, rows: list[Row]) -> Harness:
+    if not job.config.chat and any(isinstance(row.prompt, str) for row in rows):
+        raise UserError("Tools, environments and agents need the chat template. Drop --no-chat.")
+    placed = replace(job, config=job.portable_config())  # importing one may change the folder
+    tools, environment, agent = map(placed.source, ("tools", "environment", "agent"))
+    harness = load_harness(tools, environment, agent, job.config.tool_timeout)
+    harness.require(rows)
+    return harness
+
+
+def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[str] | None:
+    """A reward model is named after its folder. If only that has changed, it keeps its name."""
+    pairs = zip(code.items(), earlier.items(), strict=False)
+    names = [
+        old if now == then and now.startswith(MODEL) else new for (new, now), (old, then) in pairs
+    ]
+    return names if len(set(names)) == len(code) else None
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    paths = {
+        key: [
+            spec if spec == PYTHON_OBJECT else absolute_spec(spec) for spec in getattr(config, key)
+        ]
+        for key in ("reward", "eval_reward")
+    }
+    paths["tools"] = list(map(_absolute_target, config.tools))
+    paths |= {key: _absolute_target(getattr(config, key)) for key in TARGETS}
+    model = {"model": os.path.abspath(config.model)} if os.path.isdir(config.model) else {}
+    data = {
+        key: absolute_source(name)
+        for key in ("data", "eval_data")
+        if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
+    }
+    return config.model_copy(update=paths | model | data)
+
+
+def _absolute_target(name: str | None) -> Any:
+    return absolute_target(name) if name and is_target(name) else name
+
+
+def _split(job: Job) -> tuple[Sequence[list[Row]], list[str]]:
+    """((the training rows, the held-out rows), warnings)"""
+    config = job.config
+    keys = [key for key in ("data", "eval_data") if getattr(config, key) is not None]
+    tables, warnings = _read(job, *keys)
+    if config.data is None and config.environment:
+        tables.insert(0, [blank_row(f"task {n + 1}", {}) for n in range(MADE_UP_ROWS)])
+    elif not tables:
+        return sum_rows(), warnings
+    elif config.data is None:
+        tables.insert(0, sum_rows()[0])
+    tables = _as_tasks(job, *tables)
+    return hold_out(*tables) if config.eval_data is None else tables, warnings
+
+
+def _as_tasks(job: Job, *tables: list[Row]) -> list[list[Row]]:
+    return as_tasks(*tables) if job.config.environment or job.config.agent else list(tables)
+
+
+def _read(job: Job, *keys: str) -> tuple[list[list[Row]], list[str]]:
+    """(the rows of each of these settings, warnings)"""
+    config, sources = job.config, map(job.source, keys)
+    tables = [(x, read_rows(x, config.prompt_column, not config.environment)) for x in sources]
+    return with_their_images(tables, config, lambda: job.source("model"))
+
+
+def _plain(value: Any) -> Any:
+    """In the types that a TOML file would give."""
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, tuple | list) and not _holds_rows(value):
+        return [_plain(each) for each in value]
+    return value
+
+
+def _holds_rows(values: Sequence[Any]) -> bool:
+    return bool(values) and isinstance(values[0], Mapping)

@@ -1,0 +1,146 @@
+"""A run's output: its logs, its report, the terminal and the trackers. One process writes it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from grpo.config.settings import Config
+from grpo.evaluation.best import clearly_better
+from grpo.evaluation.comparison import (
+    NothingToJudge,
+    by_reward,
+    by_value,
+    change_between,
+    compare,
+    side_by_side,
+)
+from grpo.records import Group, Metrics
+from grpo.report.page import write_report
+from grpo.report.trackers import Trackers
+from grpo.rewards.failures import describe_failures
+from grpo.run.health import STREAK, collapse, episode_problems, lasting_problems, problems_after
+from grpo.storage.folder import write_config
+from grpo.storage.log import LogWriter
+from grpo.storage.reading import read_history
+from grpo.storage.schema import REPORT, Comparison, NoVerdict, Progress, Stop
+from grpo.utils.display import Display
+
+QUIET_STEPS = 100  # before a warning of the same kind is given again
+
+
+class RunLogger:
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        progress: Progress,
+        before: list[Group],
+        display: Display,
+    ) -> None:
+        """It first cuts the logs back to what they held at `progress`."""
+        self._config, self._progress, self._display = config, progress, display
+        self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
+        self._log = LogWriter(folder, progress)
+        self._log.write_held_out(before)
+        write_config(folder, config)
+        self._history = read_history(folder)
+        for name in self._log.repaired:
+            self.warn(
+                f"{name} was damaged or changed. Its readable lines are kept, and the report may "
+                "have gaps. The training itself is not affected."
+            )
+
+    def close(self) -> None:
+        self._trackers.close()
+
+    def warn(self, message: str) -> None:
+        self._display.warn(message)
+        self._log.write_warning(self._progress.step, message)
+
+    def step(
+        self, metrics: Metrics, groups: Sequence[Group], advantages: Sequence[Sequence[float]]
+    ) -> None:
+        """`advantages` has a row for each group that was not replaced."""
+        self._log.write_step(metrics, groups, advantages)
+        self._history.append(metrics)
+        self._trackers.log(self._progress.step, metrics)
+        self._display.step(metrics, self._config.steps)
+        self._warn_of(dict(episode_problems(groups, self._config)) | problems_after(self._history))
+
+    def _warn_of(self, problems: Mapping[str, str]) -> None:
+        step, warned = self._progress.step, self._progress.warned
+        for kind in [kind for kind, at in warned.items() if at + QUIET_STEPS <= step]:
+            del warned[kind]
+        for kind, message in problems.items():
+            if kind not in warned:
+                warned[kind] = step
+                self.warn(message)
+
+    def collapse(self) -> str | None:
+        return collapse(self._history, self._config.prompts_per_step)
+
+    def warm_start(self, lines: Sequence[Metrics]) -> None:
+        self._log.write_warm_start(lines)
+
+    def evaluation(self, step: int, start: list[Group], answers: list[Group]) -> None:
+        """`start` is of step 0, which comes after any warm start."""
+        try:
+            change = compare(start, answers)
+        except NothingToJudge as error:  # a look on the way must not end the training
+            self.warn(str(error))
+        else:
+            self._held_out(step, change)
+
+    def _held_out(self, step: int, change: Comparison) -> None:
+        self._log.write_eval_step(step, change)
+        self._trackers.log(self._progress.step, {"eval/reward": change.after})
+        since = f", from {change.before:.3f}: {change.verdict}" if step else ""
+        self._display.note(f"Held-out reward at step {step}: {change.after:.3f}{since}")
+
+    def flush(self) -> None:
+        self._log.flush(self._progress)
+
+    def result(
+        self,
+        before: list[Group],
+        warm: list[Group] | None,
+        after: list[Group],
+        stopped_by: Stop | None,
+        no_verdict: str,
+    ) -> Comparison | NoVerdict:
+        """Log the end of the run. The last checkpoint holds none of it, so a run can go further.
+
+        `no_verdict` is the reason, if there can be none.
+        """
+        if 0 < len(self._history) < STREAK:  # too short for these to have come up on the way
+            self._warn_of(dict(lasting_problems(self._history, STREAK)))
+        result = NoVerdict(reason=no_verdict) if no_verdict else self._verdict(before, warm, after)
+        result.stopped_by = stopped_by
+        self._log.write_held_out(*side_by_side(before, after))
+        self._log.write_result(result)
+        self.report()
+        return result
+
+    def _verdict(
+        self, before: list[Group], warm: list[Group] | None, after: list[Group]
+    ) -> Comparison:
+        change = compare(before, after)
+        for when, groups in (("Before", before), ("After", after)):
+            if failures := describe_failures(groups):
+                self.warn(f"{when} training, on the held-out rows: {failures}")
+        if change.rows_scored_once:
+            self.warn(
+                f"{change.rows_scored_once} rows were scored only before or only after training, "
+                "and are left out. Many such rows rule out a clear verdict. Have the reward give "
+                "a bad answer a low score, and not None."
+            )
+        change.earlier = clearly_better(self._progress.peak, after)
+        change.best = self._progress.best if self._config.keep_best else None
+        change.rewards = by_reward(before, after)
+        change.by = {name: by_value(before, after, name) for name in self._config.eval_by}
+        if warm:
+            change.warm_start = change_between(before, warm)
+            change.grpo = change_between(warm, after)
+        return change
+
+    def report(self) -> None:
+        write_report([self._log.folder], self._log.folder / REPORT)

@@ -1,0 +1,209 @@
+"""All that surrounds the loop: a run's progress, evaluations, logs and checkpoints.
+
+A run can stop at any moment, and go on from a whole step.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import inf
+from typing import TypeVar
+
+from grpo.errors import UserError
+from grpo.evaluation.best import note_evaluation, set_best
+from grpo.evaluation.comparison import change_between
+from grpo.records import Group, Metrics
+from grpo.rewards.errors import describe_error
+from grpo.rewards.relative import describe_relative
+from grpo.run.baseline import Baseline, judge_again
+from grpo.run.checkpoint import Checkpointer
+from grpo.run.evaluator import Evaluator
+from grpo.run.logger import RunLogger
+from grpo.run.schedule import rate_shares
+from grpo.run.setup import Setup
+from grpo.storage.folder import update_header
+from grpo.storage.schema import Comparison, NoVerdict, Progress, Stop
+from grpo.trainer.learner import Learner
+from grpo.trainer.metrics import StepResult, step_metrics
+from grpo.trainer.trust_region import TrustRegion
+
+T = TypeVar("T")
+
+
+class Run:
+    def __init__(
+        self,
+        setup: Setup,
+        learner: Learner,
+        checkpointer: Checkpointer,
+        progress: Progress,
+        baseline: Baseline,
+        evaluator: Evaluator,
+    ) -> None:
+        self.progress, self.baseline, self.folder = progress, baseline, checkpointer.folder
+        self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
+        self._world, self._interrupts = setup.world, setup.interrupts
+        self._model_saved, self._first_step = False, progress.step
+        self.evaluator = evaluator
+        self.trust_region = TrustRegion(progress.lr_scale) if setup.config.lr is None else None
+        self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
+        self._world.on_rank_zero(self._open_logger)
+        setup.path.sampler.sync(progress.step)
+
+    def learning_rates(self) -> list[float]:
+        """One for each update of the next step."""
+        shares = rate_shares(self._setup.config, self.progress.step + 1, self.progress.schedule)
+        return [self._setup.peak_lr * share for share in shares]
+
+    def record(self, result: StepResult) -> Metrics:
+        """Count a step as finished, and log it."""
+        setup, progress, groups = self._setup, self.progress, result.rollouts.groups
+        progress.step += 1
+        progress.cursor += len(groups)
+        if self.trust_region:
+            progress.lr_scale = self.trust_region.scale
+        metrics = step_metrics(progress.step, result, setup.method, setup.config.updates_per_batch)
+        metrics |= setup.stopwatch.metrics()
+        self._with_logger(lambda logger: logger.step(metrics, groups, result.advantages.tolist()))
+        self._note_relative(result.rollouts.relative)
+        return metrics
+
+    def evaluate(self) -> None:
+        self.record_evaluation(self._held_out_answers())
+
+    def is_out_of_patience(self) -> bool:
+        best = self.progress.best
+        return bool(best and best.evaluations_since >= (self._setup.config.patience or inf))
+
+    def call_callbacks(self, metrics: Metrics) -> bool:
+        """Whether any of them asks for the end. All are called."""
+        return self._world.on_rank_zero(lambda: _call(self._setup.callbacks, metrics))
+
+    def has_collapsed(self) -> bool:
+        """If so, it says why."""
+        if not (message := self._with_logger(RunLogger.collapse)):
+            return False
+        if not self._setup.config.shuffle:  # the latest rows may just be the hardest
+            change = change_between(self.baseline.at_step_0, self._held_out_answers())
+            if not (change and change.verdict == "worse"):
+                return False
+        self.warn([message])
+        return True
+
+    def record_warm_start(self, lines: Sequence[Metrics]) -> None:
+        self._with_logger(lambda logger: logger.warm_start(lines))
+
+    def record_evaluation(self, answers: list[Group]) -> None:
+        self._interrupts.hold()
+        progress, step = self.progress, self.progress.step
+        progress.evaluated, self._answers = step, (step, answers)
+        if self.evaluator.has_a_judge:
+            note_evaluation(progress, self.baseline.before, answers)
+            start = self.baseline.at_step_0
+            self._with_logger(lambda logger: logger.evaluation(step, start, answers))
+            if self._setup.config.keep_best and progress.best and progress.best.step == step:
+                self._checkpointer.save_best()
+        self._interrupts.release()
+
+    def restart_curve(self) -> None:
+        """Log step 0 again, since the evaluations so far were under other code."""
+        start = self.baseline.at_step_0
+        if self.evaluator.has_a_judge:
+            self._with_logger(lambda logger: logger.evaluation(0, start, start))
+
+    def warn(self, warnings: list[str]) -> None:
+        self._with_logger(lambda logger: list(map(logger.warn, warnings)))
+
+    def save_checkpoint(self) -> None:
+        self._with_logger(RunLogger.flush)
+        self._checkpointer.save(self.progress)
+
+    def finish(self, stopped_by: Stop | None) -> tuple[Comparison | NoVerdict, list[Group]]:
+        """Save the model and evaluate it. It returns the verdict and the held-out answers."""
+        self._interrupts.hold()
+        self._save_all()
+        self._interrupts.release()
+        evaluator, after = self.evaluator, self._held_out_answers()
+        if evaluator.runs_users_code and self.progress.step > self._first_step:
+            parts = self._setup, self._checkpointer, evaluator, self.progress
+            self.baseline = judge_again(*parts)
+            if self.baseline.shifted:
+                self.restart_curve()
+        if self.progress.step > self.progress.evaluated:
+            self.record_evaluation(after)
+        reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
+        ends = self.baseline.before, self.baseline.warm, after
+        return self._with_logger(lambda log: log.result(*ends, stopped_by, reason)), after
+
+    def close(self) -> None:
+        if self._world.is_rank_zero:
+            self._logger.close()
+
+    @contextmanager
+    def saving_at_any_stop(self) -> Iterator[None]:
+        """An error or an interrupt keeps the finished steps."""
+        display, progress = self._setup.display, self.progress
+        try:
+            yield
+        except BaseException as stop:
+            self._learner.optimizer.zero_grad()
+            if (
+                progress.has_trained
+                and not self._interrupts.holding
+                and self._world.all_raised(stop)
+            ):
+                self._interrupts.hold()
+                try:
+                    self._save_all()
+                    self._with_logger(RunLogger.report)
+                except UserError as error:  # it must not hide why the run stopped
+                    display.warn(str(error))
+            if progress.has_trained:
+                display.note(f"To continue, start it again with --resume --out {self.folder}")
+            raise
+
+    def _held_out_answers(self) -> list[Group]:
+        """Of the model as it is."""
+        if self._answers[0] != self.progress.step:
+            self._answers = self.progress.step, self.evaluator.answer()
+        return self._answers[1]
+
+    def _note_relative(self, tested: Mapping[str, bool]) -> None:
+        """A reward that proves relative is also taken out of the evaluations so far."""
+        progress, evaluator = self.progress, self.evaluator
+        progress.relative.update(tested)
+        if not (names := [name for name, is_relative in tested.items() if is_relative]):
+            return
+        self.warn([describe_relative(names)])
+        before, warm = self.baseline.before, self.baseline.warm
+        before, warm = evaluator.without_relative(before), warm and evaluator.without_relative(warm)
+        self.baseline = Baseline(before, warm)
+        progress.note_start(before, warm)
+        progress.best = progress.best_scores = progress.peak = None
+        if evaluator.has_a_judge and not progress.evaluated:
+            set_best(progress, 0, self.baseline.before, self.baseline.at_step_0)
+            self.restart_curve()
+
+    def _save_all(self) -> None:
+        """A checkpoint, and the model for use. Training is over."""
+        if not self._model_saved:
+            self.save_checkpoint()
+            path = self._checkpointer.save_model()
+            self._model_saved = True
+            self._setup.display.note(f"Saved the model after step {self.progress.step} in {path}")
+
+    def _open_logger(self) -> None:
+        config, display = self._setup.config, self._setup.display
+        dtype = str(self._setup.policy.published.dtype).removeprefix("torch.")
+        update_header(self.folder, self._setup.path.name, dtype, self._setup.method.code)
+        self._logger = RunLogger(config, self.folder, self.progress, self.baseline.before, display)
+
+    def _with_logger(self, work: Callable[[RunLogger], T]) -> T:
+        """Only the first process has a logger. Its result or its error reaches all."""
+        return self._world.on_rank_zero(lambda: work(self._logger))
+
+
+def _call(callbacks: Sequence[Callable[[Metrics], object]], metrics: Metrics) -> bool:
+    try:
+        return any([callback(dict(metrics)) for callback in callbacks])  # noqa: C419
+    except Exception as error:
+        raise UserError(describe_error("A callback", error)) from error

@@ -1,0 +1,158 @@
+"""Take a run directory for this process: a new one, or one to resume."""
+
+import itertools
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from grpo.config.settings import Config
+from grpo.errors import UserError, WriteError
+from grpo.storage.checkpoints import latest_checkpoint
+from grpo.storage.files import PARTIAL, write_whole
+from grpo.storage.reading import read_record, require_run
+from grpo.storage.schema import (
+    BEST,
+    CHECKPOINTS,
+    CONFIG,
+    EVAL_SAMPLES,
+    FORMAT_VERSION,
+    GROWING,
+    HEADER,
+    METRICS,
+    MODEL,
+    THUMBNAILS,
+    WARM_START,
+    Header,
+)
+
+LOCK = ".lock"
+# What a run may write before its first step. Its mark, run.json, is the last to be removed.
+_OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER)
+_OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, "tensorboard", "wandb")
+
+
+@contextmanager
+def claim(config: Config) -> Iterator[Path]:
+    """The folder is marked at once, so that a kill at any later moment can be resumed.
+
+    A new run that is refused before it has finished a step leaves nothing behind.
+    """
+    if config.resume:
+        folder = Path(str(config.out))
+        _require_resumable(folder)
+        with _locked(folder):
+            yield folder
+        return
+    folder, created = _new_folder(config.out)
+    ours, place = False, folder.absolute()  # users' code may change the working directory
+    try:
+        with _locked(folder):
+            _require_free(folder)  # again: another run may have come and gone meanwhile
+            ours = True
+            _clear(folder)
+            header = Header(format_version=FORMAT_VERSION, grpo=version("grpo"))
+            write_whole(folder / HEADER, json.dumps(header.model_dump()))
+            write_config(folder, config)
+            yield folder
+    except Exception as error:
+        if ours and not _has_steps(place) and not isinstance(error, WriteError):
+            with suppress(OSError):
+                _clear(place)
+                (place / LOCK).unlink(missing_ok=True)
+                for path in created:
+                    path.rmdir()
+        raise
+
+
+def write_config(folder: Path, config: Config) -> None:
+    placed = config.model_copy(update={"out": str(folder.absolute())})
+    write_whole(folder / CONFIG, placed.to_toml())
+
+
+def update_header(
+    folder: Path, path: str, starting_dtype: str, method_code: dict[str, str]
+) -> None:
+    """A resumed run writes today's format from here on."""
+    header = read_record(folder / HEADER, Header)
+    news = {"format_version": FORMAT_VERSION, "path": path, "method_code": method_code}
+    dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed
+    write_whole(folder / HEADER, json.dumps(header.model_dump() | news | dtype))
+
+
+def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
+    """It, and those of it and its parents that were made for it."""
+    folder = Path(out or f"runs/{datetime.now():%Y%m%d-%H%M%S}")
+    chain = [folder.absolute(), *folder.absolute().parents][0 if out else 1 :]
+    missing = list(itertools.takewhile(lambda path: not os.path.exists(path), chain))
+    nearest = chain[len(missing)]
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"{nearest} is not a folder that can be written. Choose another --out.")
+    if out:
+        folder.mkdir(parents=True, exist_ok=True)
+        _require_free(folder)
+        return folder, missing
+    for attempt in itertools.count(1):  # another run may have started in the same second
+        numbered = folder if attempt == 1 else Path(f"{folder}-{attempt}")
+        with suppress(FileExistsError):
+            numbered.mkdir(parents=True)
+            break
+    return numbered, [numbered.absolute(), *missing]
+
+
+def _require_free(folder: Path) -> None:
+    """Empty, or left by a run that was stopped before it finished a step."""
+    names = {path.name.removesuffix(PARTIAL) for path in folder.iterdir()} - {LOCK}
+    false_start = HEADER in names and names <= {*_OWN_FILES, *_OWN_FOLDERS}
+    if names and not (false_start and not _has_steps(folder)):
+        resume = ", or pass --resume to continue that run" if HEADER in names else ""
+        raise UserError(
+            f"{folder} is not empty, and a run overwrites nothing. Choose another --out{resume}."
+        )
+
+
+def _require_resumable(folder: Path) -> None:
+    if not (folder / HEADER).is_file():
+        raise UserError(
+            f"There is no checkpoint to resume: {folder} holds no run. "
+            "Check --out, or leave out --resume to start one."
+        )
+    require_run(folder)
+    if latest_checkpoint(folder) is None and (_has_steps(folder) or (folder / MODEL).exists()):
+        raise UserError(
+            f"{folder} has no checkpoint to resume. To train its result further, start a new run "
+            f"with --model {folder / MODEL}"
+        )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        held = FileLock(folder.absolute() / LOCK, blocking=False).acquire()
+    except Timeout:
+        raise UserError(
+            f"Another run is writing to {folder}. Stop it first, or choose another --out."
+        ) from None
+    with held:
+        yield
+
+
+def _has_steps(folder: Path) -> bool:
+    logged = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
+    checkpoint = latest_checkpoint(folder)
+    is_warm = checkpoint and any(checkpoint.glob("*.safetensors"))
+    return bool(logged or is_warm or (checkpoint and checkpoint.name != "step-0"))
+
+
+def _clear(folder: Path) -> None:
+    """Only what a run writes: the user's reward may have put files of its own there."""
+    for name in _OWN_FOLDERS:
+        shutil.rmtree(folder / name, ignore_errors=True)
+    for name in _OWN_FILES:
+        (folder / name).unlink(missing_ok=True)

@@ -1,0 +1,349 @@
+"""The stored format: its version, the names of its files, and what each holds.
+
+The names here are stored, so they never change, whatever the records in memory are called. A field
+that an earlier format lacks has a default, or gets its value from migrate.py.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, Field, model_validator
+
+from grpo.config.settings import RUN_CONFIG
+from grpo.records import (
+    Conventions,
+    Ending,
+    Episode,
+    FinishReason,
+    Group,
+    Messages,
+    Row,
+    TokenIds,
+    Turn,
+)
+
+FORMAT_VERSION = 4
+
+HEADER = "run.json"  # a Header
+CONFIG = RUN_CONFIG  # a Config, as TOML
+METRICS = "metrics.jsonl"  # StepMetrics
+SAMPLES = "samples.jsonl"  # TrainingSamples
+WARNINGS = "warnings.jsonl"  # RunWarnings
+EVAL_STEPS = "eval_steps.jsonl"  # EvalSteps
+EVAL_SAMPLES = "eval_samples.jsonl"  # HeldOutSamples
+RESULT = "eval.json"  # a Comparison, or NoVerdict
+REPORT = "report.html"
+MODEL = "model"
+BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
+WARM_START = "warm_start.jsonl"  # StepMetrics
+THUMBNAILS = "thumbnails"  # a JPEG file for each picture that a sample names
+CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
+PROGRESS = "progress.json"  # a Progress
+TENSORS = "tensors.safetensors"
+CHECKSUMS = "checksums.json"  # Checksums, here and in the next
+REFERENCE = f"{CHECKPOINTS}/reference"  # the weights at step 0, if they are needed again
+START = f"{CHECKPOINTS}/start"  # for episodes: those before a warm start
+
+MAX_NUMBER = 1e300  # leaves room for sums and differences
+
+
+def _if_finite(number: float | None) -> float | None:
+    return number if number is not None and abs(number) <= MAX_NUMBER else None
+
+
+Measure = Annotated[float | None, AfterValidator(_if_finite)]
+Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+Count = Annotated[int, Field(ge=0, le=2**53)]
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+Stop = Literal["patience", "callback", "collapse"]  # what ended a run before its last step
+Verdict = Literal["better", "worse", "no clear change"]
+
+
+class Header(BaseModel):
+    format_version: Annotated[int, Field(ge=1)]
+    grpo: Any = None  # the release that began the run
+    path: Literal["fast", "plain"] | None = None  # of the latest start, once the model has loaded
+    starting_dtype: str | None = None  # of the model as it came, which `grpo export` restores
+    method_code: dict[str, str] = {}  # users' advantage, loss or objective: name -> hash of source
+
+
+class StepMetrics(BaseModel):
+    """On the disk, the values stand beside `step`."""
+
+    step: Count
+    values: dict[str, Measure]
+
+    # Users name some metrics, and pydantic's extra fields refuse a name that is not valid UTF-8.
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_values(cls, line: Any) -> Any:
+        if not isinstance(line, dict):
+            return line
+        return line | {"values": {key: value for key, value in line.items() if key != "step"}}
+
+
+class Sample(BaseModel):
+    """An episode, as `sample_lines` writes it."""
+
+    group: int
+    prompt: Any  # text or messages
+    images: list[Digest] = []
+    completion: Any
+    reward: Measure
+    truncated: bool
+    rewards: dict[str, Measure]  # by function
+    # For an episode of several turns:
+    opening: Messages | None = None
+    messages: Messages = []
+    ending: Ending | None = None
+    failure: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rewards(cls, line: Any) -> Any:
+        if not isinstance(line, dict):
+            return line
+        columns = [key for key in line if key.startswith("reward/")]
+        return line | {"rewards": {key.removeprefix("reward/"): line[key] for key in columns}}
+
+
+class TrainingSample(Sample):
+    step: Count
+    advantage: Measure = None
+
+
+class HeldOutSample(Sample):
+    when: Literal["before", "after"]
+
+
+class EvalStep(BaseModel):
+    step: Count
+    reward: Measure
+    truncated_fraction: Measure = None
+    change: Measure = None  # over the rows scored both here and at step 0, as the interval is
+    interval: tuple[Number, Number] | None
+    verdict: Verdict | None
+
+
+class Change(BaseModel):
+    """The mean reward of the same rows, before and after training."""
+
+    before: Number
+    after: Number
+    interval: tuple[Number, Number]  # 95%, of after - before
+    rows: Count  # scored both times
+    verdict: Verdict
+
+    @property
+    def change(self) -> float:
+        return self.after - self.before
+
+
+class Part(Change):
+    """That of one reward function, or of the rows with one value in a column."""
+
+    pass_or_fail: bool  # every score was 0 or 1
+
+    @property
+    def span(self) -> str:
+        form = ".0%" if self.pass_or_fail else ".3f"
+        return f"{self.before:{form}} to {self.after:{form}}"
+
+
+class Best(BaseModel):
+    """The evaluation that half of the held-out rows chose."""
+
+    step: Count
+    choosing_reward: Measure
+    choosing_rows: Count
+    judged: Change | None  # against the starting model, on the other half
+    evaluations_since: Count = 0
+
+
+class Evaluation(BaseModel):
+    """The scores of an earlier evaluation."""
+
+    step: Count
+    rewards: list[float | None]  # of each row
+    ranked_last: list[int] = []  # the rows that failed, and count as below all others
+
+
+class Earlier(BaseModel):
+    """An evaluation that was clearly better than the last."""
+
+    step: Count
+    reward: Number
+    lead: tuple[Number, Number]  # the 95% interval of it less the last
+
+
+class Comparison(Change):
+    rows_scored_once: Count  # only before or only after, and so left out
+    truncated_before: Number
+    truncated_after: Number
+    change_from_cut_offs: Number | None = None  # the part from rows that changed their ending
+    same_ending: Change | None = None  # on the other rows
+    rewards: dict[str, Part] = {}  # by function, unweighted
+    by: dict[str, dict[str, Part]] = {}  # by column and then by value
+    warm_start: Change | None = None  # from the starting model to the end of the warm start
+    grpo: Change | None = None  # from there to the end
+    best: Best | None = None
+    earlier: Earlier | None = None
+    stopped_by: Stop | None = None
+
+
+class NoVerdict(BaseModel):
+    """The result of a run whose rewards only compare the answers of a group."""
+
+    before: None = None
+    after: None = None
+    interval: None = None
+    verdict: Literal["no verdict"] = "no verdict"
+    reason: str
+    stopped_by: Stop | None = None
+
+
+class RunWarning(BaseModel):
+    step: Count | None
+    message: str
+
+
+class Fingerprint(BaseModel):
+    """What the run began from. A resumed run is held to it."""
+
+    settings: dict[str, Any]
+    rows: str  # this and the rest are hashes
+    held_out: str
+    tokens: str  # of all those prompts, and those that end an answer
+    reward_code: dict[str, str]
+    harness_code: dict[str, str] = {}  # of the tools, the environments or the agent
+    method_code: dict[str, str] = {}  # as in the Header
+    frozen_weights: str
+    starting_weights: str  # of those that are trained
+    template_time: str | None = None  # ISO 8601: what the chat template was told the time was
+    conventions: Conventions = Conventions()
+
+
+class StartingAnswer(BaseModel):
+    """The answer to a held-out row before training."""
+
+    answer_ids: tuple[int, ...]
+    truncated: bool
+    stopped: bool
+    reward: float | None
+
+    @classmethod
+    def of(cls, episode: Episode) -> Self:
+        return cls(
+            answer_ids=episode.sampled_ids,
+            truncated=episode.truncated,
+            stopped=any(turn.finish_reason == "stop_string" for turn in episode.turns),
+            reward=episode.reward,
+        )
+
+    def turn(self, context_ids: TokenIds) -> Turn:
+        """Without its log-probabilities, which only training reads."""
+        ending: FinishReason = "stop_string" if self.stopped else "end_token"
+        return Turn(context_ids, self.answer_ids, (), "length" if self.truncated else ending)
+
+
+class Schedule(BaseModel):
+    """The learning rate's course. Its three points count optimiser steps."""
+
+    rises_from: Count
+    peaks_at: Count
+    falls_from: Count
+    top: float  # the share of the peak at `falls_from`
+
+
+class Progress(BaseModel):
+    """All of a checkpoint but its tensors."""
+
+    origin: Fingerprint
+    before: list[StartingAnswer]
+    warm: list[StartingAnswer] | None = None  # after a warm start
+    best: Best | None = None
+    best_scores: Evaluation | None = None
+    peak: Evaluation | None = None  # the highest after step 0
+    relative: dict[str, bool] = {}  # by reward, once tested: whether it compares a group's answers
+    schedule: Schedule | None = None  # if it is no longer the one that the settings give
+    lr_scale: float = 1.0  # without --lr: the share of the default rate that the policy can take
+    step: int = 0  # finished steps
+    cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
+    evaluated: int = 0  # the step of the latest evaluation
+    warned: dict[str, int] = {}  # by kind: the step of the latest warning
+    log_bytes: dict[str, int] = {}  # by file: its length at this step
+    log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes, if the run has checksums
+
+    def note_start(self, before: Sequence[Group], warm: Sequence[Group] | None) -> None:
+        """Keep the held-out answers from before training, and any from after a warm start."""
+        self.before = [StartingAnswer.of(group.episodes[0]) for group in before]
+        if warm:
+            self.warm = [StartingAnswer.of(group.episodes[0]) for group in warm]
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether the weights are no longer those of --model."""
+        return bool(self.step or self.warm)
+
+
+class Checksums(BaseModel):
+    crc32: dict[str, int]  # of each other file in the folder
+
+
+# The logs that are appended to, with what a line of each holds.
+GROWING: dict[str, type[StepMetrics | TrainingSample | EvalStep | RunWarning]] = {
+    METRICS: StepMetrics,
+    SAMPLES: TrainingSample,
+    EVAL_STEPS: EvalStep,
+    WARNINGS: RunWarning,
+}
+
+
+def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:
+    """A `Sample` for each episode, as it is stored. Each starts with the `labels`."""
+    return [
+        {
+            **labels,
+            "group": place,
+            "prompt": group.row.prompt,
+            **_image_fields(group.row),
+            "completion": episode.completion,
+            **({"messages": _plain(episode.messages)} if episode.messages else {}),
+            "reward": episode.reward,
+            **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
+            "truncated": episode.truncated,
+            **_conversation_fields(episode),
+            **({"failure": episode.failure} if episode.failure else {}),
+            **{f"logged/{name}": _plain(value) for name, value in episode.logged.items()},
+        }
+        for place, group in enumerate(groups)
+        for episode in group.episodes
+    ]
+
+
+def _image_fields(row: Row) -> dict[str, Any]:
+    return {"images": [picture.digest for picture in row.images]} if row.images else {}
+
+
+def _conversation_fields(episode: Episode) -> dict[str, Any]:
+    if (conversation := episode.conversation) is None:
+        return {}
+    return {
+        "opening": conversation.opening,
+        "turns": len(episode.turns),
+        "ending": conversation.ending,
+        "tool_calls": conversation.tool_calls,
+        "tool_errors": conversation.tool_errors,
+        "malformed_calls": conversation.malformed_calls,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no arrays of other libraries, and no NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

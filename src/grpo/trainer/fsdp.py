@@ -1,0 +1,121 @@
+"""Weights, gradients and optimiser state split over the processes, by FSDP2.
+
+Training runs on sharded copies of the model. The original is emptied, and is filled again only to
+sample or to save, since decoding would otherwise gather every layer for every token.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from grpo.models.layers import blocks
+from grpo.models.policy import Policy
+from grpo.trainer.placement import Replicas, with_views
+from grpo.utils.allocator import trim_heap_before
+from grpo.utils.distributed import World
+
+T = TypeVar("T")
+
+
+class Shards(Replicas):
+    sharded = True
+
+    def __init__(self, policy: Policy, with_reference: bool, world: World) -> None:
+        self.world, self._original, self._roots = world, policy, dict[int, _Root]()
+        self._mesh = init_device_mesh(policy.device.type, (world.size,))
+        self.policy = self._sharded_copy(frozen=False)
+        self.reference = self._sharded_copy(frozen=True) if with_reference else None
+        self._keeps_full = False
+        self._whole_bytes = sum(weight.nbytes for weight in policy.model.parameters())
+        self._empty()
+
+    def forward(self, policy: Policy, score: Callable[[], T]) -> T:
+        result: T = self._roots[id(policy)](score)
+        return result
+
+    def weights_change(self) -> None:
+        """No copy of them is ever kept: it would be whole."""
+
+    def filler_passes(self, own: int) -> int:
+        """Every layer of every pass is gathered from all the processes."""
+        return max(self.world.gather(own)) - own
+
+    def all_reduce(self, gradients: Sequence[Tensor]) -> None:
+        """The backward pass has done it."""
+
+    @contextmanager
+    def full_weights(self) -> Iterator[None]:
+        if self._keeps_full:
+            yield
+            return
+        self._fill()
+        try:
+            yield
+        finally:
+            self._empty()
+
+    def keep_full_weights(self) -> None:
+        if not self._keeps_full:
+            self._fill()
+        self._keeps_full = True
+
+    @torch.no_grad()
+    def _fill(self) -> None:
+        self.world.gather(None)  # NCCL would wait in vain for a process that has gone
+        trim_heap_before(self._whole_bytes)
+        with self.world.timed():
+            for name, parameter in self._original.model.named_parameters():
+                shard: Any = self.policy.model.get_parameter(name)
+                parameter.data = shard.full_tensor()
+
+    def _empty(self) -> None:
+        for parameter in self._original.model.parameters():
+            parameter.data = parameter.new_empty(0)
+        trim_heap_before(self._whole_bytes)
+
+    def _sharded_copy(self, frozen: bool) -> Policy:
+        original = self._original
+        parts = original.model, original.adapter
+        model, adapter = with_views(parts, original.model, False if frozen else None)
+        policy, root = replace(original, model=model, adapter=adapter), _Root(model)
+        for module in (*reversed(blocks(model)), root):
+            unit: Any = fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
+            # The loss's weights come from the whole step, so gradients add and are not averaged.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            unit.set_reduce_scatter_unused_params(True)  # such as an expert that had no token here
+            unit.set_custom_all_gather(_Timed(self.world, distributed.all_gather_single))
+            unit.set_custom_reduce_scatter(_Timed(self.world, distributed.reduce_scatter_single))
+        self._roots[id(policy)] = root
+        return policy
+
+
+class _Root(nn.Module):
+    """FSDP2 gathers weights around a `forward`, and the fast path does not call the model's own."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, score: Callable[[], T]) -> T:
+        return score()
+
+
+class _Timed:
+    """One of FSDP2's collectives, on the world's clock."""
+
+    def __init__(self, world: World, collective: Callable[..., Any]) -> None:
+        self._world, self._collective = world, collective
+
+    def allocate(self, size: Sequence[int], **placing: Any) -> Tensor:
+        return torch.empty(size, **placing)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        with self._world.timed():
+            return self._collective(output_tensor, input_tensor, **options)

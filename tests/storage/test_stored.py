@@ -1,0 +1,51 @@
+"""Runs that earlier releases wrote. Never regenerate one: add a folder for each new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from commands import invoke, metrics
+from grpo.storage.schema import FORMAT_VERSION
+
+STORED = Path(__file__).parents[1] / "stored"
+INPUTS = {"model": "inputs/tiny", "data": "inputs/rows.jsonl", "reward": "inputs/rewards.py:digits"}
+
+
+@pytest.fixture(autouse=True)
+def copies(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
+
+
+@pytest.mark.parametrize("run", [f"format{n}" for n in range(1, FORMAT_VERSION + 1)])
+def test_a_stored_run_gives_its_report_its_settings_and_its_model(run):
+    assert invoke("report", run).exit_code == 0
+    verdict = json.loads(Path(run, "eval.json").read_text())["verdict"]
+    assert f"<h2>{verdict.capitalize()}</h2>" in Path(run, "report.html").read_text()
+    inputs = INPUTS | {"model": f"{run}/model", "eval_data": INPUTS["data"]}
+    result = invoke("train", config=f"{run}/config.toml", out="new", **inputs)
+    assert result.exit_code == 0, result.stderr
+    assert len(metrics("new")) == len(metrics(run))
+
+
+def test_format_1_says_why_it_cannot_be_resumed():
+    assert "--model format1/model" in invoke("train", resume=True, out="format1").stderr
+
+
+@pytest.mark.parametrize("stored", [f"format{n}" for n in range(2, FORMAT_VERSION + 1)])
+def test_a_stored_checkpoint_continues_as_an_unbroken_run_would(stored):
+    logged = Path(stored, "samples.jsonl").read_bytes()
+    invoke("train", config=f"{stored}/config.toml", out="whole", steps=5, **INPUTS)
+    result = invoke("train", resume=True, out=stored, steps=5, **INPUTS)
+    assert "Resuming after step 3" in result.stderr
+    assert "reward digits has changed" not in result.stderr
+    assert "damaged" not in result.stderr
+    assert Path(stored, "samples.jsonl").read_bytes().startswith(logged)
+    assert json.loads(Path(stored, "run.json").read_text())["format_version"] == FORMAT_VERSION
+    for key in ("step", "reward", "kl"):  # another CPU rounds otherwise
+        expected = [line[key] for line in metrics("whole")]
+        assert [line[key] for line in metrics(stored)] == pytest.approx(expected, 1e-2, 1e-7)
+    whole, resumed = (load_file(f"{run}/model/model.safetensors") for run in ("whole", stored))
+    assert max((whole[name] - resumed[name]).abs().mean() for name in whole) < 1e-5
