@@ -57,11 +57,11 @@ def level(module):
         ("import os, grpo.trainer.learner as loop", "grpo.trainer.learner"),
         ("import grpo", "grpo.__init__"),
         ("def late():\n    from ..trainer import learner", "grpo.trainer.learner"),
-        ("from . import kl", "grpo.core.kl"),
+        ("from . import loss", "grpo.core.loss"),
     ],
 )
 def test_every_form_of_import_is_seen(source, found):
-    assert imported_by("grpo.core.weights", source) == {found}
+    assert imported_by("grpo.core.objective", source) == {found}
 
 
 def test_imports_run_one_way():

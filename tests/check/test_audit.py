@@ -11,7 +11,7 @@ from check import planted, zoo
 from grpo import grpo_objective
 from grpo.check.audit import check_loss
 from grpo.core.objective import Objective
-from grpo.core.presets import PRESETS
+from grpo.core.settings import PRESETS
 from grpo.errors import UserError
 
 ARGUMENTS = ("logp", "old_logp", "ref_logp", "advantages", "mask")

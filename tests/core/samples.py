@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from grpo import Objective
+from grpo.core.loss import SURROGATES
 from grpo.core.rules import CHOICES
-from grpo.core.surrogates import SURROGATES
 
 PAIRS = [(name, level) for name, entry in SURROGATES.items() for level in entry.levels]
 AXES = ["kl", "aggregation", "kl_aggregation", "entropy_aggregation", "correction"]

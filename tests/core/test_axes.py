@@ -15,9 +15,9 @@ from core.loops import plain_loss
 from core.samples import EVERY_CHOICE, batches, objectives, random_batch
 from grpo import Objective
 from grpo.core import rules
-from grpo.core.presets import PRESETS
-from grpo.core.surrogates import SURROGATES
-from grpo.core.weights import AGGREGATIONS
+from grpo.core.loss import SURROGATES
+from grpo.core.rules import AGGREGATIONS
+from grpo.core.settings import PRESETS
 from libraries import ARGUMENTS, array, loss_and_grad, losses_and_grads
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from grpo import Objective
 from grpo.core.advantages import ADVANTAGES
-from grpo.core.kl import k3
+from grpo.core.loss import k3
 from libraries import LIBRARIES, array, call, loss_and_grad, losses_and_grads
 
 pytestmark = pytest.mark.parametrize("library", LIBRARIES)

@@ -16,7 +16,7 @@ from core.samples import EVERY_CHOICE, random_batch
 from grpo import Objective
 from grpo.core import peers, rules
 from grpo.core.advantages import ADVANTAGES
-from grpo.core.presets import PRESETS
+from grpo.core.settings import DEFAULTS, PRESETS
 from libraries import ARGUMENTS, LIBRARIES, array, call
 
 PAGE = (Path(__file__).parents[2] / "docs/methods.md").read_text(encoding="utf-8")
@@ -32,7 +32,7 @@ def test_the_presets_are_those_of_the_manual():
 
 def test_the_manual_names_every_setting_choice_and_option():
     choices = [choice for values in rules.CHOICES.values() for choice in values]
-    for name in [*rules.DEFAULTS, *choices, *peers.TRL_DEFAULTS, *peers.VERL_DEFAULTS]:
+    for name in [*DEFAULTS, *choices, *peers.TRL_DEFAULTS, *peers.VERL_DEFAULTS]:
         assert re.search(rf'[`"]{re.escape(name)}[`"=]', PAGE), name
 
 

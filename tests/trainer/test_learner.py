@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from grpo import Objective, group_advantages, grpo_objective
-from grpo.core.presets import PRESETS
+from grpo.core.settings import PRESETS
 from grpo.models.families import unused_by_text
 from grpo.ops.fast import FastScorer
 from grpo.ops.plain import PlainScorer

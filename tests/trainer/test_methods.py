@@ -10,7 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from commands import metrics, train
-from grpo.core.presets import PRESETS
+from grpo.core.settings import PRESETS
 from tiny import read_jsonl, save_tiny
 
 pytestmark = pytest.mark.usefixtures("workplace")

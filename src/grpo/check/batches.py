@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from grpo.core.checks import Floats
+from grpo.core.arrays import Floats
 
 LOGPS = ("logp", "old_logp", "ref_logp")
 ARGUMENTS = (*LOGPS, "advantages", "mask")

@@ -16,7 +16,7 @@ import numpy as np
 from grpo.check.batches import LossInputs, token
 from grpo.check.findings import close
 from grpo.check.subject import Reading, Subject
-from grpo.core.kl import ESTIMATORS
+from grpo.core.loss import ESTIMATORS
 from grpo.core.objective import Objective
 
 Signal = Literal["value", "gradient"]

@@ -21,7 +21,7 @@ from grpo.check.curves import (
 )
 from grpo.check.findings import Evidence, close, compare
 from grpo.check.subject import Reading, Subject
-from grpo.core.checks import Floats
+from grpo.core.arrays import Floats
 from grpo.core.objective import Objective
 
 MEANS = ("sequence_mean", "token_mean", "prompt_mean")

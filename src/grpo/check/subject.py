@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from grpo.check.batches import ARGUMENTS, LossInputs, ragged
-from grpo.core.checks import Floats
+from grpo.core.arrays import Floats
 from grpo.errors import UserError, describe
 
 LIBRARIES = ("torch", "numpy", "jax")

@@ -15,7 +15,7 @@ from grpo.config.names import flag as flag
 from grpo.config.names import meant_by
 from grpo.config.trl import is_recipe, read_recipe
 from grpo.core.objective import Objective
-from grpo.core.presets import PRESETS
+from grpo.core.settings import PRESETS
 from grpo.errors import UserError
 
 Precision = Literal["auto", "float32", "bfloat16"]

@@ -30,7 +30,8 @@ from grpo.config.trl_options import (
 )
 from grpo.core.objective import Objective
 from grpo.core.peers import TRL_DEFAULTS
-from grpo.core.rules import DEFAULTS, is_number
+from grpo.core.rules import is_number
+from grpo.core.settings import DEFAULTS
 from grpo.errors import UserError
 
 # Options that become one setting of ours, with the same value.

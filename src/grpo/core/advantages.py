@@ -9,7 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.core.arrays import Array, as_like, indicator, namespace, row_sum
+import numpy as np
+
+from grpo.core.arrays import Array, as_floats, as_like, indicator, namespace, row_sum, stop_gradient
 from grpo.core.settings import Settings
 
 # GDPO's second normalisation. A smaller constant would turn rounding noise into advantages.
@@ -38,6 +40,27 @@ class BatchRewards:
         return as_like("lengths", self.lengths, self.total) * self.present
 
 
+def read_rewards(s: Settings, rewards: Any, lengths: Any) -> BatchRewards:
+    """Check `rewards`, and add up several with `reward_weights`."""
+    rewards = stop_gradient(as_floats("rewards", rewards))
+    shape = tuple(rewards.shape)
+    if len(shape) not in (2, 3) or 0 in shape:
+        raise ValueError(
+            f"rewards has shape {shape}; it must be (num_groups, G), "
+            "or (num_groups, G, J) for J rewards"
+        )
+    if namespace(rewards) is np and np.isinf(rewards).any():
+        raise ValueError("rewards holds an infinity; use a finite number, or NaN if missing")
+    rewards = rewards.reshape(*shape[:2], -1)
+    weights = s.reward_weights or (1.0,) * rewards.shape[2]
+    if len(weights) != rewards.shape[2]:
+        raise ValueError(
+            f"reward_weights has {len(weights)} entries, so rewards must be "
+            f"(num_groups, G, {len(weights)}), and not {shape}"
+        )
+    return combine_rewards([(weight, rewards[..., j]) for j, weight in enumerate(weights)], lengths)
+
+
 def combine_rewards(parts: list[tuple[float, Array]], lengths: Array | None) -> BatchRewards:
     """R = sum_j u_j R_j, from the pairs (u_j, R_j). A missing R_j adds 0."""
     xp = namespace(parts[0][1])
@@ -52,7 +75,7 @@ def soft_length_penalty(lengths: Array, max_length: float, share: float) -> Arra
     return ((lengths - (max_length - ramp)) / ramp).clip(min=0, max=1)
 
 
-def tied_groups(r: BatchRewards) -> Array:
+def zero_variance_groups(r: BatchRewards) -> Array:
     """(num_groups,) bool: whether all of a group's rewards are equal."""
     return row_sum(abs(r.centred))[:, 0] == 0
 
@@ -161,7 +184,7 @@ def _whiten(values: Array, r: BatchRewards) -> Array:
 
 def _centred(values: Array, present: Array) -> Array:
     """Each value minus the mean of those present in its row, and 0 where it is missing."""
-    # Measuring from a member of the row makes a tie exactly 0, which a rounded mean would not.
+    # Measuring from a member of the row gives exactly 0 for equal values, unlike a rounded mean.
     shifted = (values - _row_max(values, present > 0)) * present
     return (shifted - row_sum(shifted) / row_sum(present).clip(min=1)) * present
 

@@ -1,4 +1,4 @@
-"""Helpers that work alike on numpy, torch and JAX arrays.
+"""Read inputs, and compute alike on numpy, torch and JAX arrays.
 
 The rest of the core uses only operations that the three libraries share. Neither torch nor JAX is
 imported: if one of their arrays is passed in, the caller has imported it already.
@@ -8,8 +8,10 @@ import sys
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 Array = Any
+Floats = NDArray[np.float64]
 
 MAX_LOG_GAP = 20.0  # exp() of it is 5e8, whose square still fits float32
 
@@ -34,11 +36,33 @@ def sort(array: Array) -> Array:
     return array.sort().values if hasattr(array, "detach") else namespace(array).sort(array)
 
 
+def to_numpy(name: str, value: Any) -> NDArray[Any]:
+    """Require a rectangular array of real numbers. Errors mention `name`."""
+    try:
+        array = np.asarray(_fill_masked(value))
+        if array.dtype.kind in "OV":  # None becomes NaN; V is bfloat16
+            array = array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def _fill_masked(value: Any) -> Any:
+    """Replace a masked array's masked entries with NaN. `np.asarray` would expose their values."""
+    if isinstance(value, np.ndarray) and hasattr(value, "filled") and np.ma.is_masked(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, np.ma.getdata(value))
+    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
+        return [_fill_masked(row) for row in value]
+    return value
+
+
 def as_floats(name: str, value: Any) -> Array:
     """Convert to float32 or wider, in the same library. In bfloat16, 1.002 rounds to 1."""
     xp = namespace(value)
     if xp is np:
-        array = _to_numpy(name, value)
+        array = to_numpy(name, value)
         return array.astype(np.float32 if array.dtype.char in "ef" else np.float64, copy=False)
     dtype = xp.promote_types(value.dtype, xp.float32)
     return value.to(dtype) if hasattr(value, "detach") else value.astype(dtype)
@@ -53,7 +77,7 @@ def as_like(name: str, value: Any, like: Array, *shapes: tuple[int, ...]) -> Arr
         raise ValueError(f"{name} is missing, and this objective needs it")
     xp = namespace(like)
     if namespace(value) is not xp:
-        value = _to_numpy(name, value)
+        value = to_numpy(name, value)
     if hasattr(like, "detach"):
         value = value if hasattr(value, "detach") else xp.from_numpy(value.copy())
         array = value.to(device=like.device, dtype=like.dtype)
@@ -64,6 +88,26 @@ def as_like(name: str, value: Any, like: Array, *shapes: tuple[int, ...]) -> Arr
         allowed = " or ".join(map(str, shapes))
         raise ValueError(f"{name} has shape {tuple(array.shape)}; it must be {allowed}")
     return array
+
+
+def read_rows(name: str, value: Any) -> Array:
+    """Convert to floats, and require a non-empty (N, L) array."""
+    array = as_floats(name, value)
+    if array.ndim != 2 or 0 in array.shape:
+        shape = tuple(array.shape)
+        raise ValueError(f"{name} has shape {shape}; it must be (N, L), with both at least 1")
+    return array
+
+
+def read_mask(mask: Any, like: Array, truncated: Any = None) -> Array:
+    """(N, L) bool: the tokens that count in the loss. A `truncated` row has none."""
+    values = as_like("mask", mask, like)
+    # Values can be checked on numpy alone: a compiled function has none, and a GPU would wait.
+    if namespace(values) is np and ((values != 0) & (values != 1)).any():
+        raise ValueError("mask must hold only True and False, or 1 and 0")
+    if truncated is None:
+        return values != 0
+    return (values != 0) & (as_like("truncated", truncated, like, (len(like),)) == 0)[:, None]
 
 
 def indicator(condition: Array, like: Array) -> Array:
@@ -82,24 +126,3 @@ def cap(log_gap: Array) -> Array:
     """
     at_cap = MAX_LOG_GAP + (log_gap - stop_gradient(log_gap))
     return namespace(log_gap).where(log_gap > MAX_LOG_GAP, at_cap, log_gap)
-
-
-def fill_masked(value: Any) -> Any:
-    """With NaN, a missing value, where a masked array hides one. `np.asarray` would uncover it."""
-    if isinstance(value, np.ndarray) and hasattr(value, "filled") and np.ma.is_masked(value):
-        return np.where(np.ma.getmaskarray(value), np.nan, np.ma.getdata(value))
-    if isinstance(value, list | tuple) and value and not np.isscalar(value[0]):
-        return [fill_masked(row) for row in value]
-    return value
-
-
-def _to_numpy(name: str, value: Any) -> Array:
-    try:
-        array = np.asarray(fill_masked(value))
-        if array.dtype.kind in "OV":  # None becomes NaN; V is bfloat16
-            array = array.astype(np.float64)
-    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
-    return array

@@ -5,9 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from grpo.core.arrays import fill_masked
-
-Floats = NDArray[np.float64]
+from grpo.core.arrays import Floats, to_numpy
 
 
 def finite(name: str, value: ArrayLike, shape: tuple[int, ...] | None = None) -> Floats:
@@ -64,7 +62,7 @@ def valid_tokens(
     the valid tokens.
     """
     logps = {"logp": logp, "old_logp": old_logp, "ref_logp": ref_logp}
-    arrays = {name: _numbers(name, value) for name, value in {**logps, "mask": mask}.items()}
+    arrays = {name: to_numpy(name, value) for name, value in {**logps, "mask": mask}.items()}
     shapes = [array.shape for array in arrays.values()]
     shape = max(shapes, key=shapes.count)  # so that an error names the odd one out
     if len(shape) != 2 or shape[0] == 0:
@@ -91,21 +89,9 @@ def valid_tokens(
 
 
 def _floats(name: str, value: ArrayLike, shape: tuple[int, ...] | None) -> Floats:
-    array = _numbers(name, value).astype(np.float64, copy=False)
+    array = to_numpy(name, value).astype(np.float64, copy=False)
     if shape is not None:
         _require_shape(name, array, shape)
-    return array
-
-
-def _numbers(name: str, value: ArrayLike) -> NDArray[np.generic]:
-    try:
-        array = np.asarray(fill_masked(value))
-        if array.dtype.kind == "O":  # Fractions and huge ints convert; None becomes NaN
-            array = array.astype(np.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{name} must be a rectangular array of real numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold real numbers, not {array.dtype}")
     return array
 
 

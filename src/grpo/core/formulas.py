@@ -6,15 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from grpo.core import checks
-from grpo.core.arrays import row_sum
-from grpo.core.checks import Floats
-from grpo.core.kl import k3
+from grpo.core.arrays import Floats, row_sum
+from grpo.core.loss import k3
 
 
 def group_advantages(rewards: ArrayLike, eps: float = 1e-8) -> Floats:
     """A_i = (r_i - mean) / (std + eps), with the population std of each group.
 
-    `rewards` and the result are (num_groups, G). A tied group gives exactly 0.
+    `rewards` and the result are (num_groups, G). A zero-variance group gives exactly 0.
     """
     r, eps = checks.rewards(rewards), checks.non_negative("eps", eps)
     size = r.shape[1]
@@ -22,7 +21,7 @@ def group_advantages(rewards: ArrayLike, eps: float = 1e-8) -> Floats:
     # Scaling by a power of two is exact, and keeps the squares of extreme rewards in range.
     scale = np.ldexp(1.0, -np.frexp(abs(r).max(axis=1, keepdims=True, initial=2.0**-901))[1])
     r = r * scale
-    # Measuring from the first reward makes a tie exactly 0, which a rounded mean would not.
+    # Measuring from the first reward gives exactly 0 for equal rewards, unlike a rounded mean.
     r = r - r[:, :1]
     centred = r - row_sum(r) / size
     spread = np.sqrt(row_sum(centred * centred) / size) + eps * scale

@@ -3,7 +3,10 @@
 weight * (factor * surrogate + beta * kl - entropy_coef * entropy)
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -13,18 +16,35 @@ from grpo.core.advantages import (
     ADVANTAGES,
     BatchRewards,
     combine_rewards,
+    read_rewards,
     soft_length_penalty,
-    tied_groups,
+    zero_variance_groups,
 )
-from grpo.core.arrays import Array, as_floats, as_like, cap, indicator, namespace, stop_gradient
-from grpo.core.corrections import off_policy_mask, sampler_correction
-from grpo.core.kl import ESTIMATORS, k3
-from grpo.core.presets import PRESETS
-from grpo.core.ratios import LEVELS
-from grpo.core.settings import Settings
-from grpo.core.surrogates import SURROGATES
-from grpo.core.tokens import read_mask, read_rows, read_tokens
-from grpo.core.weights import ENTROPY, KL, POLICY, GroupSize, token_weights
+from grpo.core.arrays import (
+    Array,
+    as_like,
+    cap,
+    indicator,
+    namespace,
+    read_mask,
+    read_rows,
+    row_sum,
+    sort,
+    stop_gradient,
+)
+from grpo.core.loss import (
+    ESTIMATORS,
+    LEVELS,
+    SURROGATES,
+    k3,
+    off_policy_mask,
+    read_tokens,
+    sampler_correction,
+)
+from grpo.core.settings import DEFAULTS, PRESETS, Settings
+
+GroupSize = int | Sequence[int] | None  # of every group, or of each in turn
+POLICY, KL, ENTROPY = range(3)  # the last axis of the weights
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -36,13 +56,21 @@ class Objective(Settings):
     """
 
     def __post_init__(self) -> None:
-        for name in rules.DEFAULTS:
+        for name in DEFAULTS:
             object.__setattr__(self, name, rules.validated(name, getattr(self, name)))
         rules.require_consistent(self)
 
     def __repr__(self) -> str:
-        changed = [name for name, usual in rules.DEFAULTS.items() if getattr(self, name) != usual]
+        changed = [name for name, usual in DEFAULTS.items() if getattr(self, name) != usual]
         return f"Objective({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @property
+    def kl_in_loss(self) -> bool:
+        return self.beta > 0 and self.kl != "reward"
+
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.beta > 0 and self.kl == "reward"
 
     @classmethod
     def preset(cls, name: str, /, **changes: Any) -> Self:
@@ -156,8 +184,9 @@ class Objective(Settings):
         if ref_logp is not None:
             found["kl"] = mean(k3(cap(t.ref_gap)))
         if rewards is not None:
-            batch = self._read_rewards(rewards, None)
-            found["tied_fraction"] = indicator(tied_groups(batch), batch.total[:, 0]).mean()
+            batch = read_rewards(self, rewards, None)
+            zero_variance = indicator(zero_variance_groups(batch), batch.total[:, 0])
+            found["tied_fraction"] = zero_variance.mean()
         return found
 
     def _evaluate(
@@ -203,34 +232,12 @@ class Objective(Settings):
             loss = loss - self.entropy_coef * (weights[..., ENTROPY] * entropy).sum()
         return loss, grad
 
-    def _read_rewards(self, rewards: Any, lengths: Any) -> BatchRewards:
-        """Check `rewards`, and add up several with `reward_weights`."""
-        rewards = stop_gradient(as_floats("rewards", rewards))
-        shape = tuple(rewards.shape)
-        if len(shape) not in (2, 3) or 0 in shape:
-            raise ValueError(
-                f"rewards has shape {shape}; it must be (num_groups, G), "
-                "or (num_groups, G, J) for J rewards"
-            )
-        if namespace(rewards) is np and np.isinf(rewards).any():
-            raise ValueError("rewards holds an infinity; use a finite number, or NaN if missing")
-        rewards = rewards.reshape(*shape[:2], -1)
-        weights = self.reward_weights or (1.0,) * rewards.shape[2]
-        if len(weights) != rewards.shape[2]:
-            raise ValueError(
-                f"reward_weights has {len(weights)} entries, so rewards must be "
-                f"(num_groups, G, {len(weights)}), and not {shape}"
-            )
-        return combine_rewards(
-            [(weight, rewards[..., j]) for j, weight in enumerate(weights)], lengths
-        )
-
 
 def net_rewards(
     o: Objective, rewards: Any, lengths: Any, max_length: int | None, kl: Any
 ) -> BatchRewards:
     """The weighted rewards, less any length penalty and KL cost: what advantages are made of."""
-    batch = o._read_rewards(rewards, lengths)
+    batch = read_rewards(o, rewards, lengths)
     costs = []
     if o.soft_length_share and max_length is not None:
         if not rules.is_number(max_length) or not max_length > 0:
@@ -242,3 +249,68 @@ def net_rewards(
     # An answer with no reward gets no cost either, so it still counts as missing.
     parts = [(-1.0, batch.xp.where(batch.present > 0, cost, np.nan)) for cost in costs]
     return combine_rewards(batch.parts + parts, lengths)
+
+
+def token_weights(s: Settings, mask: Array, entropy: Any, group_size: GroupSize) -> Array:
+    """(N, L, 3): the weights of the surrogate, the KL and the entropy bonus.
+
+    Only these depend on the whole batch. Given them, the losses of micro-batches simply add.
+    `mask` holds 1.0 and 0.0. The KL's weight is above 0 on every scored token.
+    """
+
+    def weights_of(aggregation: str) -> Array:
+        name = s.aggregation if aggregation == "same" else aggregation
+        return mask / _divisor(name, mask, s.length_constant, group_size)
+
+    kept = mask
+    if s.entropy_quantile < 1:
+        entropy = stop_gradient(as_like("entropy", entropy, mask))
+        kept = _high_entropy_mask(entropy, mask, s.entropy_quantile)
+    if s.entropy_aggregation == "kept_token_mean":  # over the tokens that the quantile keeps
+        bonus = kept / kept.sum().clip(min=1)
+    else:
+        bonus = weights_of(s.entropy_aggregation)
+    parts = [weights_of(s.aggregation) * kept, weights_of(s.kl_aggregation), bonus]
+    return namespace(mask).stack(parts, axis=-1)
+
+
+def _divisor(name: str, mask: Array, constant: float | None, group_size: GroupSize) -> Array:
+    """What the aggregation `name` divides a token's loss by: a scalar, or (N, 1)."""
+    rows, width = mask.shape
+    if name == "sequence_mean":
+        return rows * row_sum(mask).clip(min=1)
+    if name == "token_mean":
+        return mask.sum().clip(min=1)
+    if name == "prompt_mean":
+        if isinstance(group_size, list | tuple):
+            return len(group_size) * _uneven_group_tokens(mask, group_size).clip(min=1)
+        if not isinstance(group_size, int | np.integer) or group_size < 1 or rows % group_size:
+            raise ValueError(
+                f"group_size is {group_size!r}; prompt_mean needs one that divides the {rows} rows"
+            )
+        lengths = row_sum(mask).reshape(-1, group_size)
+        group_tokens = row_sum(lengths) * namespace(mask).ones_like(lengths)
+        return rows // group_size * group_tokens.reshape(-1, 1).clip(min=1)
+    return {"constant": rows * (constant or width), "sequence_sum": rows, "token_sum": 1}[name]
+
+
+def _uneven_group_tokens(mask: Array, sizes: Sequence[int]) -> Array:
+    """(N, 1): the scored tokens of each row's group."""
+    if not all(isinstance(n, int | np.integer) and n > 0 for n in sizes) or sum(sizes) != len(mask):
+        raise ValueError(f"group_size is {sizes!r}; its sizes must add up to the {len(mask)} rows")
+    xp, lengths = namespace(mask), row_sum(mask)
+    groups = [lengths[start:end] for start, end in pairwise([0, *accumulate(sizes)])]
+    return xp.concatenate([group.sum() * xp.ones_like(group) for group in groups])
+
+
+def _high_entropy_mask(entropy: Array, mask: Array, share: float) -> Array:
+    """1.0 on the scored tokens at or above the (1 - share) quantile of their entropies."""
+    xp = namespace(mask)
+    rising = sort(xp.where(mask > 0, entropy, math.inf).reshape(-1))
+    ranks = xp.ones_like(rising, dtype=xp.int32).cumsum(0) - 1  # float32 stops counting at 2**24
+    # An interpolated quantile keeps the same tokens as the next entropy up. Rounding must not
+    # push a whole-numbered index past its rank.
+    index = (1 - share) * (mask.sum() - 1)
+    index = index - 2 * xp.finfo(mask.dtype).eps * mask.sum()
+    threshold = xp.where(ranks >= index, rising, math.inf).min()
+    return indicator(~(entropy < threshold), mask) * mask

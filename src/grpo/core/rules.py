@@ -2,19 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import fields
 from numbers import Integral, Real
 from typing import Any
 
 from grpo.core.advantages import ADVANTAGES, STANDARDISED
-from grpo.core.corrections import CORRECTIONS
-from grpo.core.kl import ESTIMATORS
-from grpo.core.ratios import LEVELS
-from grpo.core.settings import Settings
-from grpo.core.surrogates import SURROGATES
-from grpo.core.weights import AGGREGATIONS, KEPT_TOKEN_MEAN
+from grpo.core.loss import CORRECTIONS, ESTIMATORS, LEVELS, SURROGATES
+from grpo.core.settings import DEFAULTS, Settings
 
-DEFAULTS = {field.name: field.default for field in fields(Settings)}
+AGGREGATIONS = (
+    *("sequence_mean", "token_mean", "constant"),
+    *("sequence_sum", "token_sum", "prompt_mean"),
+)
 MAX_RESAMPLE_ROUNDS = 1000
 
 CHOICES: dict[str, Iterable[str]] = {
@@ -24,7 +22,7 @@ CHOICES: dict[str, Iterable[str]] = {
     "kl": (*ESTIMATORS, "reward"),
     "aggregation": AGGREGATIONS,
     "kl_aggregation": ("same", *AGGREGATIONS),
-    "entropy_aggregation": ("same", *AGGREGATIONS, KEPT_TOKEN_MEAN),
+    "entropy_aggregation": ("same", *AGGREGATIONS, "kept_token_mean"),
     "correction": CORRECTIONS,
 }
 
@@ -105,14 +103,6 @@ def unused_settings(s: Settings) -> dict[str, str]:
     return reasons
 
 
-def _require_used(s: Settings, names: Iterable[str]) -> None:
-    """Refuse a setting that is changed from its default but has no effect."""
-    reasons = unused_settings(s)
-    for name in names:
-        if name in reasons and getattr(s, name) != DEFAULTS[name]:
-            raise ValueError(f"{name} has no effect, since {reasons[name]}. Leave it out")
-
-
 def require_consistent(s: Settings) -> None:
     """Raise ValueError if settings that are each valid do not work together."""
     levels = SURROGATES[s.surrogate].levels
@@ -122,7 +112,10 @@ def require_consistent(s: Settings) -> None:
             f"surrogate {s.surrogate!r} has no meaning at level {s.level!r}. "
             f"Use level {' or '.join(levels)}, or surrogate {' or '.join(fitting)}",
         )
-    _require_used(s, DEFAULTS)
+    reasons = unused_settings(s)
+    for name, default in DEFAULTS.items():
+        if name in reasons and getattr(s, name) != default:
+            raise ValueError(f"{name} has no effect, since {reasons[name]}. Leave it out")
     if s.surrogate == "clip" and s.max_ratio <= 1:
         raise ValueError(f"max_ratio is {s.max_ratio}; a dual clip must be above 1")
     for low, high in (("min_ratio", "max_ratio"), ("correction_min", "correction_max")):
@@ -130,7 +123,7 @@ def require_consistent(s: Settings) -> None:
             raise ValueError(f"{low} is above {high}. Swap them")
     if s.advantage == "external" and s.kl == "reward":
         raise ValueError("kl 'reward' needs an advantage other than 'external'")
-    if s.kl_in_reward and s.advantage.startswith("gdpo"):
+    if s.kl == "reward" and s.beta > 0 and s.advantage.startswith("gdpo"):
         raise ValueError(
             f"kl 'reward' has no meaning with advantage {s.advantage!r}, which would standardise "
             "beta away. Use a kl in the loss, such as 'k3'"

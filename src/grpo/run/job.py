@@ -13,7 +13,7 @@ import numpy as np
 
 from grpo.config.settings import NO_FLAG, PYTHON_OBJECT, Config, flag, left_over, resolve
 from grpo.core.objective import Objective
-from grpo.core.rules import DEFAULTS
+from grpo.core.settings import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
 from grpo.data.demonstrations import read_demonstrations
 from grpo.data.rows import blank_row

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo.core.objective import Objective
-from grpo.core.weights import KL
+from grpo.core.objective import KL, Objective
 from grpo.records import Episode, Group, Turn, episodes_of
 from grpo.trainer.method import WholeLoss
 

@@ -10,9 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo.core.kl import k3
-from grpo.core.objective import Objective
-from grpo.core.weights import KL
+from grpo.core.loss import k3
+from grpo.core.objective import KL, Objective
 from grpo.models.policy import Policy
 from grpo.ops.scorer import Scorer, TokenScores, by_episode, sampler_logp
 from grpo.ops.tree import count_nodes

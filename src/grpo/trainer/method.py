@@ -17,9 +17,8 @@ from numpy.typing import NDArray
 
 from grpo.check.subject import SIGNATURE, loss_in, positional
 from grpo.config.settings import Config, flag
-from grpo.core.objective import Objective, net_rewards
-from grpo.core.rules import DEFAULTS
-from grpo.core.weights import KL
+from grpo.core.objective import KL, Objective, net_rewards
+from grpo.core.settings import DEFAULTS
 from grpo.data.identity import spelling
 from grpo.errors import UserError
 from grpo.records import Group
