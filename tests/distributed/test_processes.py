@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import grpo
-from commands import USUAL, flags, lay_out, metrics
+from commands import REWARDS, USUAL, flags, lay_out, metrics
 from launching import (
     free_port,
     model_of_a_script,
@@ -24,7 +24,6 @@ from tiny_vision import noise, save_seeing
 
 FAULTS = """
 import os, signal
-from rewards import digits
 
 def on_the_second(trainer_state):
     here = os.environ.get("RANK") == "1" and not os.path.exists("mended")
@@ -139,7 +138,7 @@ def endings(tmp_path_factory):
         write_jsonl(
             Path("pictures.jsonl"), [{"prompt": "?", "image": f"{n}.png"} for n in range(6)]
         )
-        Path("faults.py").write_text(FAULTS)
+        Path("faults.py").write_text(REWARDS + FAULTS)
         write_jsonl(Path("held.jsonl"), [{"prompt": f"{n}+", "answer": n} for n in range(7)])
         shutil.copytree(".", "elsewhere")
         runs = {2: STOPS | SCRIPTS, 3: {}}

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from grpo.check.command import main as check
+from grpo.errors import UserError
 from grpo.rewards.loading import absolute_spec, load_rewards
 
 IN_A_POOL = """
@@ -91,24 +92,57 @@ def test_a_module_that_the_caller_has_imported_keeps_its_state(tmp_path):
     assert load("space/kept.py:f")[0]() == 5
 
 
-def test_an_edited_file_runs_again_even_within_the_second():
+@pytest.mark.parametrize("file", ["edited.py", "numpy.py"])
+def test_an_edited_file_runs_again_even_within_the_second(file):
     for value in (1, 2):
-        write({"edited.py": f"def f(): return {value}"})
-        assert load("edited.py:f")[0]() == value
+        write({file: f"def f(): return {value}"})
+        assert load(f"{file}:f")[0]() == value
 
 
-def test_files_of_one_name_keep_their_own_neighbours_in_spawned_processes():
+def test_files_of_one_name_stay_apart_in_spawned_processes():
     for folder, value in (("a", 1), ("b v1.2", 2)):
-        write({f"{folder}/pooled.py": IN_A_POOL, f"{folder}/own_value.py": f"VALUE = {value}"})
-    assert [f() for f in load("a/pooled.py:reward", "b v1.2/pooled.py:reward")] == [1, 2]
+        source = IN_A_POOL.replace("own_value", f"value_{value}")
+        write({f"{folder}/pooled.py": source, f"{folder}/value_{value}.py": f"VALUE = {value}"})
+    specs = "a/pooled.py:reward", "b v1.2/pooled.py:reward"
+    assert [f() for f in load(*specs)] == [1, 2]
+    assert load(*specs) == load(*specs)
 
 
-def test_packages_of_one_name_stay_apart():
-    source = "import twin.value\nfrom .value import V\ndef f(): return V, twin.value.V"
+@pytest.mark.parametrize("marker", ["__init__.py", "no_package"])
+def test_packages_of_one_name_stay_apart(marker):
+    source = "from .value import V\ndef f(): return V"
     for folder in "ab":
-        write({f"{folder}/twin/__init__.py": "", f"{folder}/twin/marks.py": source})
+        write({f"{folder}/twin/{marker}": "", f"{folder}/twin/marks.py": source})
         write({f"{folder}/twin/value.py": f"V = {folder!r}"})
-    assert [f() for f in load("a/twin/marks.py:f", "b/twin/marks.py:f")] == [("a", "a"), ("b", "b")]
+    assert [f() for f in load("a/twin/marks.py:f", "b/twin/marks.py:f")] == ["a", "b"]
+
+
+def test_a_package_that_would_import_its_namesake_is_refused():
+    for folder in "ab":
+        write({f"{folder}/twin/__init__.py": "", f"{folder}/twin/value.py": ""})
+        write({f"{folder}/twin/marks.py": "import twin.value\ndef f(): ..."})
+    with pytest.raises(UserError, match=r"imports twin, which would give .*a/twin and not"):
+        load("a/twin/marks.py:f", "b/twin/marks.py:f")
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["import os, shared as s", "from shared import V", "def g(): import shared", "import via"],
+)
+def test_a_neighbour_whose_name_is_taken_is_refused_and_the_named_fix_works(line):
+    write({"a/shared.py": "V = 1", "a/marks.py": "import shared\ndef f(): return shared.V"})
+    write({"b/shared.py": "V = 2", "b/via.py": "import shared", "b/marks.py": line})
+    with pytest.raises(UserError, match=r"a/shared\.py and not .*b/shared\.py.*from \. import"):
+        load("a/marks.py:f", "b/marks.py:f")
+    write({"b/via.py": "", "b/marks.py": "from . import shared\ndef f(): return shared.V"})
+    assert [f() for f in load("a/marks.py:f", "b/marks.py:f")] == [1, 2]
+
+
+def test_namesakes_that_the_file_does_not_import_do_no_harm():
+    for folder in "ab":
+        write({f"{folder}/marks.py": f"def f(): return {folder!r}", f"{folder}/shared.py": ""})
+        write({f"{folder}/script.py": "import marks, shared"})
+    assert [f() for f in load("a/marks.py:f", "b/marks.py:f")] == ["a", "b"]
 
 
 @pytest.mark.parametrize("name", ["math", "time", "numpy", "my-marks", "marks.v2", "höhe 2"])
@@ -119,10 +153,12 @@ def test_a_file_may_have_any_name(name):
     assert pickle.loads(pickle.dumps(f)) is f
 
 
-def test_a_neighbour_hides_a_library_from_the_users_code_alone():
-    write({"hypothesis.py": "V = 7", "near.py": "from hypothesis import V"})
-    write({"far.py": "import near\ndef f(): return near.V"})
-    assert load("far.py:f")[0]() == 7
+def test_a_neighbour_never_replaces_a_library():
+    write({"hypothesis.py": "def f(): return 7", "near.py": "from hypothesis import f"})
+    write({"far.py": "from near import f"})
+    assert load("hypothesis.py:f")[0]() == 7
+    with pytest.raises(UserError, match=r"near\.py imports hypothesis.*Rename yours"):
+        load("far.py:f")
     assert hasattr(importlib.import_module("hypothesis"), "given")
 
 

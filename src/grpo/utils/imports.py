@@ -1,21 +1,30 @@
 """Import what FILE.py:NAME or package.module:NAME names, as a plain `import` would."""
 
+import hashlib
 import importlib
 import os
+import re
 import sys
 from contextlib import suppress
-from importlib.util import cache_from_source
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import cache_from_source, find_spec
 from operator import attrgetter
 from pathlib import Path
-from types import ModuleType
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from grpo.errors import UserError, describe
-from grpo.utils.modules import is_same_file, locate, source_of
 from grpo.utils.workdir import never_stranded
 
 TARGET_FORMS = "FILE.py:NAME or package.module:NAME"
 
+_IMPORT = re.compile(r"(?m)(?:^|[:;])[ \t]*(?:from +(\w+)[\w.]* +import\b|import +([\w., ]+))")
+_ALIAS = """import sys, importlib.util as util
+spec = util.spec_from_file_location(__name__, {!a})
+sys.modules[__name__] = module = util.module_from_spec(spec)
+spec.loader.exec_module(module)"""
+_alias_folder = cache(TemporaryDirectory)  # made at first use, and removed at exit
 _sources: dict[Path, bytes] = {}  # what each file held when it was imported
 
 
@@ -30,19 +39,27 @@ def absolute_target(target: str) -> str:
     where, _, name = target.rpartition(":")
     if where.endswith(".py"):
         return f"{Path(where).expanduser().absolute()}:{name}"
-    here, parts = Path.cwd(), tuple(where.split("."))
-    file = source_of(here.joinpath(*parts))
-    return f"{file}:{name}" if file and locate(file) == (here, parts) else target
+    path = Path.cwd().joinpath(*where.split("."))
+    for file in (path / "__init__.py", path.with_suffix(".py")):
+        if os.path.isfile(file) and _top_level(file).parent == Path.cwd():
+            return f"{file}:{name}"
+    return target
 
 
 def load_target(target: str) -> Any:
     where, _, name = absolute_target(target).rpartition(":")
-    with never_stranded():
-        if where.endswith(".py"):
-            module = _import_file(Path(where))
-        else:
-            _search()
-            module = _import(where, where)
+    module_name = _prepare(Path(where)) if where.endswith(".py") else where
+    _search(Path.cwd())  # as under `python -m`
+    try:
+        with never_stranded():
+            module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and f"{where}.".startswith(f"{error.name}."):
+            raise UserError(
+                f"There is no module {where}. Check the name, and install its package, start in "
+                "the folder that holds it, or write FILE.py:NAME."
+            ) from None
+        raise UserError(f"Importing {where} raised {describe(error)}") from error
     try:
         return attrgetter(name)(module)
     except AttributeError:
@@ -51,51 +68,77 @@ def load_target(target: str) -> Any:
         raise UserError(f"{where} has no {name}. It defines: {defined}.") from None
 
 
-def _import_file(file: Path) -> ModuleType:
-    """It runs once in a process, and again only if it has been edited, as between two runs."""
-    from grpo.utils.aliases import name_for  # it adds a finder, which `import grpo` must not
-
-    if not file.is_file():
-        raise UserError(f"The file {file} does not exist. Check the path.")
+def _prepare(file: Path) -> str:
+    """Make the file importable, and return its module name. An edited file will run again."""
+    if not (file.is_file() and os.access(file, os.R_OK)):
+        raise UserError(f"The file {file} does not exist, or cannot be read. Check the path.")
     file = file.parent.resolve() / file.name
-    folder, parts = locate(file)
-    _search(folder, file.parent)  # the second for a script's `import neighbour` inside a package
-    name = _imported_as(file, parts[-1]) or name_for(folder, parts)
-    with suppress(OSError):  # importing it will say so
-        source = file.read_bytes()
-        before, _sources[file] = _sources.get(file, source), source
-        if source != before:
-            sys.modules.pop(name, None)
+    top = _top_level(file)
+    _search(top.parent, file.parent)  # the second for a script's `import neighbour` in a package
+    _require_own_neighbours(file, top)
+    name = _module_name(file, top)
+    source = file.read_bytes()
+    if _sources.get(file, source) != source:
+        sys.modules.pop(name, None)
+        with suppress(OSError):
             os.remove(cache_from_source(str(file)))  # it is dated only to the second
-    return _import(name, file)
+    _sources[file] = source
+    return name
 
 
-def _imported_as(file: Path, last_part: str) -> str | None:
-    for name, module in list(sys.modules.items()):
-        is_alike = name.rpartition(".")[2] == last_part
-        if is_alike and is_same_file(getattr(module, "__file__", None), file):
-            return name
+def _top_level(file: Path) -> Path:
+    """The file's outermost package, or the file. A relative import makes a folder a package too."""
+    source = file.read_bytes() if os.access(file, os.R_OK) else b""
+    level = max(map(len, re.findall(rb"(?m)^[ \t]*from +(\.+)[\w. ]*import\b", source)), default=0)
+    paths = [file, *file.parents[:-1]]
+    return next((p for p in paths[level:] if not (p.parent / "__init__.py").is_file()), paths[-1])
+
+
+def _module_name(file: Path, top: Path) -> str:
+    """The name that it was imported under, else its own, else an alias if its own is taken."""
+    parts = file.relative_to(top.parent).with_suffix("").parts
+    name, *inner = [part for part in parts if part != "__init__"]
+    for known, module in list(sys.modules.items()):
+        is_alike = known.rpartition(".")[2] == (inner[-1] if inner else name)
+        if is_alike and Path(getattr(module, "__file__", None) or "").resolve() == file.resolve():
+            return known
+    if "." in name or _location(name) != top.resolve():
+        # The alias is a file on sys.path, so that a spawned process can unpickle by that name.
+        name = f"{name.replace('.', '_')}_{hashlib.sha256(bytes(top)).hexdigest()[:8]}"
+        code = top / "__init__.py" if top.is_dir() else top
+        alias = _ALIAS.format(str(code)) if code.is_file() else f"__path__ = [{str(top)!a}]"
+        _search(folder := Path(_alias_folder().name))
+        (folder / f"{name}.py").write_text(alias)
+    return ".".join([name, *inner])
+
+
+def _require_own_neighbours(file: Path, top: Path) -> None:
+    """Python has one module for each name, so `import utils` may give another folder's utils.py."""
+    files = [file, *top.glob("**/*.py" if (top / "__init__.py").is_file() else "*.py")]
+    for importer in filter(os.path.isfile, files):  # the list grows by the neighbours it imports
+        imported = ",".join(map("".join, _IMPORT.findall(importer.read_text("utf-8", "replace"))))
+        for name in set(re.findall(r"(?:^|,) *(\w+)", imported)) - sys.stdlib_module_names:
+            spec = PathFinder.find_spec(name, [str(top.parent), str(file.parent)])
+            if not (spec and spec.origin) or spec.origin == str(importer) == str(top):
+                continue  # no neighbour, or a numpy.py that imports the library
+            own = Path(spec.origin.removesuffix("__init__.py")).resolve()
+            if _location(name) != own:
+                raise UserError(
+                    f"{importer} imports {name}, which would give {_location(name)} and not {own}. "
+                    f"Rename yours, or import it relatively, as in `from . import {name}`."
+                )
+            files += sorted(set(own.rglob("*.py") if own.is_dir() else [own]) - set(files))
+
+
+def _location(name: str) -> Path | None:
+    """The file or the package folder that `import name` gives."""
+    with suppress(ValueError):  # a module that has no spec, such as __main__
+        if spec := find_spec(name):
+            return Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).resolve()
     return None
 
 
 def _search(*folders: Path) -> None:
-    """Have imports look in these and, as under `python -m`, in the working directory.
-
-    They come last, so that a user's datasets.py cannot replace a library that the trainer imports.
-    """
-    for folder in map(str, (*folders, Path.cwd())):
-        if folder not in sys.path:
-            sys.path.append(folder)
+    """They come last on sys.path, so that a user's datasets.py cannot replace a library."""
+    sys.path += [folder for folder in dict.fromkeys(map(str, folders)) if folder not in sys.path]
     importlib.invalidate_caches()
-
-
-def _import(name: str, shown: object) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except (Exception, SystemExit) as error:
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise UserError(
-                f"There is no module {shown}. Check the name, and install its package, start in "
-                "the folder that holds it, or write FILE.py:NAME."
-            ) from None
-        raise UserError(f"Importing {shown} raised {describe(error)}") from error
