@@ -138,10 +138,10 @@ LOGPS = ("logp", "old_logp", "ref_logp")
 def mutants(source):
     """Every source that differs by one operator, operand, name, number or stop-gradient."""
     tree, seen = ast.parse(source), set()
-    for place, node in enumerate(ast.walk(tree)):
+    for index, node in enumerate(ast.walk(tree)):
         for replacement in _replacements(node):
             changed = copy.deepcopy(tree)
-            target = list(ast.walk(changed))[place]
+            target = list(ast.walk(changed))[index]
             target.__class__, target.__dict__ = type(replacement), vars(replacement)
             if (text := ast.unparse(changed)) not in seen:
                 seen.add(text)

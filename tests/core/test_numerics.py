@@ -51,7 +51,7 @@ def every_advantage(library, rewards, dtype="float32"):
     [[[0.35] * 7, [0.7] * 7], [[0.7]], [[0.35] * 8]],
     ids=["groups_of_seven", "group_of_one", "group_of_eight"],
 )
-def test_a_tied_group_gives_exactly_zero(library, rewards):
+def test_a_zero_variance_group_gives_exactly_zero(library, rewards):
     for name, found in every_advantage(library, rewards).items():
         assert_array_equal(found, 0, err_msg=name)
 
@@ -172,7 +172,7 @@ def test_micro_batches_share_the_whole_batchs_divisor(library, objective, diviso
         assert_allclose(grad[1], (mask * np.c_[-signs / divisors])[rows], rtol=1e-6)
 
 
-def test_cut_off_answers_leave_the_divisor(library):
+def test_truncated_answers_leave_the_divisor(library):
     mask = np.arange(8) < np.c_[[3, 5, 8]]
     batch = dict.fromkeys(["logp", "old_logp", "ref_logp"], -np.ones((3, 8)))
     batch |= {"advantages": [1, 1, 1], "mask": mask}

@@ -1,7 +1,7 @@
 """Say which member of the GRPO family a loss function is, or what is wrong with it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,34 +9,27 @@ import numpy as np
 
 from grpo.check import laws
 from grpo.check.batches import LossInputs
-from grpo.check.curves import TokenFit, fit_token
-from grpo.check.extremes import weaknesses
 from grpo.check.findings import Evidence, Finding, close, search
-from grpo.check.members import Member, is_stop_gradient_form, match, nearest, policy_term, probes
-from grpo.check.naming import cautions, describe_member
+from grpo.check.fit import (
+    Member,
+    TokenFit,
+    fit_token,
+    is_stop_gradient_form,
+    match,
+    nearest,
+    policy_term,
+    probes,
+)
 from grpo.check.subject import Raised, Subject, make_subject
+from grpo.check.verdict import CheckResult, describe_member, verdict
 from grpo.core.objective import Objective
 from grpo.errors import UserError
 
 USUAL_DRIFT = 1.9  # a ratio from 0.15 to 6.7. A departure beyond it is a guard, and only a warning.
 
 
-@dataclass(frozen=True)
-class CheckResult:
-    """The result for a correct loss. `objective` has its gradient, negated if `maximised`."""
-
-    summary: str
-    warnings: tuple[str, ...]
-    objective: Objective
-    maximised: bool
-
-    def __str__(self) -> str:
-        lines = [self.summary, f"Its settings: grpo.{self.objective!r}"]
-        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
-
-
 class LossFault(AssertionError):
-    pass
+    """The audited loss is wrong. The message is the report."""
 
 
 def check_loss(function: Callable[..., Any], library: str = "torch") -> CheckResult:
@@ -70,7 +63,7 @@ def _audit(subject: Subject) -> CheckResult | Finding:
     found = fit_token(subject, "value")
     by_value = match(subject, found, "value")
     if by_value and not any(by_value.differs(subject, batch) for batch in probes(subject)):
-        return _verdict(subject, by_value, same_value=True)
+        return _accept_if_unscaled(subject, by_value, same_value=True)
     if fault := next(laws.batch_faults(subject), None):
         return fault
 
@@ -79,7 +72,7 @@ def _audit(subject: Subject) -> CheckResult | Finding:
         from_gradient = fit_token(subject, "gradient")
         by_gradient = match(subject, from_gradient, "gradient")
         if by_gradient and is_stop_gradient_form(subject, from_gradient, by_gradient):
-            return _verdict(subject, by_gradient, same_value=False)
+            return _accept_if_unscaled(subject, by_gradient, same_value=False)
     fault = next(laws.policy_faults(subject, values_fit=found.policy_matches), None)
     if not fault and found.policy_matches and not found.kl_matches:
         fault = next(laws.kl_faults(subject, 1 if found.scale > 0 else -1), None)
@@ -100,30 +93,14 @@ def _audit(subject: Subject) -> CheckResult | Finding:
     return _explain_mismatch(subject, found)
 
 
-def _verdict(subject: Subject, member: Member, same_value: bool) -> CheckResult | Finding:
+def _accept_if_unscaled(
+    subject: Subject, member: Member, same_value: bool
+) -> CheckResult | Finding:
     if abs(member.scale) != 1:
         unscaled = replace(member, scale=member.scale / abs(member.scale))
         message = f"it is {abs(member.scale):g} times {describe_member(member)}."
         return _first_difference(subject, unscaled, message)
-    warnings = list(cautions(member.objective))
-    if not subject.differentiable:
-        warnings.append(_no_gradient_warning(subject, member.objective))
-    if not same_value:
-        warnings.append("it has this loss's gradient but another value, so logs will not compare.")
-    warnings += weaknesses(subject, member, same_value)
-    summary = f"This is {describe_member(member)}."
-    return CheckResult(summary, tuple(filter(None, warnings)), member.objective, member.scale < 0)
-
-
-def _no_gradient_warning(subject: Subject, objective: Objective) -> str:
-    if objective.surrogate in ("cispo", "vespo", "dppo_tv", "dppo_kl"):
-        return (
-            "only values were compared. This loss also needs a stop-gradient on its weight, "
-            "which values cannot show."
-        )
-    if subject.library != "numpy":
-        return "it returns a plain number, so only values were compared. That has no gradient."
-    return ""
+    return verdict(subject, member, same_value)
 
 
 def _explain_mismatch(subject: Subject, found: TokenFit) -> Finding:

@@ -95,7 +95,7 @@ def ordinary(group: int = 1) -> list[LossInputs]:
     spreads = (0.4, 0, 0.001, 0.006, 0.05, 0.2, 0.8, 1.5, 2.5)
     batches = [ragged(few, 5, spread, seed) for seed, spread in enumerate(spreads)]
     batches += [ragged(few, 5, 0.4, seed=10, holes=True)]
-    uneven = np.resize([1, 0, 6, 0.01, 1, 7], few)  # tied groups, and rare rewards
+    uneven = np.resize([1, 0, 6, 0.01, 1, 7], few)  # zero-variance groups, and rare rewards
     batches += [batches[0].with_advantages(batches[0].advantages * uneven)]
     batches += [batches[0].with_advantages(sign * abs(batches[0].advantages)) for sign in (1, -1)]
     batches += [ragged(many, 37, spread, seed=11) for spread in (0.002, 0.1, 0.6)]

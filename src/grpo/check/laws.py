@@ -1,7 +1,4 @@
-"""Properties ("laws") of every known loss, whatever its settings. Each failure names a fault.
-
-The token laws take the policy term to be the loss minus the loss at advantage 0.
-"""
+"""Properties ("laws") of every known loss, whatever its settings. A failure names a fault."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,6 +8,7 @@ import numpy as np
 
 from grpo.check.batches import LossInputs, ordinary, ragged, shrink, token
 from grpo.check.findings import Evidence, Finding, close, compare, numbers, search, shown
+from grpo.check.fit import policy_term
 from grpo.check.subject import Raised, Reading, Subject
 from grpo.core.formulas import kl_k3
 
@@ -135,8 +133,7 @@ def policy_faults(subject: Subject, values_fit: bool) -> Iterator[Finding]:
     """
 
     def value(batch: LossInputs) -> float:
-        batch = subject.shaped(batch)
-        return subject.read(batch).value - subject.read(batch.with_advantages(0)).value
+        return policy_term(subject, subject.shaped(batch))
 
     def slope(batch: LossInputs) -> float:
         batch = subject.shaped(batch)

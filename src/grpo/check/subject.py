@@ -31,7 +31,7 @@ class Raised(Exception):
 
 
 class NotALoss(Exception):
-    pass
+    """Its result is not one number, which no other way of calling it would change."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,11 @@ class Subject:
 
     def read_uncached(self, batch: LossInputs) -> Reading:
         with _silenced():
-            reading: Reading = getattr(self, f"_{self.library}")(batch)
-        return reading
+            if self.library == "torch":
+                return self._torch(batch)
+            if self.library == "jax":
+                return self._jax(batch)
+            return Reading(float(self._call(*self._arrays(batch))), None)
 
     def clips(self, batch: LossInputs) -> bool:
         """Whether its autograd graph may hold a clip. Values cannot reveal one that never acts."""
@@ -109,11 +112,8 @@ class Subject:
     def dtypes(self, batch: LossInputs) -> list[str]:
         """The dtype to pass each argument as."""
         logps = batch.dtype or self.dtype
-        wide = "float32" if logps == "bfloat16" else logps
-        return [logps] * 3 + [wide, wide if self.mask_dtype == "float" else self.mask_dtype]
-
-    def _numpy(self, batch: LossInputs) -> Reading:
-        return Reading(float(self._call(*self._arrays(batch))), None)
+        others = "float32" if logps == "bfloat16" else logps
+        return [logps] * 3 + [others, others if self.mask_dtype == "float" else self.mask_dtype]
 
     def _arrays(self, batch: LossInputs) -> list[Any]:
         return list(map(np.array, batch.arrays, self.dtypes(batch)))
@@ -176,7 +176,7 @@ class Subject:
 
 
 def loss_in(result: Any) -> Any:
-    """A function may return its metrics too."""
+    """The loss in a function's result, which may be a tuple, dict or object with metrics too."""
     loss = result[0] if isinstance(result, tuple | list) and result else result
     return loss.get("loss", loss) if isinstance(loss, Mapping) else getattr(loss, "loss", loss)
 

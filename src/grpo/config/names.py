@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from difflib import get_close_matches
 
-# Ours, for what TRL, verl and peft call it.
+# Our setting -> its names in TRL, verl and peft.
 KNOWN_AS = {
     "model": ("model_name", "model_name_or_path", "model_path", "model_id"),
     "data": ("dataset", "dataset_name", "train_dataset", "train_files", "train_file"),
@@ -49,7 +49,7 @@ def flag(key: str) -> str:
 
 
 def meant_by(name: str, keys: Collection[str]) -> str | None:
-    """Which of `keys` a caller probably wanted. A loose likeness would point the wrong way."""
+    """Which of `keys` a caller probably wanted. The cutoff is strict: a bad guess misleads."""
     name = name.lstrip("-").replace("-", "_").lower()
     others = {other: key for key, names in KNOWN_AS.items() if key in keys for other in names}
     close = get_close_matches(name, [*keys, *others], n=1, cutoff=0.85)

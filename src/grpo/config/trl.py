@@ -65,11 +65,10 @@ def from_trl(config: Any) -> dict[str, Any]:
     What is left out takes TRL 1.20's default. An option that grpo cannot honour raises
     `grpo.UserError`, and one that it honours only in part gives a warning.
     """
+    if is_dataclass(config) and not isinstance(config, type):
+        config = {field.name: getattr(config, field.name) for field in fields(config)}
     if isinstance(config, str | os.PathLike):
         settings, notes = read_recipe(Path(config).expanduser(), None)
-    elif is_dataclass(config) and not isinstance(config, type):
-        options = {field.name: getattr(config, field.name) for field in fields(config)}
-        settings, notes = _Conversion(options, "The TRL config").result()
     elif isinstance(config, Mapping):
         settings, notes = _Conversion(config, "The TRL config").result()
     else:
@@ -84,9 +83,9 @@ def is_recipe(file: Path) -> bool:
 
 
 def read_recipe(file: Path, overridden: Collection[str] | None) -> tuple[dict[str, Any], list[str]]:
-    """(the settings, warnings). The caller has values of its own for the `overridden` settings.
+    """Convert a YAML recipe to (settings, warnings).
 
-    None: it may yet replace any of them.
+    `overridden` names the settings that the caller replaces, or is None if that is not yet known.
     """
     try:
         import yaml
@@ -101,13 +100,15 @@ def read_recipe(file: Path, overridden: Collection[str] | None) -> tuple[dict[st
         raise UserError(f"{file} must be YAML: {' '.join(str(error).split()):.400}.") from None
     if not pairs:
         raise UserError(f"{file} must hold TRL's options, one `name: value` on each line.")
-    names = [key.value for key, _ in pairs]
+    names = [key.value for key, _ in pairs]  # safe_load keeps only the last of a repeated key
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"{file} sets {twice[0]} twice. Remove one of the two.")
     return _Conversion(options, str(file), overridden).result()
 
 
 class _Conversion:
+    """Collects our settings, warnings and refusals. Indexing gives an option or TRL's default."""
+
     def __init__(
         self, options: Mapping[str, Any], source: str, overridden: Collection[str] | None = None
     ):
@@ -130,9 +131,12 @@ class _Conversion:
         self.check_each()
         if not self.refusals:  # these rely on the types
             self.settings = {ours: self[theirs] for theirs, ours in RENAMED.items()}
-            parts = self.batches, self.optimizer, self.model, self.data, self.task, self.objective
-            for part in parts:
-                part()
+            self.batches()
+            self.optimizer()
+            self.model()
+            self.data()
+            self.task()
+            self.objective()
         if self.refusals:
             raise UserError(
                 "\n".join([f"{self.source} has options that grpo cannot honour:", *self.refusals])
@@ -176,7 +180,7 @@ class _Conversion:
         passes = passes or accumulated
         answers = self["generation_batch_size"] or at_once * passes
         if answers % size and "prompts_per_step" not in self.overridden:
-            fix = "Add num_processes, the number of cards that it was written for"
+            fix = "Add num_processes, the number of GPUs that it was written for"
             self.refuse("num_generations", f"that does not divide a batch of {answers}. {fix}")
         if passes % accumulated:
             fix = f"it must divide steps_per_generation, which is {passes:g}"
@@ -279,9 +283,13 @@ class _Conversion:
             self.refuse("dataset_configs", "name one, here or in dataset_config")
         splits = {"data": self["dataset_train_split"]}
         splits |= {"eval_data": self["dataset_test_split"]} if self["eval_strategy"] != "no" else {}
-        if splits.get("eval_data") == _USUAL["dataset_test_split"] and _lacks_test(name, parts):
-            del splits["eval_data"]  # so rows are held out
-        if os.path.isfile(Path(name, "dataset_dict.json")):  # written by save_to_disk
+        config = min(parts, default=None)
+        is_saved = os.path.isfile(Path(name, "dataset_dict.json"))  # written by save_to_disk
+        if splits.get("eval_data") == _USUAL["dataset_test_split"] and os.path.isdir(name):
+            has_test = Path(name, "test").is_dir() if is_saved else _has_test_split(name, config)
+            if not has_test:
+                del splits["eval_data"]  # so rows are held out
+        if is_saved:
             self.settings |= {key: os.path.join(name, split) for key, split in splits.items()}
         elif os.path.isfile(name) or os.path.isfile(Path(name, "state.json")):
             self.settings["data"] = name
@@ -289,7 +297,7 @@ class _Conversion:
                 if self[option] != _USUAL[option]:
                     self.refuse(option, f"{name} has no splits. Remove it")
         else:
-            source = f"hf:{name}:{min(parts, default='')}:"
+            source = f"hf:{name}:{config or ''}:"
             self.settings |= {key: source + split for key, split in splits.items()}
 
     def task(self) -> None:
@@ -343,7 +351,7 @@ class _Conversion:
 
 
 def _plain(name: str, value: Any) -> Any:
-    """YAML reads 1e-6 as text, and no as false."""
+    """An option's value as a plain Python type. YAML reads `1e-6` as text and `no` as false."""
     value = value.value if isinstance(value, Enum) else value
     if value is False and str(name).endswith("_strategy"):
         return "no"
@@ -365,7 +373,7 @@ def _number(value: Any) -> Any:
 
 
 def _wrong_type(value: Any, usual: Any) -> str | None:
-    """`usual` is the option's default. If that is None, the setting's own check follows."""
+    """What is wrong, if `value` lacks the type of the default `usual`. None accepts any type."""
     if value is None or usual is None or (usual == ["none"] and isinstance(value, str)):
         return None
     if isinstance(usual, float):
@@ -374,13 +382,9 @@ def _wrong_type(value: Any, usual: Any) -> str | None:
     return None if type(value) is type(usual) else f"it must be {kinds.get(type(usual), 'a table')}"
 
 
-def _lacks_test(name: str, configs: Collection[str]) -> bool:
-    """Whether it is a local folder of data with no split of that name."""
-    if os.path.isfile(Path(name, "dataset_dict.json")):
-        return not Path(name, "test").is_dir()
-    if os.path.isdir(name):
-        with suppress(Exception):  # reading the rows says what is wrong
-            from datasets import get_dataset_split_names  # type: ignore[import-untyped]
+def _has_test_split(folder: str, config: str | None) -> bool:
+    with suppress(Exception):  # reading the rows says what is wrong
+        from datasets import get_dataset_split_names  # type: ignore[import-untyped]
 
-            return "test" not in get_dataset_split_names(name, min(configs, default=None))
-    return False
+        return "test" in get_dataset_split_names(folder, config)
+    return True

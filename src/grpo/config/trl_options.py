@@ -5,7 +5,7 @@ Those of the loss are in core/peers.py.
 
 from typing import Any
 
-# Of open-r1's rewards that are refused here.
+# Options of those open-r1 rewards that are refused here.
 _OPEN_R1_TUNING = (
     *("cosine_min_value_wrong", "cosine_max_value_wrong", "cosine_min_value_correct"),
     *("cosine_max_value_correct", "cosine_max_len", "repetition_n_grams", "repetition_max_penalty"),
@@ -22,7 +22,7 @@ OPEN_R1_OPTIONS = {
 }
 OPEN_R1_PROMPT = "prompt|problem"  # it reads the first by default, and used to read the second
 
-# With TRL's defaults. 0 and an empty value stand for its None.
+# The options that become settings, with TRL's defaults. 0 and an empty value stand for its None.
 CONVERTED: dict[str, Any] = {
     "output_dir": None,
     "per_device_train_batch_size": 8,
@@ -70,7 +70,7 @@ CONVERTED: dict[str, Any] = {
     "reward_model_name_or_path": None,
 }
 
-# Ours has the same effect at some values of these, and they are refused or noted at the others.
+# These match grpo's behaviour at some values, and are refused or warned of at the others.
 CHECKED: dict[str, Any] = {
     "accelerator_config": {},
     "cast_lm_head_to_fp32": False,
@@ -122,7 +122,7 @@ DROPPED = {
 NOTED = {
     "push_to_hub": "is not done. Upload the folder that grpo export writes",
     "log_completions_hub_repo": "is not written to. The run's samples.jsonl has the completions",
-    "max_prompt_length": "cuts no prompt. One that does not fit the model is refused",
+    "max_prompt_length": "truncates no prompt. One that does not fit the model is refused",
     "lora_dropout": "is not applied, so that sampling and training see the same model",
     "benchmarks": "are not run. Use grpo eval",
     "callbacks": "are not called. Pass functions as callbacks= in Python",
@@ -174,13 +174,13 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 # A setting that the caller gives takes the place of these refused options.
 REPLACED_BY = {"datasets": "data", "dataset_mixture": "data", "model_revision": "model"}
 
-# These are also its default, in this order.
+# open-r1's rewards as ours. All three, in this order, are its default.
 OPEN_R1_REWARDS = {
     "accuracy": "math",
     "format": r"pattern:<think>\n.*?\n</think>\n<answer>\n.*?\n</answer>(\n.*)?",
     "tag_count": "tag_count",
 }
-# TRL's own run unchanged, where it is installed.
+# TRL's own rewards run unchanged, if it is installed.
 REWARDS = OPEN_R1_REWARDS | {
     name: f"trl.rewards:{name}"
     for name in ("accuracy_reward", "reasoning_accuracy_reward", "think_format_reward")
