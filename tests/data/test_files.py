@@ -96,6 +96,10 @@ def test_csv_cells_stay_as_written(tmp_path):
 def test_the_header_alone_decides_the_delimiter(tmp_path):
     found = read(tmp_path, "a.csv", "prompt;cost, net, EUR\na, b, c;1,50\n")
     assert values(found) == [{"prompt": "a, b, c", "cost, net, EUR": "1,50"}]
+    found = read(tmp_path, "a.tsv", "prompt\tanswer\nSort 3,1,2\t1,2,3\n")
+    assert values(found) == [{"prompt": "Sort 3,1,2", "answer": "1,2,3"}]
+    found = read(tmp_path, "a.csv", "prompt\nFactor x; then expand\n")
+    assert values(found) == [{"prompt": "Factor x; then expand"}]
 
 
 @given(
@@ -162,7 +166,7 @@ PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 @pytest.mark.parametrize("text", [JSONL, json.dumps(RECORDS), CSV])
 def test_a_compressed_file_gives_the_same_rows(tmp_path, suffix, text):
     pack, content = PACKERS[suffix], text.encode()
-    for packed in (pack(content), pack(content[:20]) + pack(content[20:]) + bytes(8)):
+    for packed in (pack(content), pack(content[:20]) + pack(content[20:])):
         assert values(read(tmp_path, f"a.{suffix}", packed)) == values(read(tmp_path, "a", text))
 
 
@@ -170,8 +174,18 @@ def test_a_compressed_file_gives_the_same_rows(tmp_path, suffix, text):
 def test_a_damaged_compressed_file_never_gives_some_of_its_rows(tmp_path, pack):
     whole = pack(JSONL.encode())
     for content in (whole[:-4], whole + whole[:-4], whole + whole[:14] + bytes(8) + whole[22:]):
-        with pytest.raises(UserError, match="damaged or cut short"):
+        with pytest.raises(UserError, match="damaged or truncated"):
             read(tmp_path, "a", content)
+
+
+def test_zeros_between_compressed_streams_never_hide_the_later_rows(tmp_path):
+    def padded(pack):
+        return (pack(JSONL.encode()) + bytes(8)) * 2
+
+    assert values(read(tmp_path, "a", padded(gzip.compress))) == RECORDS * 2
+    for pack in (bz2.compress, lzma.compress):
+        with pytest.raises(UserError, match="damaged or truncated"):
+            read(tmp_path, "a", padded(pack))
 
 
 @pytest.mark.parametrize("pack", PACKERS.values())

@@ -188,7 +188,7 @@ def test_the_size_limit_counts_the_unpacked_workbook(read, monkeypatch):
 
 def test_a_missing_openpyxl_is_named_with_its_install_command(file, monkeypatch):
     workbook().save(file)
-    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    monkeypatch.setitem(sys.modules, "openpyxl.reader.excel", None)
     with pytest.raises(UserError, match=re.escape('pip install ".[excel]"')):
         read_rows(file, "prompt")
 
@@ -196,14 +196,14 @@ def test_a_missing_openpyxl_is_named_with_its_install_command(file, monkeypatch)
 @pytest.mark.parametrize(
     ("cells", "row"), [(["B3"], 3), (["C2", "C3"], 2), (["A1"], None), (["E2"], None)]
 )
-def test_pictures_pasted_into_rows_are_refused_and_a_logo_is_not(cells, row, file):
+def test_images_pasted_into_rows_are_refused_and_a_logo_is_not(cells, row, file):
     book = workbook()
-    Image.new("RGB", (4, 4)).save(picture := file.with_suffix(".png"))
+    Image.new("RGB", (4, 4)).save(image := file.with_suffix(".png"))
     for cell in cells:
-        book.active.add_image(Pasted(picture), cell)
+        book.active.add_image(Pasted(image), cell)
     book.save(file)
     if row is None:
         assert len(read_rows(file, "prompt")) == 2
     else:
-        with pytest.raises(UserError, match=f"row {row} has a pasted picture"):
+        with pytest.raises(UserError, match=f"row {row} has a pasted image"):
             read_rows(file, "prompt")

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers import AutoModelForSequenceClassification
 
-from grpo.data import fingerprint, pictures
-from grpo.data.images import for_users, with_image_parts
+from grpo.data import fingerprint
+from grpo.data.images import checked, for_users, pixels, with_image_parts
 from grpo.errors import UserError
 from tiny import save_tiny, tiny_model, tiny_tokenizer, write_jsonl
 from tiny_vision import noise
@@ -29,7 +29,7 @@ def user(*parts):
 
 
 def digests(*images):
-    return [picture.digest for picture in pictures.checked([(each, "") for each in images])]
+    return [ref.digest for ref in checked([(each, "") for each in images])]
 
 
 def saved(image, form="PNG", **options):
@@ -38,10 +38,10 @@ def saved(image, form="PNG", **options):
 
 
 def seen(task):
-    return [[picture.digest for picture in row.images] for row in task.held_out]
+    return [[ref.digest for ref in row.images] for row in task.held_out]
 
 
-def test_every_form_of_data_gives_the_same_pictures(task_of):
+def test_every_form_of_data_gives_the_same_images(task_of):
     a, b = digests(*(both := [noise(0), noise(1)]))
     names = [["pictures/0.png"], ["pictures\\1.png", " pictures/0.png"], []]
     objects, expected = [both[:1], both[::-1], []], [[a], [b, a], []]
@@ -109,8 +109,8 @@ def test_a_phone_s_photo_is_turned_upright():
     exif[0x0112] = 6
     lying = saved(noise(0).transpose(Image.Transpose.ROTATE_90), exif=exif)
     assert digests(lying, Image.open(io.BytesIO(lying))) == digests(noise(0)) * 2
-    (picture,) = pictures.checked([(lying, "")])
-    assert for_users(picture).tobytes() == noise(0).tobytes()
+    (ref,) = checked([(lying, "")])
+    assert for_users(ref).tobytes() == noise(0).tobytes()
 
 
 def deep(levels, form="PNG", **options):
@@ -161,7 +161,7 @@ def test_an_image_that_would_arrive_black_blank_or_wrong_is_refused(image, words
 def test_an_image_that_uses_its_range_or_is_plain_on_purpose_is_seen():
     twelve_bits = b"P5 64 64 4095\n" + RAMP.astype(">u2").tobytes()  # which says its range
     for file in (deep(RAMP * 16), deep_colour(RAMP * 16), twelve_bits):
-        shown = pictures.pixels(*pictures.checked([(file, "")]))
+        shown = pixels(*checked([(file, "")]))
         assert np.abs(np.asarray(shown, int)[..., 0] - (RAMP >> 4)).max() <= 1
     plain = deep(RAMP * 0), deep(RAMP % 2 * 65535), saved(WHITE.convert("RGBA"))
     assert len(set(digests(*plain))) == 3
@@ -186,7 +186,7 @@ def test_an_image_that_uses_its_range_or_is_plain_on_purpose_is_seen():
     ],
 )
 def test_a_bad_row_is_refused_by_its_line(row, words, task_of, monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_PIXELS", 5000)
+    monkeypatch.setattr("grpo.data.images.MAX_PIXELS", 5000)
     Path("data/cut.jpg").write_bytes(saved(noise(0, (64, 64)), "JPEG")[:-900])
     Path("data/text.png").write_text("not found")
     noise(0, (100, 100)).save("data/large.png")
@@ -200,10 +200,10 @@ def test_a_file_that_changes_during_the_run_is_refused(task_of):
     (row,) = task_of([{"prompt": "?", "image": "data/pictures/0.png"}]).held_out
     noise(5).save("data/pictures/0.png")
     with pytest.raises(UserError, match="has changed"):
-        pictures.pixels(row.images[0])
+        pixels(row.images[0])
 
 
-def test_the_split_and_the_fingerprint_tell_rows_apart_by_their_pictures(task_of):
+def test_the_split_and_the_fingerprint_tell_rows_apart_by_their_images(task_of):
     rows = [{"prompt": "?", "image": noise(seed % 20)} for seed in range(40)]
     task = task_of(rows, whole=False)
     assert len(task.held_out) == 4

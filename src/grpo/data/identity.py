@@ -16,7 +16,7 @@ def prompt_key(row: Row) -> str:
 
 
 def fingerprint(rows: Iterable[Row]) -> str:
-    """A hash of the rows' values and order, the same in every process and wherever they lie."""
+    """A hash of the rows' values and order, the same in every process and from any source."""
     digest = hashlib.sha256()
     for row in rows:
         digest.update(spelling([row.prompt, row.columns]).encode() + _images(row).encode())
@@ -32,7 +32,7 @@ def distinct_rows(rows: Iterable[Row]) -> list[Row]:
 
 
 def _images(row: Row) -> str:
-    return "".join(f" {picture.digest}" for picture in row.images)
+    return "".join(f" {image.digest}" for image in row.images)
 
 
 def _message_text(message: Mapping[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""Find the cells of rows that hold images, audio or video, whatever their column is called."""
+"""Detect images, audio and video in rows: in any column, or as a mark such as `<audio>`."""
 
 import base64
 import os
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.data.prompts import IMAGE_PARTS, parse_literal
+from grpo.data.prompts import IMAGE_PARTS, as_chat, is_blank, parse_literal, texts_of
 from grpo.data.tables import is_a
 from grpo.records import Row, as_parts
 
@@ -49,6 +49,33 @@ _FEWEST_SAMPLES = 17  # fewer whole numbers may be a size, a box or a list of id
 # Under these names, a few numbers are what they seem.
 _ALSO_NUMBERS, _FEWEST_PIXELS = ("figure", "diagram", "chart", "scan", "frame", "clip"), 64
 
+# The models' own placeholders, numbered marks, and a file's name between tags.
+_PLACEHOLDER = re.compile(
+    r"<\|(?:\w+_)?(?:image|img|vision|audio|speech|video|media)\w*\|>"
+    r"|<start_of_(?:image|audio|video)>|\[BEGIN_AUDIO\]"
+    r"|<(?:image|img|audio|video)(?:_(?:soft_token|placeholder|pad|context)|[ _]?\d+)>"
+    r"|<(image|img|audio|video)>\s*(?:\./|[^\s<>]+\.[a-z]\w{2,3})\s*</\1>",
+    re.IGNORECASE,
+)
+# These are also elements of HTML, and arguments in the usage of a command.
+_TAG = re.compile(r"(?i:<(image|audio|video|speech|sound)>)|\[(IMG|AUDIO)\]")
+_TYPE_ARGUMENT = re.compile(r"(?<=\w)<[A-Z][a-z]+\d*>", re.ASCII)  # as in List<Image>
+_OF_IMAGE = re.compile(r"image|img|vision|media", re.IGNORECASE)
+_NAMED_AFTER = re.compile(r"""[`"']| (?:tag|element|node|token|placeholder|argument)s?\b""")
+_ABOUT_HTML = re.compile(
+    r"\b(?:x?html5?|css|dom|javascript|jsx|markup|browsers?|web ?(?:page|site)s?|attributes?"
+    r"|autoplay\w*|(?:tag|element)s\b)|<(?:source|track|div|body|script|canvas|iframe|p)\b",
+    re.IGNORECASE,
+)
+_ABOUT_CODE = re.compile(r"\b(?:svg|xml|rss|docker|podman|kubectl|ffmpeg|usage:)", re.IGNORECASE)
+_PERCEIVING = re.compile(
+    r"\b(?:listen|hear|transcri|translat|summari[sz]|describ|caption|watch|look at|said|say|spoken"
+    r"|speak|sound|recording|clip|happen|shown|picture|photo)",
+    re.IGNORECASE,
+)
+_ENDS_A_SENTENCE = re.compile(r"(?:\A|[\n.:?!>。：？]) *\Z")  # noqa: RUF001
+_STARTS_A_SENTENCE = re.compile(r"(?! [a-z]|[,.;?!])")
+
 
 class Media(NamedTuple):
     kind: str
@@ -62,7 +89,7 @@ class MediaColumn(NamedTuple):
 
 
 def media_columns(rows: Sequence[Row], names: Iterable[str], folder: Path) -> Iterator[MediaColumn]:
-    """A name alone counts only if most cells are like it: a title, too, may end in `.mp4`."""
+    """Columns with media. A mere file name counts only if most cells have one."""
     for name in names:
         likely, filled = [], 0
         for row in rows:
@@ -80,8 +107,8 @@ def media_columns(rows: Sequence[Row], names: Iterable[str], folder: Path) -> It
 
 
 def media_in_messages(row: Row, folder: Path) -> tuple[str, str] | None:
-    """(where, the kind) of what a prompt holds in a place that a template would pass over."""
-    for message in [{"content": row.prompt}] if isinstance(row.prompt, str) else row.prompt:
+    """(where, the kind) of media in a prompt that a chat template would ignore."""
+    for message in as_chat(row.prompt):
         parts = [p for p in as_parts(message.get("content")) if p["type"] == "text"]
         for holder in (message, *parts):
             for key, value in holder.items():
@@ -124,15 +151,6 @@ def media_in(value: Any, name: str, folder: Path) -> Media | None:
 def in_base64(text: str) -> str | None:
     """The kind of the file that a text encodes, if it does."""
     return _kind_of_bytes(base64.b64decode(text[:32])) if _BASE64.match(text) else None
-
-
-def is_blank(value: Any) -> bool:
-    """Arrow fills an absent value with nulls, and pandas with NaN."""
-    if isinstance(value, dict | list | tuple):
-        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, float) and value != value)
 
 
 def _in_text(text: str, name: str, folder: Path) -> Media | None:
@@ -204,3 +222,52 @@ def _kind_named(name: str) -> str | None:
 def _stem(name: str) -> str:
     words = [word.lower().removesuffix("s") for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)]
     return next((word for word in reversed(words) if word not in _STORAGE.split()), "")
+
+
+class Mark(NamedTuple):
+    row: Row
+    text: str
+
+
+def marks_without_media(rows: Sequence[Row]) -> Iterator[Mark]:
+    """Marks whose media the row does not give to the model. Mere mentions of a tag are skipped."""
+    tags: dict[str, list[tuple[Mark, bool | None]]] = {}
+    for row in rows:
+        text = "\n".join(texts_of(as_chat(row.prompt)))
+        for found in _PLACEHOLDER.finditer(text):
+            is_argument = found[0][-2].isdigit() and _ABOUT_CODE.search(text)
+            if not (_has_its_image(found[0], row) or _is_quoted(found) or is_argument):
+                yield Mark(row, found[0])
+        for found in _TAG.finditer(text):
+            if not _has_its_image(found[0], row):
+                tags.setdefault(found[0].lower(), []).append((Mark(row, found[0]), _is_mark(found)))
+    for uses in tags.values():
+        is_usual = 2 * len(uses) > len(rows)  # a data set that marks its media does so in most rows
+        marks = [mark for mark, verdict in uses if verdict or (verdict is None and is_usual)]
+        if len(marks) > sum(verdict is False for _, verdict in uses):
+            yield marks[0]
+
+
+def _has_its_image(mark: str, row: Row) -> bool:
+    number = re.search(r"[ _e](\d+)\|?>", mark)
+    needed = max(int(number[1][:9]), 1) if number else 1
+    return bool(_OF_IMAGE.search(mark)) and len(row.images) >= needed
+
+
+def _is_quoted(found: re.Match[str]) -> bool:
+    text = found.string
+    return bool(_NAMED_AFTER.match(text, found.end()) or _TYPE_ARGUMENT.match(text, found.start()))
+
+
+def _is_mark(found: re.Match[str]) -> bool | None:
+    """False if the text speaks about the tag, and None if nothing tells."""
+    text, tag = found.string, found[0].lower()
+    if _is_quoted(found) or f"{tag[0]}/{tag[1:]}" in text.lower() or _ABOUT_CODE.search(text):
+        return False
+    if tag in ("<audio>", "<video>") and _ABOUT_HTML.search(text):
+        return False
+    before = text[max(found.start() - 8, 0) : found.start()]
+    stands_apart = _ENDS_A_SENTENCE.search(before) and _STARTS_A_SENTENCE.match(text, found.end())
+    # In brackets it may be the label of a headline.
+    is_clear = tag[0] == "<" and (stands_apart or _PERCEIVING.search(text.replace(found[0], "")))
+    return True if is_clear else None

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -75,6 +76,23 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a cell is empty. Arrow fills an absent value with nulls, and pandas with NaN."""
+    if isinstance(value, dict | list | tuple):
+        return all(map(is_blank, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def as_chat(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def texts_of(messages: Messages) -> list[str]:
+    return [part.get("text") or "" for m in messages for part in as_parts(m.get("content"))]
 
 
 def strings_in(value: Any) -> Iterator[str]:

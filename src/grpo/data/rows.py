@@ -9,11 +9,11 @@ from grpo.records import Row
 
 MAX_BYTES = 2**30
 
-Record = tuple[str, Any]  # where it stands, as in Row.source, and what should be a dict of columns
+Record = tuple[str, Any]  # (Row.source, what should be a dict of columns)
 
 
 def make_row(source: str, record: Any, prompt_column: str, needs_prompt: bool = True) -> Row:
-    """An environment's reset may supply the whole prompt."""
+    """`needs_prompt` is False where an environment's reset may supply the whole prompt."""
     if not isinstance(record, Mapping) or not all(isinstance(name, str) for name in record):
         raise UserError(
             f"{source} is not an object with named columns, but {record!r:.80}. "

@@ -122,16 +122,16 @@ def _dataset_records(dataset: Any, name: str) -> list[Record]:
     if images:
         tables = dataset.with_format("arrow", columns=images).iter(batch_size=1)
         for record, table in zip(records, tables, strict=True):
-            record |= {column: _left_in_place(table[column][0]) for column in images}
+            record |= {column: _image_view(table[column][0]) for column in images}
     return _numbered(records, name)
 
 
-def _left_in_place(cell: Any) -> Any:
-    """An image's bytes as a view of the table, which is a mapped file, and so not yet read."""
+def _image_view(cell: Any) -> Any:
+    """An image's bytes as a view of the memory-mapped table, so they are not read yet."""
     if not cell.is_valid:
         return None
     if hasattr(cell.type, "value_type"):
-        return list(map(_left_in_place, cell))
+        return list(map(_image_view, cell))
     content = cell["bytes"].as_buffer() if cell["bytes"].is_valid else None
     return {"bytes": content, "path": cell["path"].as_py()}
 

@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 from transformers import PROCESSOR_MAPPING, AutoProcessor, PreTrainedTokenizerBase
 
-from grpo.data.pictures import pixels
+from grpo.data.images import pixels
 from grpo.errors import UserError, describe
 from grpo.models.sources import (
     IMAGE_CONFIG,

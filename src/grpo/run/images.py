@@ -11,21 +11,20 @@ from typing import Any
 from grpo.config.settings import NO_IMAGES, Config
 from grpo.data.columns import columns_of
 from grpo.data.images import (
-    asks_for_images,
+    has_image_parts,
     image_columns,
     repeats_images,
     usual_columns,
     with_images,
 )
-from grpo.data.marks import marks_without_media
-from grpo.data.media import IMAGES, MediaColumn, is_blank, media_columns, media_in_messages
-from grpo.data.prompts import plain, strings_in
+from grpo.data.media import IMAGES, marks_without_media, media_columns, media_in_messages
+from grpo.data.prompts import is_blank, plain, strings_in
 from grpo.data.rows import matching
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.storage.checkpoints import latest_checkpoint
 
-BLIND = f"--image-column {NO_IMAGES}"
+TEXT_ONLY = f"--image-column {NO_IMAGES}"
 FOR_REWARDS = "reward_"  # a column whose name starts so is not meant for the model
 # Columns that published data sets keep apart from the question, though the model needs them.
 PARTS_OF_A_TASK = (
@@ -42,10 +41,12 @@ def with_their_images(
     """(each table's rows, warnings). A job without images passes through, and imports nothing."""
     wanted, found = config.image_column, [own for _, own in tables]
     folders, rows = [_folder_of(source) for source, _ in tables], list(chain(*found))
-    asking = next(filter(asks_for_images, rows), None)
+    asking = next((row for row in rows if has_image_parts(row.prompt)), None)
     if wanted == NO_IMAGES:
         if asking:
-            raise UserError(f"{asking.source} has an image part. Remove it, or leave out {BLIND}.")
+            raise UserError(
+                f"{asking.source} has an image part. Remove it, or leave out {TEXT_ONLY}."
+            )
         _require_no_processor_options(config)
         return found, []
     columns = [image_columns(own, wanted, at) for own, at in zip(found, folders, strict=True)]
@@ -58,34 +59,39 @@ def with_their_images(
     if (wanted or asking) and not can_see():
         raise UserError(
             f"{asking.source if asking else '--image-column'} asks for an image, and this "
-            f"model reads only text. Use a vision-language --model, or {BLIND}."
+            f"model reads only text. Use a vision-language --model, or {TEXT_ONLY}."
         )
-    # A checkpoint holds its run to the rows that it began with, so a refusal would only strand it.
+    # A resumed run cannot change its rows, so it gets warnings where a new run gets errors.
     resumes = bool(config.resume and config.out and latest_checkpoint(Path(config.out)))
     shows = bool(asking or any(columns)) and can_see()
     if shows:
         _require_supported(config)
         try:
-            found = [with_images(*x, resumes) for x in zip(found, columns, folders, strict=True)]
+            found = [
+                with_images(own, read, folder, allow_faint=resumes)
+                for own, read, folder in zip(found, columns, folders, strict=True)
+            ]
         except UserError as error:
-            other_way = "" if wanted or asking else f" If the model need not see any, pass {BLIND}."
+            other_way = (
+                "" if wanted or asking else f" If the model need not see any, pass {TEXT_ONLY}."
+            )
             raise UserError(f"{error}{other_way}") from None
 
-    faults: list[str] = []
+    errors: list[str] = []
     for own, read, folder in zip(found, columns, folders, strict=True):
-        faults += _unseen_columns(own, read if shows else [], folder, config, can_see)
-        faults += _unseen_in_prompts(own, folder)
-    faults += _images_on_one_side(found, config) if shows else ()
-    if faults and not resumes:
-        raise UserError(faults[0])
+        errors += _unseen_columns(own, read if shows else [], folder, config, can_see)
+        errors += _unseen_in_prompts(own, folder)
+    errors += _images_on_one_side(found, config) if shows else ()
+    if errors and not resumes:
+        raise UserError(errors[0])
     if not shows:
         _require_no_processor_options(config)
-    if not (faults or shows) and (usual := usual_columns(rows)) and can_see():
-        faults.append(
+    if not (errors or shows) and (usual := usual_columns(rows)) and can_see():
+        errors.append(
             f"The model is shown no image, since the column {usual[0]!r} holds nothing like one. "
-            f"If it should, give each file's path with its suffix. If not, {BLIND} says so."
+            f"If it should, give each file's path with its suffix. If not, {TEXT_ONLY} says so."
         )
-    return found, [*faults, *_unread_text(rows, config)]
+    return found, [*errors, *_unread_text(rows, config)]
 
 
 def _unseen_columns(
@@ -93,11 +99,11 @@ def _unseen_columns(
 ) -> Iterator[str]:
     names = [name for name in columns_of(rows) if not name.lower().startswith(FOR_REWARDS)]
     answers = matching(names, config.answer_column.partition(".")[0])
-    for column in media_columns(rows, [n for n in names if n not in read + answers], folder):
-        name, row, (kind, _) = column
+    unread = [name for name in names if name not in read + answers]
+    for name, row, (kind, is_sure) in media_columns(rows, unread, folder):
         holds = f"{row.source}: the column {name!r} holds {kind}"
         for_rewards = f"If only the rewards need it, rename it to '{FOR_REWARDS}{name}'"
-        for_rewards += "." if read else f", or pass {BLIND}."
+        for_rewards += "." if read else f", or pass {TEXT_ONLY}."
         if kind != IMAGES:
             yield (
                 f"{holds}, and a model can be shown only text and images. Remove the column, and "
@@ -109,17 +115,14 @@ def _unseen_columns(
         elif not read:
             fix = "Name it with --image-column"
             yield f"{holds}, which the model is not shown. {fix}. {for_rewards}"
-        elif not (config.image_column or _is_shown_already(column, folder)):
+        elif not config.image_column:
+            # Many data sets keep an image's file name, its address or a copy beside it.
+            if row.images and (not is_sure or repeats_images(row, name, folder)):
+                continue
             yield (
                 f"{holds}, and the model is shown only those of {read[0]!r}. Put them all in one "
                 f"list there. If only the rewards need it, name {read[0]!r} with --image-column."
             )
-
-
-def _is_shown_already(column: MediaColumn, folder: Path) -> bool:
-    """Many data sets keep a picture's file name, its address or a copy beside it."""
-    name, row, media = column
-    return bool(row.images) and (not media.is_sure or repeats_images(row, name, folder))
 
 
 def _unseen_in_prompts(rows: list[Row], folder: Path) -> Iterator[str]:
@@ -127,27 +130,29 @@ def _unseen_in_prompts(rows: list[Row], folder: Path) -> Iterator[str]:
         yield (
             f"{mark.row.source}: {mark.text!r:.80} in its prompt stands for something that the "
             "model is not shown. Give the row its image, in the column that --image-column names. "
-            f"Audio and video cannot be trained on. If it is only text, pass {BLIND} or put it in "
-            "backticks."
+            f"Audio and video cannot be trained on. If it is only text, pass {TEXT_ONLY} or put it "
+            "in backticks."
         )
     for row in rows:
         if found := media_in_messages(row, folder):
-            place, kind = found
+            where, kind = found
             fix = 'Move them to {"type": "image"} parts of the content, or to a column `image`'
             if kind != IMAGES:
                 fix = "Only text and images can be trained on, so remove that or the row"
-            yield f"{row.source} has {kind} in {place}, which the model is not shown. {fix}."
+            yield f"{row.source} has {kind} in {where}, which the model is not shown. {fix}."
             return
 
 
 def _unread_text(rows: list[Row], config: Config) -> Iterator[str]:
-    """Such a column may as well be for a reward, so this is no refusal."""
+    """Warnings, not errors, since such a column may be meant for a reward."""
     if config.environment or config.agent:  # which read the row, and write the messages
         return
     names = [*PARTS_OF_A_TASK, *["input"] * (config.prompt_column.lower() == "instruction")]
     for name in (n for n in columns_of(rows) if n.strip().lower() in names):
         filled = [row for row in rows if not is_blank(row.columns.get(name))][:SURVEYED_ROWS]
-        unread = [row for row in filled if not _spells(row, name, config.system_prompt or "")]
+        unread = [
+            row for row in filled if not _prompt_contains(row, name, config.system_prompt or "")
+        ]
         if 2 * len(unread) > len(filled):
             yield (
                 f"The model never reads the column {name!r}, first at {unread[0].source}. If it is "
@@ -155,7 +160,7 @@ def _unread_text(rows: list[Row], config: Config) -> Iterator[str]:
             )
 
 
-def _spells(row: Row, column: str, system_prompt: str) -> bool:
+def _prompt_contains(row: Row, column: str, system_prompt: str) -> bool:
     """Whether the prompt has most of the cell's words, in whatever layout."""
     wanted, read = (
         set(re.findall(r"\w+", " ".join(strings_in(value)).lower()))
@@ -166,8 +171,8 @@ def _spells(row: Row, column: str, system_prompt: str) -> bool:
 
 def _images_on_one_side(tables: list[list[Row]], config: Config) -> Iterator[str]:
     """Where rows with and without images are mixed, a small table may have none by chance."""
-    seeing = [rows for rows in tables if any(row.images for row in rows)]
-    is_mixed = not all(row.images for rows in seeing for row in rows)
+    with_any = [rows for rows in tables if any(row.images for row in rows)]
+    is_mixed = not all(row.images for rows in with_any for row in rows)
     for rows in tables:
         has_column = matching(columns_of(rows), config.image_column or "") or usual_columns(rows)
         if not any(row.images for row in rows) and not (is_mixed and has_column):
@@ -207,7 +212,7 @@ def _require_supported(config: Config) -> None:
     if config.has_episodes:
         raise UserError(
             "Images cannot be combined with --tool, --environment or --agent. If the model need "
-            f"not see them, pass {BLIND}."
+            f"not see them, pass {TEXT_ONLY}."
         )
     if config.shard:
         raise UserError("Images cannot be combined with --shard. Leave it out, or use --lora-rank.")

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable
 from pathlib import Path
 
-from grpo.data.pictures import thumbnail
+from grpo.data.images import thumbnail
 from grpo.records import Group
 from grpo.storage.files import PARTIAL, writing
 from grpo.storage.schema import THUMBNAILS
