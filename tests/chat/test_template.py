@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from grpo.chat.renderer import Renderer
+from grpo.data.prompts import read_prompt
 from grpo.errors import UserError
 from grpo.records import Row
 from tiny import TEMPLATE, chat_tokenizer
@@ -76,12 +77,16 @@ def test_each_tool_may_be_json_text_which_keeps_its_nulls():
         ({}, {"options": {"max_length": 5}}, "chat_template_kwargs sets 'max_length'"),
         ({}, {"options": {"a": 1}, "chat": False}, "'a' cannot apply to line 7.*--no-chat"),
         ({"tools": TOOLS[0]}, {"chat": False}, "'tools' cannot apply to line 7"),
-        ({"prompt": [user([{"type": "image"}])]}, {}, "line 7.*'image'"),
     ],
 )
 def test_what_cannot_reach_the_template_is_refused(row, settings, words):
     with pytest.raises(UserError, match=words):
         options_seen(row, **settings)
+
+
+def test_a_part_that_the_model_cannot_see_is_refused_when_the_row_is_read():
+    with pytest.raises(UserError, match=r"line 7.*'video'"):
+        read_prompt([user([{"type": "video"}])], "line 7")
 
 
 def test_options_are_refused_for_a_model_without_a_template():

@@ -1,1 +1,1 @@
-"""From rows to groups of episodes with their rewards."""
+"""Messages to token ids and back: the renderer, the chat template and the parsers."""

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from grpo.chat.form import ReplyForm, thought_of
 from grpo.chat.history import History
 from grpo.chat.options import row_options
+from grpo.chat.reasoning_parser import ReasoningParser, thought_of
 from grpo.chat.renderer import Renderer
 from grpo.chat.template import as_text, is_begun
-from grpo.chat.tool_formats import tool_call
+from grpo.chat.tool_formats import tool_calls_of
 from grpo.chat.tool_parser import BREAK, ToolParser
 from grpo.errors import UserError, describe
 from grpo.models.families import context_limit
@@ -30,14 +30,14 @@ def demonstrated(
         return []
     parser, limit = ToolParser(renderer, policy.end_ids), context_limit(policy.text_config)
     groups = []
-    for place, cell in cells.items():
-        prompt = prompts[place]
-        in_template = not renderer.is_bare(prompt.row) or renderer.end_of_turn_ids([prompt])
-        closing = [*(parser.encode(renderer.form.endings, False) if in_template else ())]
+    for index, cell in cells.items():
+        prompt = prompts[index]
+        is_bare = renderer.is_bare(prompt.row)
+        in_template = not is_bare or renderer.end_of_turn_ids([prompt])
+        closing = [*(parser.encode(renderer.reasoning.endings, False) if in_template else ())]
         closing += [renderer.tokenizer.eos_token_id, *policy.end_ids]
         end = next((token for token in closing if token in policy.end_ids), None)
         try:
-            is_bare = renderer.is_bare(prompt.row)
             if is_bare and not isinstance(cell, str) and len(cell) > 1:
                 raise UserError("a bare prompt takes one reply. Use the chat template, with --chat")
             turns = _turns(prompt, cell, parser, policy.end_ids, end, is_bare)
@@ -75,16 +75,18 @@ def _turns(
         raise UserError("a prompt with images takes one reply. Give only that")
     tools = prompt.options.get("tools") or row_options(prompt.row).get("tools") or []
     messages, history, turns = list(opening), History(parser), []
-    for message in map(_with_parsed_calls, shown):
+    for message in shown:
+        if calls := tool_calls_of(message):
+            message = message | {"tool_calls": calls}
         if message["role"] == "assistant":
             chat = Chat(list(messages), tools, prompt.options)
             if messages == opening:
                 context, begun = prompt.ids, prompt.begun
             else:
                 context = history.context_ids(chat)
-                begun = parser.form.begun_in(parser.render(chat), chat.options)
+                begun = parser.reasoning.begun_in(parser.render(chat), chat.options)
             whole = _as_written(message, chat, parser, begun, is_bare and messages == opening)
-            ids = parser.encode(text := _rest(whole, begun, parser.form), False)
+            ids = parser.encode(text := _rest(whole, begun, parser.reasoning), False)
             if end is not None and not set(ids[-1:]) & set(end_ids):
                 ids += (end,)
             turns.append(Turn(context, ids, (0.0,) * len(ids), "end_token"))
@@ -100,39 +102,33 @@ def _turns(
     return turns
 
 
-def _with_parsed_calls(message: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's form has the arguments as a JSON string."""
-    listed = [call.get("function", call) for call in message.get("tool_calls") or ()]
-    calls = [tool_call(call.get("name"), call.get("arguments")) for call in listed]
-    return message | {"tool_calls": calls} if calls else message
-
-
 def _as_written(
     message: dict[str, Any], chat: Chat, parser: ToolParser, begun: str, is_bare: bool
 ) -> str:
     """Text is learned as it is. Tool calls and thoughts take the form that the template gives."""
-    form, content, thought = parser.form, as_text(message.get("content")), thought_of(message)
+    reasoning = parser.reasoning
+    content, thought = as_text(message.get("content")), thought_of(message)
     calls = [call["function"]["name"] for call in message.get("tool_calls") or ()]
     if not (calls or thought):
-        if is_bare or form.closing in content:
+        if is_bare or reasoning.closing in content:
             return content
-        before = "" if begun or is_begun(chat.messages) else form.before
-        after = "" if parser.turn_end.match(form.after) else form.after
+        before = "" if begun or is_begun(chat.messages) else reasoning.before
+        after = "" if parser.turn_end.match(reasoning.after) else reasoning.after
         return before + content.removeprefix(before).removesuffix(after) + after
     if calls and not chat.tools:
         raise UserError("it calls a tool, but the model is shown none. Add --tool")
-    if thought and not (form.field or form.has_marks or form.leaves_open(begun)):
+    if thought and not (reasoning.field or reasoning.has_marks or reasoning.leaves_open(begun)):
         raise UserError(_LEFT_OUT)
-    if not calls and (is_bare or not form.shows_thoughts):
-        start = begun if begun.strip() == form.opening else f"{form.opening}\n"
-        return start + thought.strip() + form.end_of_thought(start) + content
-    if thought and not form.field and not form.leaves_open(begun):
+    if not calls and (is_bare or not reasoning.shows_thoughts):
+        start = begun if begun.strip() == reasoning.opening else f"{reasoning.opening}\n"
+        return start + thought.strip() + reasoning.end_of_thought(start) + content
+    if thought and not reasoning.field and not reasoning.leaves_open(begun):
         raise UserError(_LEFT_OUT)
     # A result after the call makes the template close the turn.
     results = [{"role": "tool", "name": name, "content": "?"} for name in calls]
     asked = replace(chat, messages=chat.messages[: -1 if is_begun(chat.messages) else None])
     head = parser.render(asked)
-    head = head.removesuffix(form.begun_in(head, chat.options))
+    head = head.removesuffix(reasoning.begun_in(head, chat.options))
     whole = parser.render(replace(chat, messages=[*asked.messages, message, *results]), closed=True)
     if not whole.startswith(head):
         raise UserError(
@@ -147,23 +143,23 @@ def _as_written(
     return text
 
 
-def _rest(reply: str, begun: str, form: ReplyForm) -> str:
+def _rest(reply: str, begun: str, reasoning: ReasoningParser) -> str:
     """What is left for the model to write. The reply may repeat what the prompt began, or not."""
-    if reply.startswith(begun) and reply != begun and not form.leaves_open(begun):
+    if reply.startswith(begun) and reply != begun and not reasoning.leaves_open(begun):
         return reply.removeprefix(begun)
-    thought, closed, answer = reply.partition(form.closing)
-    if form.leaves_open(begun):
-        if not (closed or form.is_thinking(reply)):  # an answer cannot stand inside the thought
-            return form.end_of_thought(begun) + reply
+    thought, closed, answer = reply.partition(reasoning.closing)
+    if reasoning.leaves_open(begun):
+        if not (closed or reasoning.is_thinking(reply)):  # no answer may be in the thought
+            return reasoning.end_of_thought(begun) + reply
         if reply.startswith(begun):
             return reply.removeprefix(begun)
-        if not form.is_thinking(thought):
+        if not reasoning.is_thinking(thought):
             return reply
-        words = begun.rpartition(form.opening)[2].lstrip()
-        return reply.partition(form.opening)[2].lstrip().removeprefix(words)
-    earlier, was_closed, words = begun.rpartition(form.closing)
+        words = begun.rpartition(reasoning.opening)[2].lstrip()
+        return reply.partition(reasoning.opening)[2].lstrip().removeprefix(words)
+    earlier, was_closed, words = begun.rpartition(reasoning.closing)
     if was_closed and closed:
-        if thought.replace(form.opening, "").strip() not in earlier:
+        if thought.replace(reasoning.opening, "").strip() not in earlier:
             raise UserError(
                 "it has a thought, and the prompt has already closed the model's. Remove the "
                 "thought, or turn thinking on in chat_template_kwargs"

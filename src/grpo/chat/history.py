@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from grpo.chat.form import thought_of
+from grpo.chat.reasoning_parser import thought_of
 from grpo.chat.template import as_text
 from grpo.chat.tool_parser import BREAK, ToolParser
 from grpo.records import Chat, Messages, Reply, TokenIds
@@ -101,7 +101,7 @@ class History:
         return ids + parser.encode(reply.text[len(kept) :], False)
 
     def _thought(self, reply: Reply) -> str:
-        form = self._parser.form
+        form = self._parser.reasoning
         before, closed, _ = reply.text.partition(form.closing)
         unparsed = before.replace(form.opening, "") if closed else ""
         return (thought_of(reply.message) or unparsed).strip()

@@ -1,4 +1,4 @@
-"""Prompts to token ids, and answers back to text."""
+"""Prompts to token ids, and sampled ids back to text and messages."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from grpo.chat.form import END_THINK, THINK, ReplyForm, thought_of
 from grpo.chat.options import Options, checked_options, row_options
-from grpo.chat.replies import marks_fields_invisibly, parse_reply
+from grpo.chat.reasoning_parser import END_THINK, THINK, ReasoningParser, thought_of
 from grpo.chat.template import ChatTemplate, as_text, is_begun, shared_start
 from grpo.data.images import MARK, with_image_parts
 from grpo.data.prompts import without_nulls
@@ -45,14 +44,14 @@ class Renderer:
         self.template = ChatTemplate(tokenizer, time or datetime.now())
         self.wraps_text = chat and bool(tokenizer.chat_template)
         self._run_options = checked_options(options or {}, "chat_template_kwargs")
-        self.form = ReplyForm(tokenizer, self.template, self._run_options)
+        self.reasoning = ReasoningParser(tokenizer, self.template, self._run_options)
         self.conventions = conventions or Conventions()
         self._bos = tokenizer.bos_token or ""
         self._markers = tuple(tokenizer.all_special_tokens)
         self._special = tuple(special_tokens(tokenizer))  # those, and any that no config names
-        has_parser = getattr(tokenizer, "response_template", None) is not None
-        self._parses = has_parser and self.conventions.parses_replies
-        self._content_only = self._parses and marks_fields_invisibly(tokenizer)
+        self.response_template: Any = getattr(tokenizer, "response_template", None)
+        self._parses = self.response_template is not None and self.conventions.parses_replies
+        self._content_only = self._parses and self._special_tokens_mark_fields()
 
     def encode(self, row: Row) -> Prompt:
         """The plain path, and the oracle for encode_all."""
@@ -66,7 +65,7 @@ class Renderer:
 
     def encode_all(self, rows: Sequence[Row]) -> list[Prompt]:
         prompts = []
-        for _, alike in groupby(rows, self._form):
+        for _, alike in groupby(rows, self._kind):
             run = list(alike)
             for start in range(0, len(run), _CHUNK_ROWS):
                 prompts += self._encode_chunk(run[start : start + _CHUNK_ROWS])
@@ -74,7 +73,7 @@ class Renderer:
 
     def decode(self, turn: Turn) -> str:
         """A special token such as `</think>` stays, or the texts on its two sides would join."""
-        ids = [token for token in turn.text_ids if token not in self.form.silent_ids]
+        ids = [token for token in turn.text_ids if token not in self.reasoning.silent_ids]
         skips = not self.conventions.parses_replies
         return str(self.tokenizer.decode(ids, skip_special_tokens=skips))
 
@@ -84,21 +83,41 @@ class Renderer:
         completion, reply = text, {"role": "assistant", "content": text}
         if self._parses and not self.is_bare(prompt.row):
             with suppress(Exception):  # a model can write anything, and that must not end the run
-                reply = parse_reply(self.tokenizer, turn, prompt.options.get("tools"))
+                context = [token for token in turn.context_ids if token >= 0]  # without images
+                reply = self.parse(list(turn.sampled_ids), context, prompt.options.get("tools"))
             messages = [reply]
             if self._content_only and isinstance(reply["content"], str):
                 completion = reply["content"]
         tagged = self.tagged(begun, text, reply)
         return Episode((turn,), completion, messages=messages, begun=begun, tagged=tagged)
 
+    def parse(
+        self, reply: str | Sequence[int], prompt: str | Sequence[int], tools: list[Any] | None
+    ) -> dict[str, Any]:
+        """A message, by the `response_template`. A reply that does not parse raises."""
+        tokenizer: Any = self.tokenizer
+        message = dict(tokenizer.parse_response(reply, prefix=prompt, tools=tools or None))
+        message["content"] = content = message.get("content") or ""
+        if isinstance(content, str):  # a template may ask for JSON
+            message["content"] = content.removesuffix(tokenizer.eos_token or "")
+        if not isinstance(calls := message.get("tool_calls"), list | None):
+            raise ValueError("tool calls that are no list")
+        for call in calls or []:
+            function = call.get("function", call)
+            if not isinstance(function["name"], str):
+                raise ValueError("a tool call without a name")
+            if function.get("arguments") is None:
+                function["arguments"] = {}
+        return message
+
     def tagged(self, begun: str, text: str, message: Mapping[str, Any]) -> tuple[str, str]:
-        """As in Episode. Parsing strips white space, so it serves only to leave calls out."""
-        start, rest = self.form.tagged(begun), self.form.tagged(text)
+        """`Episode.tagged`. Parsing strips white space, so `message` only serves to omit calls."""
+        start, rest = self._with_think_tags(begun), self._with_think_tags(text)
         start = start[max(start.find(THINK), 0) :]  # a template may lead up to the thought
         if not (message.get("tool_calls") and isinstance(content := message["content"], str)):
             return start, rest
-        thought = thought_of(message)
-        return "", (f"{THINK}{thought}{END_THINK}" if thought else "") + self.form.tagged(content)
+        thought, content = thought_of(message), self._with_think_tags(content)
+        return "", f"{THINK}{thought}{END_THINK}{content}" if thought else content
 
     def end_of_turn_ids(self, prompts: Sequence[Prompt]) -> set[int]:
         """The token that closes a turn in the template, if these prompts are in the template."""
@@ -109,12 +128,30 @@ class Renderer:
         in_use = any(not self.is_bare(p.row) or not ids.isdisjoint(p.ids) for p in prompts)
         return ids if in_use else set()
 
+    def is_bare(self, row: Row) -> bool:
+        """Whether its prompt is text that does not go through the chat template."""
+        return isinstance(row.prompt, str) and not self.wraps_text
+
     def is_formatted_by_hand(self, row: Row) -> bool:
         """Whether it is a bare text that its author has put in a template."""
         return self.is_bare(row) and str(row.prompt).lstrip().startswith(self._special)
 
+    def _with_think_tags(self, text: str) -> str:
+        """Without the reply's frame, and with `<think>` and `</think>` for the model's own tags."""
+        for own, usual in self.reasoning.spellings.items():
+            text = text.replace(own, usual)
+        text = text.removeprefix(self.reasoning.before) if self.reasoning.before.strip() else text
+        return text.removesuffix(self.reasoning.after)
+
+    def _special_tokens_mark_fields(self) -> bool:
+        """If so, text decoded without them would run the thought into the content."""
+        fields = self.response_template.get("fields", {})
+        others = [field for name, field in fields.items() if name != "content"]
+        delimiters = str(others).replace("\\", "")  # some are regular expressions
+        return any(token in delimiters for token in self._special)
+
     def _encode_chunk(self, rows: Sequence[Row]) -> list[Prompt]:
-        """Rows of one form. The first takes both paths, and the plain one wins if they differ."""
+        """Rows of one kind. The first takes both paths, and the plain one wins if they differ."""
         first = self.encode(rows[0])  # this also clears the truncation that a tokenizer may ship
         if len(rows) > 1 and not self._processor and _is_stock(self.tokenizer):
             texts = self._texts(rows, first.options)
@@ -128,17 +165,13 @@ class Renderer:
         if not ids:
             raise UserError(f"{row.source} gives no tokens. Check the model's tokenizer files.")
         if self.is_bare(row):
-            return Prompt(row, ids, options, self.form.begun_in_bare(text))
-        continues = not isinstance(row.prompt, str) and is_begun(row.prompt)
-        chat = self._messages(row) if continues else None
-        return Prompt(row, ids, options, self.form.begun_in(text, options, chat))
+            return Prompt(row, ids, options, self.reasoning.begun_in_bare(text))
+        chat = self._messages(row) if is_begun(row.prompt) else None
+        return Prompt(row, ids, options, self.reasoning.begun_in(text, options, chat))
 
-    def _form(self, row: Row) -> tuple[bool, bool, bool, str]:
-        begun = not isinstance(row.prompt, str) and is_begun(row.prompt)
+    def _kind(self, row: Row) -> tuple[bool, bool, bool, str]:
+        begun = is_begun(row.prompt)
         return self.is_bare(row), self._adds_special(row), begun, repr(self._options(row))
-
-    def is_bare(self, row: Row) -> bool:
-        return isinstance(row.prompt, str) and not self.wraps_text
 
     def _adds_special(self, row: Row) -> bool:
         """A template writes its own BOS, and so may a bare text."""
@@ -147,9 +180,8 @@ class Renderer:
     def _options(self, row: Row) -> Options:
         if self._tools_for:
             row = replace(row, columns=row.columns | {"tools": self._tools_for(row)})
-        options = self._run_options | (
-            row_options(row) if self.conventions.reads_row_options else {}
-        )
+        own = row_options(row) if self.conventions.reads_row_options else {}
+        options = self._run_options | own
         if options and self.is_bare(row):
             cause, fix = "the model has no chat template", "use an instruction-tuned model"
             if self.tokenizer.chat_template:
@@ -162,7 +194,7 @@ class Renderer:
 
     def _texts(self, rows: Sequence[Row], options: Options) -> list[str]:
         if not self.is_bare(rows[0]):
-            with suppress(Exception):  # row by row, the one at fault is named
+            with suppress(Exception):  # row by row, the one that fails is named
                 return self.template.render([self._messages(row) for row in rows], options)
         return [self._text(row, options) for row in rows]
 
@@ -196,22 +228,16 @@ class Renderer:
                 f"{row.source} holds chat messages, but the model has no chat template. "
                 "Use text prompts, or an instruction-tuned model."
             )
-        if not isinstance(row.prompt, str):
-            messages = (
-                without_nulls(row.prompt) if self.conventions.reads_row_options else row.prompt
-            )
-            _require_known_parts(messages, row)
-        elif (
-            (row.prompt.replace(MARK, "") if row.images else row.prompt)
-            .lstrip()
-            .startswith(self._markers)
-        ):
+        own = row.prompt
+        if not isinstance(own, str):
+            messages = without_nulls(own) if self.conventions.reads_row_options else own
+        elif (own.replace(MARK, "") if row.images else own).lstrip().startswith(self._markers):
             raise UserError(
                 f"{row.source} starts with a special token, so it seems to be in a chat template "
                 "already. Pass --no-chat to use the text as it is."
             )
         else:
-            messages = [{"role": "user", "content": row.prompt}]
+            messages = [{"role": "user", "content": own}]
         messages = with_image_parts(messages, len(row.images))
         return with_system(self.system_prompt, messages) if self.system_prompt else messages
 
@@ -228,26 +254,14 @@ def require_room(prompts: Sequence[Prompt], max_new_tokens: int, context: int | 
         )
 
 
-def _require_known_parts(messages: Messages, row: Row) -> None:
-    """A template would write a placeholder for a video, and the model would see nothing there."""
-    for part in (part for message in messages for part in as_parts(message.get("content"))):
-        if part["type"] != "text" and not (part["type"] == "image" and row.images):
-            raise UserError(
-                f"{row.source} has a content part of the type {part['type']!r:.40}, and only text "
-                "and images can be trained on. Remove that part or the row."
-            )
-
-
 def with_system(text: str, messages: Messages) -> Messages:
     """Many templates take only one system message, so a chat's own is joined to it."""
     first, *rest = messages
-    if first["role"] == "system" and any(
-        p["type"] != "text" for p in as_parts(first.get("content"))
-    ):
-        return [first | {"content": [*as_parts(f"{text}\n\n"), *first["content"]]}, *rest]
-    if first["role"] == "system":
-        return [first | {"content": f"{text}\n\n{as_text(first.get('content'))}"}, *rest]
-    return [{"role": "system", "content": text}, *messages]
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    parts = as_parts(f"{text}\n\n") + as_parts(first.get("content"))
+    is_text = all(part["type"] == "text" for part in parts)
+    return [first | {"content": as_text(parts) if is_text else parts}, *rest]
 
 
 def _is_stock(tokenizer: PreTrainedTokenizerBase) -> bool:

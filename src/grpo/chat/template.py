@@ -41,7 +41,7 @@ class ChatTemplate:
         return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
 
     def render(self, chats: list[Messages], options: Options) -> list[str]:
-        """The prompts for chats that are all begun, or none. A template may raise anything."""
+        """Their prompts. Either all are begun, or none is. A template may raise anything."""
         fitted = [_reshaped(chat, self._reshape_for(chat, options)) for chat in chats]
         return self._prompts(fitted, options, is_begun(chats[0]))
 
@@ -70,17 +70,17 @@ class ChatTemplate:
         has_images = any(p["type"] == "image" for m in chat for p in as_parts(m.get("content")))
         outline = (has_images, *options, *((m["role"], type(m.get("content")), *m) for m in chat))
         if outline not in self._reshapes:
-            faults = []
+            errors = []
             for reshape in (as_parts, _as_given) if has_images else (_as_given, as_text, as_parts):
                 try:
                     self._require_kept(chat, reshape, options)
-                except Exception as fault:
-                    faults.append(fault)
+                except Exception as error:
+                    errors.append(error)
                 else:
                     self._reshapes[outline] = reshape
                     break
             else:
-                raise faults[1]
+                raise errors[1]
         return self._reshapes[outline]
 
     def _require_kept(self, chat: Messages, reshape: Reshape, options: Options) -> None:
@@ -88,8 +88,8 @@ class ChatTemplate:
         (text,) = self._prompts([marked], options, is_begun(chat))
         if _PRINTED_PART.search(text):
             raise ValueError("it prints content parts as a list")
-        for place, message in enumerate(marked):
-            role, content, mark = message["role"], message["content"], _MARK.format(place)
+        for index, message in enumerate(marked):
+            role, content, mark = message["role"], message["content"], _MARK.format(index)
             droppable = role == "assistant" and isinstance(content, str)  # to shorten the history
             if content and not droppable and mark not in text:
                 usual = role in ("system", "user", "tool")
@@ -109,9 +109,10 @@ class ChatTemplate:
         return list(texts)
 
 
-def is_begun(chat: Messages) -> bool:
-    """Whether the answer continues the last message."""
-    return chat[-1]["role"] == "assistant" and chat[-1].get("content") not in (None, [])
+def is_begun(prompt: str | Messages) -> bool:
+    """Whether it is a chat whose last message is a prefill, which the answer continues."""
+    last = {} if isinstance(prompt, str) else prompt[-1]
+    return last.get("role") == "assistant" and last.get("content") not in (None, [])
 
 
 def as_text(content: Content) -> str:
@@ -131,8 +132,8 @@ def _reshaped(chat: Messages, reshape: Reshape) -> Messages:
     return [message | {"content": reshape(message.get("content"))} for message in chat]
 
 
-def _marked(message: dict[str, Any], place: int) -> dict[str, Any]:
-    content, mark = message.get("content"), _MARK.format(place)
+def _marked(message: dict[str, Any], index: int) -> dict[str, Any]:
+    content, mark = message.get("content"), _MARK.format(index)
     if message.get("tool_calls") and not content:  # gpt-oss takes no text beside a thought here
         return message
     if isinstance(content, str):

@@ -56,6 +56,12 @@ def tool_call(name: Any, arguments: Any) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
+def tool_calls_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+    """Its calls in that form. OpenAI's form has the arguments as a JSON string."""
+    functions = [call.get("function", call) for call in message.get("tool_calls") or ()]
+    return [tool_call(each.get("name"), each.get("arguments")) for each in functions]
+
+
 def _json(body: str) -> Iterator[Call]:
     value = json.loads(body, strict=False)  # models put raw line breaks in strings
     for call in value if isinstance(value, list) else [value]:

@@ -1,4 +1,4 @@
-"""How one model reads and writes a conversation: its control tokens, and its tool calls."""
+"""Parses tool calls out of sampled turns, and escapes the control tokens in messages."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -6,11 +6,10 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from grpo.chat.form import USUAL_FIELD, thought_of
+from grpo.chat.reasoning_parser import USUAL_FIELD, thought_of
 from grpo.chat.renderer import Renderer, with_system
-from grpo.chat.replies import parse, parse_reply
 from grpo.chat.template import as_text, shared_start
-from grpo.chat.tool_formats import FORMATS, CallFormat, tool_call
+from grpo.chat.tool_formats import FORMATS, CallFormat, tool_call, tool_calls_of
 from grpo.errors import UserError, describe
 from grpo.models.stops import StopStrings, special_tokens
 from grpo.records import Chat, Messages, Reply, TokenIds, Turn
@@ -20,23 +19,32 @@ from grpo.records import Chat, Messages, Reply, TokenIds, Turn
 BREAK = "\ufdd0"
 _START_TOKENS = 256  # of a context's end, in which a template may have begun the reply
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "?"}}}
-_PROBE = {"name": "probe_weather", "description": "?", "parameters": _PARAMETERS}
+_TOOL = {"name": "probe_weather", "description": "?", "parameters": _PARAMETERS}
+_CALL = tool_call("probe_weather", {"city": "Oslo"})
+_PROBE = Chat(
+    [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+        {"role": "tool", "name": "probe_weather", "content": "Rain"},
+    ],
+    [{"type": "function", "function": _TOOL}],
+)
 
 
 class ToolParser:
     def __init__(self, renderer: Renderer, end_ids: Collection[int]) -> None:
         self._renderer, self._tokenizer = renderer, renderer.tokenizer
-        self.form, self._end_ids = renderer.form, end_ids
+        self.reasoning, self._end_ids = renderer.reasoning, end_ids
         added = self._tokenizer.added_tokens_decoder
         self._ends = [added[id_].content for id_ in end_ids if id_ in added]
-        self.turn_end = _any_of(self._ends)
-        marks = self.form.opening, self.form.closing
+        self.turn_end = any_of(self._ends)
+        marks = self.reasoning.opening, self.reasoning.closing
         special = [token for token in special_tokens(self._tokenizer) if token not in marks]
-        self._special = _any_of([*special, *self._ends])
+        self._special = any_of([*special, *self._ends])
         written = [
             t.content for t in added.values() if t.special or t.content in renderer.template.source
         ]
-        self._control = _any_of([text for text in written + self._ends if len(text.strip()) > 1])
+        self._control = any_of([text for text in written + self._ends if len(text.strip()) > 1])
         self.encode = lru_cache(256)(self._encode)  # every turn repeats the long opening
         self.stop_strings = lru_cache(16)(lambda strings: StopStrings(strings, self._tokenizer))
 
@@ -45,7 +53,7 @@ class ToolParser:
 
         If `closed`, a last message from the assistant is finished, and not left to be continued.
         """
-        messages = list(map(self._defused, _with_ids(chat.messages[:count])))
+        messages = list(map(self._escaped, _with_ids(chat.messages[:count])))
         if system := self._renderer.system_prompt:
             messages = with_system(system, messages)
         tools = {"tools": _broken(chat.tools, self._control)} if chat.tools else {}
@@ -60,38 +68,39 @@ class ToolParser:
     def _encode(self, text: str, opens: bool) -> TokenIds:
         """Some tokenizers put a space before a text, so a later piece follows an end token."""
         ids: list[int] = []
-        for place, piece in enumerate(text.split(BREAK)):
-            anchor = "".join(self._ends[:1]) if place or not opens else ""
+        for index, piece in enumerate(text.split(BREAK)):
+            anchor = "".join(self._ends[:1]) if index or not opens else ""
             ids += self._tokenizer.encode(anchor + piece, add_special_tokens=False)[bool(anchor) :]
         return tuple(ids)
 
     def read(self, chat: Chat, turn: Turn) -> Reply:
         """The message that a turn spells. If a call in it is malformed, all of it is content."""
-        form, sampled = self.form, self.decode(turn.text_ids)
+        reasoning, sampled = self.reasoning, self.decode(turn.text_ids)
+        tail = self.decode(turn.context_ids[-_START_TOKENS:])
         text = _before(chat.stop, sampled)  # as in OpenAI's API
-        begun = form.begun_in(self.decode(turn.context_ids[-_START_TOKENS:]), chat.options)
+        begun = reasoning.begun_in(tail, chat.options)
         said = _before(chat.stop, self._renderer.decode(turn))
-        whole = begun.rpartition(form.closing)[2].lstrip() + said
-        message, fault = {"content": whole}, ""
+        whole = begun.rpartition(reasoning.closing)[2].lstrip() + said
+        message, problem = {"content": whole}, ""
         try:
-            if getattr(self._tokenizer, "response_template", None) is None:
-                message = self._message(whole, chat)
-            elif text == sampled:
-                message = _checked(parse_reply(self._tokenizer, turn, chat.tools), chat, said)
+            if self._renderer.response_template is None:
+                message = self._by_format(whole, chat)
             else:
-                context = self.decode(turn.context_ids)
-                message = _checked(parse(self._tokenizer, text, context, chat.tools), chat, said)
+                # transformers decodes all that it is given, and reads from the last anchor on.
+                context = turn.context_ids[-_START_TOKENS if self._has_anchor(tail) else 0 :]
+                if text == sampled:
+                    message = self._by_template(list(turn.sampled_ids), list(context), chat, said)
+                else:
+                    message = self._by_template(text, self.decode(context), chat, said)
         except Exception as error:  # a model can write anything
-            fault = "" if turn.truncated or not chat.tools else f"{error}" or describe(error)
-        if form.is_thinking(
-            said, begun
-        ):  # so it has neither answered nor called, whoever opened that
-            thought = whole.replace(form.opening, "", 1).strip()
-            message, fault = {form.field or USUAL_FIELD: thought, "content": ""}, ""
-        return Reply({"role": "assistant"} | message, turn, text, fault, begun)
+            problem = "" if turn.truncated or not chat.tools else f"{error}" or describe(error)
+        if reasoning.is_thinking(said, begun):  # so it has neither answered nor called a tool
+            thought = whole.replace(reasoning.opening, "", 1).strip()
+            message, problem = {reasoning.field or USUAL_FIELD: thought, "content": ""}, ""
+        return Reply({"role": "assistant"} | message, turn, text, problem, begun)
 
     def tagged(self, reply: Reply) -> tuple[str, str]:
-        """As in Episode."""
+        """`Episode.tagged`, for a reply that a stop string may have ended."""
         text = self._renderer.decode(reply.turn)
         was_cut = reply.text != self.decode(reply.turn.text_ids)
         return self._renderer.tagged(reply.begun, reply.text if was_cut else text, reply.message)
@@ -101,49 +110,68 @@ class ToolParser:
         context, earlier = second.context_ids, first.context_ids + first.sampled_ids
         if context[: len(earlier)] == earlier:
             return context[len(earlier) :]
-        ends = [place for place, token in enumerate(context) if token in self._end_ids]
+        ends = [index for index, token in enumerate(context) if token in self._end_ids]
         later = ends[sum(token in self._end_ids for token in first.context_ids) :]
         return context[later[0] + 1 :] if later else ()
 
-    def _message(self, whole: str, chat: Chat) -> dict[str, Any]:
-        """A thought stays in the content, unless the template reads it from a field."""
-        form = self.form
-        thought, closed, text = whole.partition(form.closing)
-        if not closed or (thought.strip() and form.opening not in thought and not form.field):
-            thought, closed, text = "", "", whole  # it only mentions the mark
-        text = text.removeprefix(form.before.strip()).removesuffix(form.after)
+    def _has_anchor(self, text: str) -> bool:
+        """Whether it has the text after which the `response_template` starts to parse."""
+        spec = self._renderer.response_template
+        anchor = spec.get("start_anchor_pattern") or re.escape(str(spec.get("start_anchor")))
+        with suppress(re.error):  # transformers takes the wider syntax of the `regex` package
+            return bool(re.search(anchor, text))
+        return False
+
+    def _by_template(
+        self, reply: str | list[int], prompt: str | list[int], chat: Chat, text: str
+    ) -> dict[str, Any]:
+        """By the `response_template`. `text` replaces a content that is no string."""
+        message = self._renderer.parse(reply, prompt, chat.tools)
+        if not isinstance(message["content"], str):
+            message["content"] = text
+        if message.get("tool_calls") and not chat.tools:
+            raise ValueError("there are no tools")
+        calls = tool_calls_of(message)
+        message.pop("tool_calls", None)
+        return message | ({"tool_calls": calls} if calls else {})
+
+    def _by_format(self, whole: str, chat: Chat) -> dict[str, Any]:
+        """By a built-in format. A thought stays in the content, unless it has a field."""
+        reasoning = self.reasoning
+        thought, closed, text = reasoning.split(whole)
+        text = text.removeprefix(reasoning.before.strip()).removesuffix(reasoning.after)
         text, calls = self._format.split(text, chat.tools) if chat.tools else (text, [])
         message: dict[str, Any] = {"content": thought + closed + text}
-        if closed and form.field:
-            thought = thought.replace(form.opening, "").strip()
-            message = ({form.field: thought} if thought else {}) | {"content": text.lstrip()}
+        if closed and reasoning.field:
+            thought = thought.replace(reasoning.opening, "").strip()
+            message = ({reasoning.field: thought} if thought else {}) | {"content": text.lstrip()}
         return message | ({"tool_calls": calls} if calls else {})
 
     def require_tools(self) -> None:
         """Refuse a model whose template does not show tools, or whose calls we cannot read."""
-        if getattr(self._tokenizer, "response_template", None) is None:
+        if self._renderer.response_template is None:
             _ = self._format
-        elif self._probe and not self._own_template_reads_calls():
+        elif not self._template_reads_calls:
             raise UserError(
                 "The tokenizer's response_template does not read the tool calls that its chat "
                 "template writes. Mend it, or set it to None to use a built-in form."
             )
 
-    def _own_template_reads_calls(self) -> bool:
-        (prompt, written, end), chat = self._probe, _probe_chat()
+    @cached_property
+    def _template_reads_calls(self) -> bool:
+        prompt, written, end = self._probe
         with suppress(Exception):
-            message = _checked(parse(self._tokenizer, written + end, prompt, chat.tools), chat, "")
-            return bool(message["tool_calls"] == chat.messages[1]["tool_calls"])
+            return self._by_template(written + end, prompt, _PROBE, "").get("tool_calls") == [_CALL]
         return False
 
     @cached_property
     def _format(self) -> CallFormat:
         """The one that reads back a call as the chat template writes it."""
-        written, chat = self._probe[1], _probe_chat()
-        for form in FORMATS:
+        _, written, _ = self._probe
+        for candidate in FORMATS:
             with suppress(ValueError, SyntaxError):
-                if form.split(written, chat.tools)[1] == chat.messages[1]["tool_calls"]:
-                    return form
+                if candidate.split(written, _PROBE.tools)[1] == [_CALL]:
+                    return candidate
         raise UserError(
             f"This model writes a tool call in a form that grpo does not know: {written!r:.200}. "
             "Set its tokenizer's response_template, as TRL's add_response_schema does, or use "
@@ -153,9 +181,9 @@ class ToolParser:
     @cached_property
     def _probe(self) -> tuple[str, str, str]:
         """(a prompt with a tool, the call after it as the template writes it, its end token)"""
-        chat, cause = _probe_chat(), "it does not show them to the model"
+        cause = "it does not show them to the model"
         try:
-            prompt, whole = self.render(chat, 1), self.render(chat)
+            prompt, whole = self.render(_PROBE, 1), self.render(_PROBE)
         except Exception as error:  # a template is a program, and can raise anything
             prompt, whole, cause = "", "", str(error).rstrip(".")
         if "probe_weather" not in prompt:
@@ -168,15 +196,15 @@ class ToolParser:
         end = self.turn_end.search(whole, len(shared))
         return shared, whole[len(shared) : end and end.start()], end[0] if end else ""
 
-    def _defused(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         # The model's own tags, such as </think>, are for the template to find.
         tokens = self._special if message["role"] == "assistant" else self._control
-        form, content = self.form, as_text(message.get("content"))
+        reasoning, content = self.reasoning, as_text(message.get("content"))
         if thought := thought_of(message):  # where this template will find it
-            if form.field:
-                message = message | {form.field: thought}
+            if reasoning.field:
+                message = message | {reasoning.field: thought}
             else:
-                content = f"{form.opening}{thought}{form.closing}{content}"
+                content = f"{reasoning.opening}{thought}{reasoning.closing}{content}"
         others: dict[str, Any] = _broken(message | {"content": ""}, self._control)
         return others | {"content": _broken(content, tokens)}
 
@@ -185,27 +213,6 @@ def _before(stops: Sequence[str], text: str) -> str:
     for stop in stops:
         text = text.partition(stop)[0]
     return text
-
-
-def _checked(message: dict[str, Any], chat: Chat, text: str) -> dict[str, Any]:
-    """A parsed message, with text as its content and calls that can be made."""
-    if not isinstance(message["content"], str):
-        message["content"] = text
-    found = [call.get("function", call) for call in message.pop("tool_calls", None) or ()]
-    if found and not chat.tools:
-        raise ValueError("there are no tools")
-    calls = [tool_call(call.get("name"), call.get("arguments")) for call in found]
-    return message | ({"tool_calls": calls} if calls else {})
-
-
-def _probe_chat() -> Chat:
-    call = tool_call("probe_weather", {"city": "Oslo"})
-    messages: Messages = [
-        {"role": "user", "content": "?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "name": "probe_weather", "content": "Rain"},
-    ]
-    return Chat(messages, [{"type": "function", "function": _PROBE}])
 
 
 def _with_ids(messages: Messages) -> Messages:
@@ -221,7 +228,7 @@ def _with_ids(messages: Messages) -> Messages:
     return paired
 
 
-def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+def any_of(texts: Collection[str]) -> re.Pattern[str]:
     """The look ahead keeps it quick, where a tokenizer has thousands of special tokens."""
     if not texts:
         return re.compile("(?!)")

@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from grpo.chat.reasoning_parser import END_THINK, THINK
 from grpo.chat.renderer import Renderer
+from grpo.chat.tool_parser import any_of
 from grpo.data.prompts import strings_in
 from grpo.errors import UserError
 from grpo.models.stops import special_tokens
@@ -14,7 +16,7 @@ from grpo.records import Messages, Prompt, as_parts, message_text
 _BREAKS_OFF = re.compile(
     r"""(^|[:=,(\[{]["']?|\.\.\.|<\w+>|</think>|####|```[a-z]+|\b(is|are|the|that))\s*\Z"""
 )
-_THOUGHT_TAGS = ("<think>", "</think>")  # instructions name these on purpose
+_THOUGHT_TAGS = (THINK, END_THINK)  # instructions name these on purpose
 _CONTENT = ("tools", "documents", "tool_calls")  # unlike an option, these are part of the task
 
 
@@ -22,10 +24,10 @@ def prompt_warnings(
     renderer: Renderer, prompts: Sequence[Prompt], in_episodes: bool = False, resumes: bool = False
 ) -> list[str]:
     """A new run is refused if its template would leave out a part of the task."""
-    if not (in_episodes or resumes):
-        _require_read(renderer, prompts)
-    if in_episodes:  # which continue no reply, and in which all text stays text
+    if in_episodes:  # which continue no reply, and escape control tokens
         return list(_unread_options(renderer, prompts))
+    if not resumes:
+        _require_read(renderer, prompts)
     return [
         *_finished_replies(prompts),
         *_control_tokens(renderer, prompts),
@@ -94,7 +96,7 @@ def _control_tokens(renderer: Renderer, prompts: Sequence[Prompt]) -> Iterator[s
         for text, id_ in renderer.tokenizer.get_added_vocab().items()
         if text.strip() and text in renderer.template.source and text not in _THOUGHT_TAGS
     }
-    pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+    pattern = any_of(tokens)
     found = []
     for prompt in prompts:
         if not renderer.is_formatted_by_hand(prompt.row):

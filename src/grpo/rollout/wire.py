@@ -135,7 +135,7 @@ def _call_for_template(function: _Function) -> dict[str, Any]:
 
 def completion(reply: Reply) -> dict[str, Any]:
     """Its ids and its time are the same in every run."""
-    from grpo.chat.form import thought_of
+    from grpo.chat.reasoning_parser import thought_of
 
     turn, message = reply.turn, reply.message
     number = zlib.crc32(array("q", turn.context_ids + turn.sampled_ids))

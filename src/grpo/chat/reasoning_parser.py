@@ -1,4 +1,4 @@
-"""How a model frames a reply and marks its thought, and how much of that a prompt has written."""
+"""Finds the tags around a model's reasoning, and how much of a reply the prompt has prefilled."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -29,11 +29,12 @@ _IN_A_SENTENCE = re.compile(r"\b(?:and|or|in|inside|within|between|with|using|ta
 _TAIL_CHARACTERS, _TAG_CHARACTERS = 200, 48  # every row is searched, so only at its end
 
 
-class ReplyForm:
-    """It is read from the tokenizer's `response_template`, and from what the chat template writes.
+class ReasoningParser:
+    """Inferred from the tokenizer's `response_template`, and by rendering probe chats.
 
     `opening` and `closing` mark a thought. `field` is the key under which the template reads one.
     `before` and `after` frame a reply that has none, as `<|channel|>final<|message|>` does.
+    `spellings` maps the model's own tags to `<think>`, `</think>` or nothing.
     """
 
     def __init__(self, tokenizer: Any, template: ChatTemplate, options: Options) -> None:
@@ -64,7 +65,7 @@ class ReplyForm:
 
         frame = [each for each in _delimiters(parser.get("content", {})) if "answer>" not in each]
         marks = {self.opening: THINK, self._gap.strip(): END_THINK, self.closing: END_THINK}
-        self._spellings = [p for p in (marks | dict.fromkeys(frame, "")).items() if p[0]]
+        self.spellings = {own: to for own, to in (marks | dict.fromkeys(frame, "")).items() if own}
 
     def begun_in(self, text: str, options: Options, chat: Messages | None = None) -> str:
         """The start of the reply, with which this prompt from the template ends."""
@@ -75,7 +76,8 @@ class ReplyForm:
                 if text.startswith(head):
                     return text.removeprefix(head).removeprefix(self.before)
             return as_text(chat[-1]["content"])
-        if (key := repr({k: v for k, v in options.items() if k != "tools"})) not in self._starts:
+        key = repr({name: value for name, value in options.items() if name != "tools"})
+        if key not in self._starts:
             prompt = self._probe([], options)
             plain = self._probe([_REPLY], options)
             self._starts[key] = prompt.removeprefix(self._header(prompt, plain))
@@ -104,12 +106,12 @@ class ReplyForm:
         """The closing mark, with the white space that the template puts around it."""
         return self._gap or (f"\n{self.closing}\n\n" if begun.endswith("\n") else self.closing)
 
-    def tagged(self, text: str) -> str:
-        """Without its frame, and with `<think>` and `</think>` for the model's own marks."""
-        for own, usual in self._spellings:
-            text = text.replace(own, usual)
-        text = text.removeprefix(self.before) if self.before.strip() else text
-        return text.removesuffix(self.after)
+    def split(self, reply: str) -> tuple[str, str, str]:
+        """(the thought, its closing mark, the rest). A mark that is only mentioned is no split."""
+        thought, closed, rest = reply.partition(self.closing)
+        if not closed or (thought.strip() and self.opening not in thought and not self.field):
+            return "", "", reply
+        return thought, closed, rest
 
     def _last_tags(self, text: str) -> str:
         end = text[-_TAIL_CHARACTERS:]
