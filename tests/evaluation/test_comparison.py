@@ -51,9 +51,9 @@ def test_a_worked_interval():
     assert paired_interval([0] * 9, [1] * 4 + [0] * 5) == pytest.approx((-0.089, 0.817), abs=1e-3)
 
 
-def test_a_gain_is_split_into_fewer_cut_offs_and_the_rest():
-    def rows(rewards, cut_off):
-        endings = [[episode([BOS], [5 if cut else EOS])] for cut in cut_off]
+def test_a_gain_is_split_into_less_truncation_and_the_rest():
+    def rows(rewards, truncated):
+        endings = [[episode([BOS], [5 if cut else EOS])] for cut in truncated]
         return [
             group([r], e, str(i)) for i, (r, e) in enumerate(zip(rewards, endings, strict=True))
         ]

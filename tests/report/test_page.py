@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from grpo.errors import UserError
 from grpo.report.page import write_report
-from grpo.storage import reading
+from grpo.storage import parsing
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format1"
 HOSTILE = '</bdi><script src="x">&amp;{{ 7*7 }}\x1b[2J\x00\r\u202e\ud800'
@@ -119,7 +119,7 @@ def make_run(folder, result=RESULT, config=None, **logs):
         "eval_samples": held_out([(0, 1), (1, 1)]),
         "eval_steps": [
             {"step": 0, "reward": 0.2, "interval": None, "verdict": None},
-            {"step": 3, "reward": 0.5, "interval": [0.1, 0.5], "verdict": "better"},
+            {"step": 3, "reward": 0.5, "change": 0.3, "interval": [0.1, 0.5], "verdict": "better"},
         ],
     }
     for name, records in (files | logs).items():
@@ -145,13 +145,14 @@ def test_a_stored_format_1_run_opens_whole(stored):
         "Better Mean reward on 12 held-out rows went from 0.000 to 1.5"
     )
     assert "interval of +0.823 to +1.500" in page["verdict"]
-    assert "Of the 12 rows that improved, 0 went from cut off to finished" in page["verdict"]
+    assert "or the reverse, account for 0.000 of the change, or 0%" in page["verdict"]
     assert "12 improved 0 worse 0 same" in page["pairs"]
     assert list(page.charts) == [
-        *("Held-out reward", "Training reward", "Reward: digits", "Reward: stops", "Tied groups"),
-        *("Cut-off answers", "Answer length", "KL", "Clipped tokens", "Gradient norm"),
-        *("Unscored answers", "Logged: most_digits"),
+        *("Held-out reward", "Held-out change", "Training reward", "Reward: digits"),
+        *("Reward: stops", "Zero-variance groups", "Truncated answers", "Answer length", "KL"),
+        *("Clipped tokens", "Gradient norm", "Unscored answers", "Logged: most_digits"),
     ]
+    assert np.allclose(page.charts["Held-out reward"], [[(0, 0), (1, 1)]])
     rewards = np.array([line["reward"] for line in read_lines(stored / "metrics.jsonl")])
     heights = np.array(page.charts["Training reward"][0])[:, 1]
     assert heights / heights[-1] == pytest.approx(rewards / rewards[-1], abs=1e-3)
@@ -164,8 +165,8 @@ def test_a_stored_format_1_run_opens_whole(stored):
 def test_format_1_advantages_leave_unscored_answers_out_of_the_baseline(stored):
     groups, unscored = Page(stored)["groups"], 0
     samples = read_lines(stored / "samples.jsonl")
-    for step, place in [(step, place) for step in (1, 3, 6) for place in (0, 1)]:
-        rewards = [s["reward"] for s in samples if (s["step"], s["group"]) == (step, place)]
+    for step, index in [(step, index) for step in (1, 3, 6) for index in (0, 1)]:
+        rewards = [s["reward"] for s in samples if (s["step"], s["group"]) == (step, index)]
         scored = np.array([reward for reward in rewards if reward is not None])
         unscored += len(rewards) - len(scored)
         best = scored.max()
@@ -174,10 +175,19 @@ def test_format_1_advantages_leave_unscored_answers_out_of_the_baseline(stored):
     assert "none 0.000" in groups
 
 
-def test_the_verdict_separates_the_gain_from_fewer_cut_offs(run):
+def test_format_1_finds_its_change_from_truncation_in_its_held_out_answers(stored):
+    # A prompt counts once: "a" gains (1 + 0) / 2 by finishing, "b" nothing, and "c" is unscored.
+    rows = [("a", 1, False), ("a", 4, True), ("b", 2, True), ("c", None, False)]
+    before = [sample(0, row[0], "c", True, i, when="before") for i, row in enumerate(rows)]
+    after = [sample(r, p, "c", cut, i, when="after") for i, (p, r, cut) in enumerate(rows)]
+    write_lines(stored / "eval_samples.jsonl", before + after)
+    assert "account for +0.250 of the change" in Page(stored)["verdict"]
+
+
+def test_the_verdict_separates_the_gain_from_less_truncation(run):
     verdict = Page(run)["verdict"]
     assert "The change is +0.400, with a 95% interval of +0.250 to +0.550" in verdict
-    assert "Cut-off answers went from 50% to 10%" in verdict
+    assert "Truncated answers went from 50% to 10%" in verdict
     assert "account for +0.300 of the change, or 75%" in verdict
     assert re.search(r"60 rows .* from 0.300 to 0.450 \(.*\): no clear change", verdict)
 
@@ -189,8 +199,9 @@ def test_the_verdict_separates_the_gain_from_fewer_cut_offs(run):
         ({"verdict": "no clear change", "interval": [-0.1, 0.6]}, "includes 0", "above 0"),
         ({"verdict": "no clear change", "rows_scored_once": 30}, "scored only once", "includes 0"),
         ({"after": 0.2}, "account for +0.300 of the change.", "change, or"),
-        ({"truncated_before": 0, "truncated_after": 0}, "explain none", "account for"),
+        ({"truncated_before": 0, "truncated_after": 0}, "explains none", "account for"),
         ({"same_ending": None}, "or 75%", "ended the same way"),
+        ({"same_ending": None, "after": 0.5}, "100%. So nothing shows", "ended the same way"),
         ({"truncated_after": 0.5}, "stayed at 50%", "50% to 50%"),
         ({"truncated_after": 0.001}, "to under 1%", "to 0%"),
     ],
@@ -217,10 +228,10 @@ def test_groups_come_from_the_first_middle_and_last_step_with_their_logged_advan
 
 
 def test_groups_prefer_signal_and_keep_their_best_and_worst(tmp_path):
-    tied = [sample(prompt=f"tie {g}", group=g, step=1, advantage=None) for g in (0, 0, 1, 1)]
+    equal = [sample(prompt=f"tie {g}", group=g, step=1, advantage=None) for g in (0, 0, 1, 1)]
     big = [sample(r, "big", f"<{r}>", group=2, step=1, advantage=0.0) for r in range(100)]
-    groups = Page(make_run(tmp_path / "run", samples=tied + big))["groups"]
-    assert "2 of 3 groups tied" in groups
+    groups = Page(make_run(tmp_path / "run", samples=equal + big))["groups"]
+    assert "2 of 3 groups had zero variance" in groups
     assert re.search(r"big .*<99>.*<0>.*Showing 8 of 100 .* tie 0 .*2 times 0.000 dropped", groups)
 
 
@@ -233,7 +244,7 @@ def test_repeated_warnings_do_not_crowd_out_a_rare_one(tmp_path):
 def test_curves_start_at_zero_and_shares_reach_to_one(run):
     charts = Page(run).charts
     assert np.allclose(charts["Training reward"], [[(s / 5, s / 5) for s in range(1, 6)]])
-    assert {height for _, height in charts["Tied groups"][0]} == {0.25}
+    assert {height for _, height in charts["Zero-variance groups"][0]} == {0.25}
     assert np.allclose(charts["Held-out reward"], [[(0, 0.4), (0.6, 1)]])
     assert np.allclose(charts["Held-out change"], [[(0, 0), (0.6, 0.6)]])
 
@@ -347,11 +358,11 @@ def test_several_runs_share_axes_and_list_only_the_settings_that_differ(tmp_path
     )
     assert np.allclose(page.charts["Training reward"][1], [(0.2, 0.1), (0.4, 0.1)])
     assert page["settings"].endswith("a/run b/run lr 0.1 not set objective.a 1 2")
-    assert not page["cautions"]
+    assert not page["comparability"]
 
 
 @pytest.mark.parametrize(
-    ("other", "caution"),
+    ("other", "warning"),
     [
         ({"eval_samples": held_out([(0, 1), (1, 1)], "other {}")}, "different held-out prompts"),
         ({"config": {"reward": ["s"]}}, "different reward functions or weights"),
@@ -361,27 +372,27 @@ def test_several_runs_share_axes_and_list_only_the_settings_that_differ(tmp_path
         ({"eval_samples": [], "result": None}, "prompts could not be compared"),
     ],
 )
-def test_runs_that_cannot_be_compared_say_so(run, tmp_path, other, caution):
+def test_runs_that_cannot_be_compared_say_so(run, tmp_path, other, warning):
     page = Page(run, make_run(tmp_path / "other", **other))
-    assert caution in page["cautions"]
+    assert warning in page["comparability"]
     assert sum(tag == "li" for tag, _ in page.tags) == 1
 
 
-def test_a_caution_says_which_runs_differ(run, tmp_path):
+def test_a_warning_says_which_runs_differ(run, tmp_path):
     odd = make_run(tmp_path / "odd", eval_samples=held_out([(0, 1)], "other {}"))
     page = Page(run, odd, make_run(tmp_path / "twin"))
-    assert "held-out prompts (run, twin against odd)" in page["cautions"]
+    assert "held-out prompts (run, twin against odd)" in page["comparability"]
 
 
 def test_default_weights_and_the_order_of_rows_are_no_difference(run, tmp_path):
     rows = held_out([(0, 1), (1, 1)])[::-1]
     other = make_run(tmp_path / "other", config={"reward_weight": [1.0]}, eval_samples=rows)
-    assert not Page(run, other)["cautions"]
+    assert not Page(run, other)["comparability"]
 
 
 def test_both_formats_open_side_by_side(run, stored):
     page = Page(stored, run)
-    assert "not kept" in page["verdicts"]
+    assert "+0.823 to +1.500 0.000 100% to 100% 12" in page["verdicts"]
     assert len(page.charts["Held-out reward"]) == 2
 
 
@@ -410,7 +421,7 @@ def test_a_damaged_file_is_named_and_the_old_report_survives(run, name, content,
 
 
 def test_an_overlong_line_is_refused(run, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(parsing, "MAX_LINE_BYTES", 1000)
     write_lines(run / "samples.jsonl", [sample(completion="x" * 3000, step=1)])
     with pytest.raises(UserError, match=r"samples\.jsonl has a line of over"):
         Page(run)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.report.axes import axis_over
-from grpo.report.series import MAX_POINTS, Point, Series
-from grpo.storage.reading import offset_of_step, read_lines
+from grpo.report.charts import axis_over
+from grpo.report.summary import MAX_POINTS, Point, Series
+from grpo.storage.parsing import offset_of_step, read_lines
 from grpo.storage.schema import MAX_NUMBER, StepMetrics
 
 
@@ -23,20 +23,20 @@ def test_a_point_is_the_mean_and_extremes_of_its_steps(length, density):
     points = [point for stretch in series.stretches() for point in stretch]
     assert len(points) <= MAX_POINTS
     assert series.width == 1 or length > MAX_POINTS
-    places = lines // series.width
-    for point, place in zip(points, np.unique(places), strict=True):
-        own = values[places == place]
-        expected = lines[places == place].mean() + 1, own.mean(), own.min(), own.max()
+    indices = lines // series.width
+    for point, index in zip(points, np.unique(indices), strict=True):
+        own = values[indices == index]
+        expected = lines[indices == index].mean() + 1, own.mean(), own.min(), own.max()
         assert (point.step, point.mean, point.low, point.high) == pytest.approx(expected)
 
 
 @given(st.lists(st.floats(-MAX_NUMBER, MAX_NUMBER), max_size=4))
 def test_an_axis_holds_zero_and_every_value_and_its_labels_are_true(values):
     axis = axis_over(values)
-    assert all(0 <= axis.place(value) <= 100 for value in [0, *values])
-    places, labels = zip(*axis.labels(), strict=True)
+    assert all(0 <= axis.position(value) <= 100 for value in [0, *values])
+    positions, labels = zip(*axis.labels(), strict=True)
     assert 2 <= len(labels) <= 8
-    assert places == pytest.approx(np.linspace(0, 100, len(places)), abs=0.01)
+    assert positions == pytest.approx(np.linspace(0, 100, len(positions)), abs=0.01)
     assert [float(label.replace("k", "e3")) for label in labels] == list(map(float, axis.ticks))
     assert max(map(len, labels)) <= 9
 

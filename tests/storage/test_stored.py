@@ -1,4 +1,7 @@
-"""Runs that earlier releases wrote. Never regenerate one: add a folder for each new format."""
+"""Runs that earlier releases wrote. Never regenerate one: add a folder for each new format.
+
+A folder formatN is from early in that format's life, and formatN-COMMIT was written by that commit.
+"""
 
 import json
 import shutil
@@ -8,9 +11,11 @@ import pytest
 from safetensors.torch import load_file
 
 from commands import invoke, metrics
+from grpo.storage.checkpoints import read_progress
 from grpo.storage.schema import FORMAT_VERSION
 
 STORED = Path(__file__).parents[1] / "stored"
+RUNS = sorted(path.name for path in STORED.glob("format*"))
 INPUTS = {"model": "inputs/tiny", "data": "inputs/rows.jsonl", "reward": "inputs/rewards.py:digits"}
 
 
@@ -19,7 +24,12 @@ def copies(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(STORED, tmp_path / "stored"))
 
 
-@pytest.mark.parametrize("run", [f"format{n}" for n in range(1, FORMAT_VERSION + 1)])
+def test_every_format_has_a_stored_run():
+    found = {json.loads(Path(run, "run.json").read_text())["format_version"] for run in RUNS}
+    assert found == set(range(1, FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("run", RUNS)
 def test_a_stored_run_gives_its_report_its_settings_and_its_model(run):
     assert invoke("report", run).exit_code == 0
     verdict = json.loads(Path(run, "eval.json").read_text())["verdict"]
@@ -30,11 +40,25 @@ def test_a_stored_run_gives_its_report_its_settings_and_its_model(run):
     assert len(metrics("new")) == len(metrics(run))
 
 
-def test_format_1_says_why_it_cannot_be_resumed():
-    assert "--model format1/model" in invoke("train", resume=True, out="format1").stderr
+@pytest.mark.parametrize("run", [run for run in RUNS if "format1" in run])
+def test_format_1_says_why_it_cannot_be_resumed(run):
+    assert f"--model {run}/model" in invoke("train", resume=True, out=run).stderr
 
 
-@pytest.mark.parametrize("stored", [f"format{n}" for n in range(2, FORMAT_VERSION + 1)])
+def test_a_damaged_log_of_format_2_is_repaired_though_it_has_no_checksum():
+    log = Path("format2/metrics.jsonl")
+    log.write_bytes(log.read_bytes().replace(b'{"step": 2', b"#" * 10))
+    result = invoke("train", resume=True, out="format2", steps=4, **INPUTS)
+    assert result.stderr.count("was damaged") == 1
+    assert [line["step"] for line in metrics("format2")] == [1, 3, 4]
+
+
+def test_the_best_evaluation_of_format_3_keeps_its_score():
+    progress = read_progress(Path("format3-a573b24"))
+    assert progress.best_scores.rewards == [progress.best.choosing_reward] * 4
+
+
+@pytest.mark.parametrize("stored", [run for run in RUNS if "format1" not in run])
 def test_a_stored_checkpoint_continues_as_an_unbroken_run_would(stored):
     logged = Path(stored, "samples.jsonl").read_bytes()
     invoke("train", config=f"{stored}/config.toml", out="whole", steps=5, **INPUTS)

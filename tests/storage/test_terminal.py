@@ -55,17 +55,17 @@ def test_ctrl_c_in_an_update_saves_everything_though_it_also_ends_the_reader_of_
     assert_saved_at(3)
 
 
-@pytest.mark.parametrize("fault", [errno.EPIPE, errno.EIO, errno.ENOSPC, errno.EAGAIN, "closed"])
+@pytest.mark.parametrize("error", [errno.EPIPE, errno.EIO, errno.ENOSPC, errno.EAGAIN, "closed"])
 @pytest.mark.parametrize("is_terminal", [False, True])
-def test_a_run_goes_on_when_its_output_fails(fault, is_terminal, monkeypatch):
+def test_a_run_goes_on_when_its_output_fails(error, is_terminal, monkeypatch):
     class Failing(io.StringIO):
         def isatty(self):
             return is_terminal and super().isatty() is False  # which raises once it is closed
 
         def write(self, text):
             if "step 2/3" in self.getvalue():
-                if fault != "closed":
-                    raise OSError(fault, os.strerror(fault))
+                if error != "closed":
+                    raise OSError(error, os.strerror(error))
                 self.close()
             return super().write(text)
 

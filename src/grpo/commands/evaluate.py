@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from grpo.commands.common import emptied_at_error, require_one_process, torch_session
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.errors import UserError
-from grpo.evaluation.comparison import places_by_value
+from grpo.evaluation.comparison import indices_by_value
 from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k, mean_reward
 from grpo.records import Group, episodes_of, first_failure
 from grpo.rewards.failures import describe_failures, with_failure_rewards
@@ -106,7 +106,7 @@ def _part_lines(greedy: Sequence[Group], columns: Sequence[str]) -> list[str]:
     names = list(greedy[0].episodes[0].rewards)
     means = {name: mean_of_function(greedy, name) for name in names if len(names) > 1}
     for column in columns:
-        for value, places in places_by_value([group.row for group in greedy], column).items():
+        for value, places in indices_by_value([group.row for group in greedy], column).items():
             label = f"{column} = {value:.60} ({len(places)} rows)"
             means[label] = mean_reward([greedy[place] for place in places])
     lines = [f"  {name}: {mean:.3f}" for name, mean in means.items() if mean is not None]

@@ -1,9 +1,9 @@
 """Which evaluation was the best. One half of the held-out prompts chooses, and the other judges.
 
-The rows that choose a model flatter it, since a lucky score is part of why it won.
+A model's score on the rows that chose it is biased upward, since luck is part of why it won.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from grpo.data import prompt_key
@@ -35,19 +35,11 @@ def halves(groups: Sequence[Group]) -> tuple[list[Group], list[Group]]:
 def note_evaluation(progress: Progress, before: Sequence[Group], now: Sequence[Group]) -> None:
     """Update its best and its peak with the evaluation at its step. Of equals, the first stays."""
     best, step = progress.best, progress.step
-    earlier, choosing = best.choosing_reward if best else None, halves(now)[0]
-    reward = mean_reward(choosing)
-    if progress.best_scores:
-        ends = _with_earlier(progress.best_scores, now)
-        earlier, reward = (mean_reward(halves(groups)[0]) for groups in ends)
-    if best and not _gains(reward, earlier):
+    if best and not _improves(progress.best_scores, now, lambda rows: mean_reward(halves(rows)[0])):
         best.evaluations_since += 1
     else:
         set_best(progress, step, before, now)
-    peak, reward = None, mean_reward(now)
-    if progress.peak:
-        peak, reward = map(mean_reward, _with_earlier(progress.peak, now))
-    if step and _gains(reward, peak):
+    if step and _improves(progress.peak, now, mean_reward):
         progress.peak = _scores(step, now)
 
 
@@ -55,15 +47,13 @@ def set_best(progress: Progress, step: int, before: Sequence[Group], then: Seque
     """`then` has the held-out answers of that step's model."""
     choosing, judging = halves(then)
     best = progress.best
-    progress.best_scores, progress.best = (
-        _scores(step, then),
-        Best(
-            step=step,
-            choosing_reward=mean_reward(choosing),
-            choosing_rows=len(choosing),
-            judged=change_between(halves(before)[1], judging),
-            evaluations_since=best.evaluations_since if best and best.step == step else 0,
-        ),
+    progress.best_scores = _scores(step, then)
+    progress.best = Best(
+        step=step,
+        choosing_reward=mean_reward(choosing),
+        choosing_rows=len(choosing),
+        judged=change_between(halves(before)[1], judging),
+        evaluations_since=best.evaluations_since if best and best.step == step else 0,
     )
 
 
@@ -95,7 +85,10 @@ def _with_earlier(earlier: Evaluation, now: Sequence[Group]) -> tuple[list[Group
     return side_by_side(rows(earlier), rows(_scores(0, now)))
 
 
-def _gains(reward: float | None, earlier: float | None) -> bool:
-    return reward is not None and (
-        earlier is None or (reward > earlier and varies([reward, earlier]))
-    )
+def _improves(
+    earlier: Evaluation | None,
+    now: Sequence[Group],
+    score: Callable[[Sequence[Group]], float | None],
+) -> bool:
+    old, new = map(score, _with_earlier(earlier, now)) if earlier else (None, score(now))
+    return new is not None and (old is None or (new > old and varies([new, old])))

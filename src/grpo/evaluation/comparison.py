@@ -29,7 +29,7 @@ class _Pair(NamedTuple):
     prompt: str
     before: float
     after: float
-    same_ending: bool  # cut off both times, or neither
+    same_ending: bool  # truncated both times, or neither
 
 
 def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
@@ -85,30 +85,30 @@ def by_reward(before: Sequence[Group], after: Sequence[Group]) -> dict[str, Part
 def by_value(before: Sequence[Group], after: Sequence[Group], column: str) -> dict[str, Part]:
     before, after = side_by_side(before, after)
 
-    def part(places: list[int]) -> Part | None:
-        old, new = ([groups[place] for place in places] for groups in (before, after))
+    def part(indices: list[int]) -> Part | None:
+        old, new = ([groups[index] for index in indices] for groups in (before, after))
         return _part(old, new, lambda episode: episode.reward)
 
-    places = places_by_value([group.row for group in after], column)
-    return {value: found for value in places if (found := part(places[value]))}
+    indices = indices_by_value([group.row for group in after], column)
+    return {value: found for value in indices if (found := part(indices[value]))}
 
 
-def places_by_value(rows: Sequence[Row], column: str) -> dict[str, list[int]]:
+def indices_by_value(rows: Sequence[Row], column: str) -> dict[str, list[int]]:
     if (path := find_path(rows, column)) is None:
         raise UserError(
             f"--eval-by is {column!r}, but beside the prompt the held-out rows have only "
             f"{paths_of(rows)!r:.400}. Name one of those."
         )
-    places = defaultdict(list)
-    for place, row in enumerate(rows):
+    indices = defaultdict(list)
+    for index, row in enumerate(rows):
         value = plain(value_at(row.columns, path))
-        places["(empty)" if value in (None, ABSENT, "") else str(value)].append(place)
-    return {v: places[v] for v in sorted(places, key=lambda v: v.zfill(20) if v.isdigit() else v)}
+        indices["(empty)" if value in (None, ABSENT, "") else str(value)].append(index)
+    return {v: indices[v] for v in sorted(indices, key=lambda v: v.zfill(20) if v.isdigit() else v)}
 
 
 def require_columns(rows: Sequence[Row], columns: Sequence[str]) -> None:
     for column in columns:
-        if (count := len(places_by_value(rows, column))) > MAX_VALUES:
+        if (count := len(indices_by_value(rows, column))) > MAX_VALUES:
             raise UserError(
                 f"--eval-by {column} has {count} values, and the limit is {MAX_VALUES}. "
                 "Name a column of categories."

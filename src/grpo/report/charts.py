@@ -1,11 +1,11 @@
-"""Which curves are drawn, and their shapes in a box of 100 by 100."""
+"""Which curves are drawn, their axes, and their shapes in a box of 100 by 100."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
-from grpo.report.axes import Axis, axis_over
-from grpo.report.series import Point
-from grpo.report.summary import MAX_NAMED_CURVES, NAMED_CURVES, RunSummary
+from grpo.report.summary import MAX_NAMED_CURVES, NAMED_CURVES, Point, RunSummary
 
 MAX_DOTS = 30  # more than this would hide the line
 
@@ -15,8 +15,8 @@ CURVES = {
     "held_out_change": ("Held-out change", "Since step 0, with its 95% interval"),
     "reward": ("Training reward", "Mean over the sampled answers"),
     "reward/": ("Reward: ", "Mean of this function alone"),
-    "tied_fraction": ("Tied groups", "Equal rewards give no signal"),
-    "truncated_fraction": ("Cut-off answers", "Those that ran out of tokens"),
+    "tied_fraction": ("Zero-variance groups", "Equal rewards give no signal"),
+    "truncated_fraction": ("Truncated answers", "Those that ran out of tokens"),
     "answer_tokens": ("Answer length", "Mean, in tokens"),
     "turns": ("Turns", "Calls of the model in an episode"),
     "tool_calls": ("Tool calls", "Mean in an episode"),
@@ -30,7 +30,7 @@ CURVES = {
     "failed_fraction": ("Failed episodes", "The agent or the environment raised or timed out"),
     "unscored_fraction": ("Unscored answers", "No function gave a reward"),
     "skipped_updates": ("Skipped updates", "The gradient was not finite"),
-    "resampled_groups": ("Resampled groups", "Tied, and so replaced"),
+    "resampled_groups": ("Resampled groups", "Zero-variance groups that were replaced"),
     "spread/": ("Spread: ", "Standard deviation within a group"),
     "logged/": ("Logged: ", "From log_metric"),
 }
@@ -44,6 +44,45 @@ ONLY_IF_NOT_ZERO = (
 )
 FULL_SCALE = ("tied_fraction", "truncated_fraction", "unscored_fraction", "failed_fraction")
 PERCENT = (*FULL_SCALE, "clip_fraction")
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Linear, including 0, with ticks on round numbers."""
+
+    ticks: list[Decimal]  # it starts at the first
+    end: Decimal
+
+    def position(self, value: float | Decimal) -> float:
+        """In percent of the axis's length."""
+        low, high = self.ticks[0], self.end
+        return round(float((Decimal(value) - low) / (high - low) * 100), 2)
+
+    def labels(self, percent: bool = False) -> list[tuple[float, str]]:
+        return [
+            (self.position(tick), _label(tick * 100) + "%" if percent else _label(tick))
+            for tick in self.ticks
+        ]
+
+
+def axis_over(values: Iterable[float], whole: bool = False) -> Axis:
+    """With `whole`, for steps, ticks are integers and the axis ends at the largest value."""
+    ends = [Decimal(f"{value:.12g}") for value in (0, *values)]  # drops binary rounding
+    low, high = min(ends), max(ends)
+    if low == high:
+        high = Decimal(1)
+    least = max((high - low) / 5, Decimal(whole))
+    power = Decimal(1).scaleb(least.adjusted())
+    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+    end = high if whole else math.ceil(high / gap) * gap
+    return Axis([i * gap for i in range(math.floor(low / gap), math.floor(end / gap) + 1)], end)
+
+
+def _label(tick: Decimal) -> str:
+    tick = tick.normalize()
+    if not -3 <= tick.adjusted() < 6:
+        return f"{tick:e}".replace("+", "")
+    return f"{(tick / 1000).normalize():f}k" if tick.adjusted() >= 3 else f"{tick:f}"
 
 
 @dataclass(frozen=True)
@@ -114,7 +153,7 @@ def _starting_with(runs: Sequence[RunSummary], prefix: str) -> list[str]:
 
 def _trace(run: int, stretches: list[list[Point]], x: Axis, y: Axis) -> Trace:
     def path(corners: Iterable[tuple[float, float]]) -> str:
-        return "M" + " ".join(f"{x.place(s):g},{100 - y.place(v):.4g}" for s, v in corners)
+        return "M" + " ".join(f"{x.position(s):g},{100 - y.position(v):.4g}" for s, v in corners)
 
     few = sum(map(len, stretches)) <= MAX_DOTS
     line = band = dots = ""

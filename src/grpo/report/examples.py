@@ -1,23 +1,99 @@
-"""Choose the answers that the page shows, without picking the flattering ones."""
+"""Choose the answers that the page shows, without cherry-picking, and bound their length."""
 
+import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby, takewhile
+from hashlib import blake2b
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Any
 
-from grpo.core.formulas import group_advantages
-from grpo.report.texts import ShownHeldOut, ShownSample, digest
-from grpo.storage.reading import damaged, offset_of_step, read_lines
+from pydantic import BaseModel, PlainValidator, model_validator
+
+from grpo.records import message_text, transcript_line
+from grpo.storage.parsing import damaged, read_lines
+from grpo.storage.reading import read_groups
+from grpo.storage.schema import Digest, HeldOutSample, TrainingSample
 
 PAIRS = 10
 GROUPS_PER_STEP = 2
 ANSWERS_PER_GROUP = 8
+MAX_CHARACTERS = 1_000  # of one text on the page
+MAX_MESSAGES = 24  # of one episode
 OUTCOMES = ("improved", "worse", "same", "unscored")
 
-Item = TypeVar("Item")
+
+@dataclass(frozen=True)
+class Text:
+    """The two ends of a text of any length."""
+
+    head: str
+    omitted: int
+    tail: str
+    digest: int  # of the whole
+
+
+def digest(value: object) -> int:
+    return int.from_bytes(blake2b(json.dumps(value).encode(), digest_size=16).digest())
+
+
+def shorten(value: object) -> Text:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    if len(text) <= MAX_CHARACTERS:
+        return Text(text, 0, "", digest(text))
+    half = MAX_CHARACTERS // 2
+    return Text(text[:half], len(text) - 2 * half, text[-half:], digest(text))
+
+
+def _prompt(prompt: object) -> Text:
+    if not (isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)):
+        return shorten(prompt)
+    return shorten("\n".join(f"{turn.get('role')}: {message_text(turn)}" for turn in prompt))
+
+
+ShownPrompt = Annotated[Text, PlainValidator(_prompt)]
+ShownCompletion = Annotated[Text, PlainValidator(shorten)]
+
+
+class _Shown(BaseModel):
+    prompt: ShownPrompt
+    completion: ShownCompletion
+    # Of an episode of several turns: (role, text) for each message after the row's prompt.
+    transcript: tuple[tuple[str, ShownCompletion], ...] = ()
+    images: list[Digest] = []
+
+    @property
+    def question(self) -> int:
+        """A digest of the prompt with its images."""
+        return digest([self.prompt.digest, self.images]) if self.images else self.prompt.digest
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_transcript(cls, line: Any) -> Any:
+        """The messages themselves are dropped, since they have no bound on their length."""
+        if not isinstance(line, dict):
+            return line
+        shown = []
+        with suppress(KeyError, TypeError, AttributeError):  # one turn, or a line that is refused
+            prompt = line["prompt"]
+            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            messages = [m for m in line["opening"] if m not in asked] + line.get("messages", [])
+            shown = [(str(message["role"]), transcript_line(message)) for message in messages]
+        if (extra := len(shown) - MAX_MESSAGES) > 0:
+            half = MAX_MESSAGES // 2
+            shown[half:-half] = [("", f"[{extra} messages left out]")]
+        shown += [("failed", line["failure"])] if line.get("failure") else []
+        return line | {"transcript": shown, "opening": None, "messages": []}
+
+
+class ShownSample(_Shown, TrainingSample):
+    pass
+
+
+class ShownHeldOut(_Shown, HeldOutSample):
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,8 +114,6 @@ class Pair:
 @dataclass
 class Pairs:
     counts: Counter[str] = field(default_factory=Counter)  # of all rows, by outcome
-    improved_by_finishing: int = 0  # cut off before, and not after
-    same_ending: int = 0  # scored both times, and cut off both times or neither
     shown: list[Pair] = field(default_factory=list)
 
 
@@ -56,7 +130,7 @@ class Start:
 class ShownGroup:
     answers: list[tuple[ShownSample, int]]  # the best first, each with its number of copies
     size: int
-    tied: bool
+    zero_variance: bool
 
 
 @dataclass(frozen=True)
@@ -65,7 +139,7 @@ class ShownStep:
     step: int
     groups: list[ShownGroup]
     total: int
-    tied: int
+    zero_variance: int
 
 
 def read_start(path: Path) -> Start | None:
@@ -87,10 +161,6 @@ def read_pairs(path: Path) -> Pairs:
             raise damaged(path, f"held-out row {before.group} has no answer after training")
         pair = Pair(before, after)
         pairs.counts[pair.outcome] += 1
-        if pair.outcome == "improved" and before.truncated and not after.truncated:
-            pairs.improved_by_finishing += 1
-        if pair.outcome != "unscored" and before.truncated == after.truncated:
-            pairs.same_ending += 1
         kept = candidates[pair.outcome]
         # An environment's tasks may share one prompt.
         kept.setdefault(before.question + bool(before.ending) * digest(before.group), pair)
@@ -100,15 +170,15 @@ def read_pairs(path: Path) -> Pairs:
         raise damaged(path, "it has more answers after training than before")
     for outcome, kept in candidates.items():
         if kept:
-            places = math.ceil(PAIRS * pairs.counts[outcome] / pairs.counts.total())
-            pairs.shown += [kept[key] for key in sorted(kept)[:places]]
+            count = math.ceil(PAIRS * pairs.counts[outcome] / pairs.counts.total())
+            pairs.shown += [kept[key] for key in sorted(kept)[:count]]
     return pairs
 
 
-def read_steps(path: Path, last_step: int) -> list[ShownStep]:
-    """The first, middle and last step. Only their lines are read."""
+def read_steps(folder: Path, last_step: int) -> list[ShownStep]:
+    """The first, middle and last step."""
     stages = {(1 + last_step) // 2: "Middle", last_step: "Late", 1: "Early"} if last_step else {}
-    steps = [_read_step(path, stages[step], step) for step in sorted(stages)]
+    steps = [_read_step(folder, stages[step], step) for step in sorted(stages)]
     return [step for step in steps if step.groups]
 
 
@@ -116,25 +186,13 @@ def _held_out(path: Path, when: str) -> Iterator[ShownHeldOut]:
     return (row for row in read_lines(path, ShownHeldOut) if row.when == when)
 
 
-def _read_step(path: Path, stage: str, step: int) -> ShownStep:
-    lines = read_lines(path, ShownSample, offset_of_step(path, step))
+def _read_step(folder: Path, stage: str, step: int) -> ShownStep:
     shown: list[ShownGroup] = []
-    total = tied = 0
-    for _, members in groupby(takewhile(lambda s: s.step == step, lines), lambda s: s.group):
-        answers = list(members)
-        if "advantage" not in answers[0].model_fields_set:
-            _add_advantages(answers)
-        group = _condense(answers)
-        shown = sorted([*shown, group], key=lambda group: group.tied)[:GROUPS_PER_STEP]
-        total, tied = total + 1, tied + group.tied
-    return ShownStep(stage, step, shown, total, tied)
-
-
-def _add_advantages(answers: Sequence[ShownSample]) -> None:
-    rewards = [answer.reward for answer in answers if answer.reward is not None]
-    advantages = iter(group_advantages([rewards])[0] if rewards else [])
-    for answer in answers:
-        answer.advantage = 0.0 if answer.reward is None else float(next(advantages))
+    total = zero_variance = 0
+    for group in map(_condense, read_groups(folder, step, ShownSample)):
+        shown = sorted([*shown, group], key=lambda group: group.zero_variance)[:GROUPS_PER_STEP]
+        total, zero_variance = total + 1, zero_variance + group.zero_variance
+    return ShownStep(stage, step, shown, total, zero_variance)
 
 
 def _condense(answers: Sequence[ShownSample]) -> ShownGroup:
@@ -143,12 +201,8 @@ def _condense(answers: Sequence[ShownSample]) -> ShownGroup:
         key = answer.completion, answer.truncated, answer.advantage, *answer.rewards.values()
         copies.setdefault((key, answer.transcript), []).append(answer)
     distinct = [(same[0], len(same)) for same in copies.values()]
-    tied = len({answer.reward for answer in answers} - {None}) < 2
-    return ShownGroup(_spaced(distinct, ANSWERS_PER_GROUP), len(answers), tied)
-
-
-def _spaced(items: list[Item], count: int) -> list[Item]:
-    """At most `count`, evenly spaced, with the first and the last."""
-    if len(items) <= count:
-        return items
-    return [items[i * (len(items) - 1) // (count - 1)] for i in range(count)]
+    if len(distinct) > ANSWERS_PER_GROUP:  # evenly spaced, with the first and the last
+        last, gaps = len(distinct) - 1, ANSWERS_PER_GROUP - 1
+        distinct = [distinct[i * last // gaps] for i in range(ANSWERS_PER_GROUP)]
+    zero_variance = len({answer.reward for answer in answers} - {None}) < 2
+    return ShownGroup(distinct, len(answers), zero_variance)

@@ -2,23 +2,22 @@
 
 import os
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import combinations
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from grpo.errors import UserError
-from grpo.report.axes import axis_over
-from grpo.report.charts import charts_of, some_are_left_out
-from grpo.report.contrast import cautions, differing_settings
-from grpo.report.examples import OUTCOMES, read_pairs, read_steps
+from grpo.report.charts import axis_over, charts_of, some_are_left_out
+from grpo.report.examples import OUTCOMES, read_pairs, read_steps, shorten
 from grpo.report.summary import MAX_NAMED_CURVES, RunSummary, read_run
-from grpo.report.texts import shorten
-from grpo.storage.files import PARTIAL, replace_file
-from grpo.storage.schema import EVAL_SAMPLES, SAMPLES
-from grpo.storage.thumbnails import read_thumbnail
+from grpo.storage.files import PARTIAL, whole_file
+from grpo.storage.reading import read_thumbnail
+from grpo.storage.schema import EVAL_SAMPLES
 from grpo.utils.terminal import printable
 
 MAX_RUNS = 24  # the styles have 8 colours and 3 kinds of line
@@ -75,7 +74,9 @@ def _render(runs: Sequence[RunSummary]) -> str:
     }
     if len(runs) > 1:
         return templates.get_template("several.html").render(
-            common, cautions=cautions(runs), settings=differing_settings(runs)
+            common,
+            comparison_warnings=_comparison_warnings(runs),
+            settings=_differing_settings(runs),
         )
     (run,) = runs
     return templates.get_template("one.html").render(
@@ -84,8 +85,80 @@ def _render(runs: Sequence[RunSummary]) -> str:
         outcomes=OUTCOMES,
         thumbnail=partial(read_thumbnail, run.folder),
         pairs=read_pairs(run.folder / EVAL_SAMPLES) if run.evaluation else None,
-        steps=read_steps(run.folder / SAMPLES, run.last_step),
+        steps=read_steps(run.folder, run.last_step),
     )
+
+
+def _differing_settings(runs: Sequence[RunSummary]) -> dict[str, list[Any]]:
+    """One value for each run, and None where it has none."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "out")
+    table = {key: [run.settings.get(key) for run in runs] for key in keys}
+    return {key: values for key, values in table.items() if any(v != values[0] for v in values)}
+
+
+def _comparison_warnings(runs: Sequence[RunSummary]) -> list[str]:
+    """Why the runs' rewards cannot be compared, if they cannot."""
+    found = []
+    if sides := _sides(runs, lambda run: run.start and run.start.prompts):
+        found.append(
+            f"The runs were judged on different held-out prompts ({sides}), so their held-out "
+            "rewards cannot be compared. Give them the same --eval-data."
+        )
+    if sides := _sides(runs, _rewards) or _sides(runs, _reward_names):
+        found.append(
+            f"The runs have different reward functions or weights ({sides}), so a higher reward "
+            "in one does not mean a better model."
+        )
+    elif sides := _rewarded_differently(runs):
+        found.append(
+            f"The runs gave different rewards to the same answers before training ({sides}). The "
+            "reward's code or the data's other columns differ, or the reward is random."
+        )
+    if sides := _sides(runs, lambda run: run.settings.get("max_new_tokens")):
+        found.append(
+            f"The runs have different --max-new-tokens ({sides}), which can move the reward by "
+            "itself."
+        )
+    if unknown := ", ".join(run.name for run in runs if not run.start):
+        found.append(
+            f"Some runs hold no held-out answers ({unknown}), so their prompts could not be "
+            "compared."
+        )
+    return found
+
+
+def _sides(runs: Sequence[RunSummary], view: Callable[[RunSummary], object]) -> str:
+    """Such as "a, b against c", or "" if all agree. A run whose view is empty takes no side."""
+    sides: dict[str, list[str]] = {}
+    for run in runs:
+        if seen := view(run):
+            sides.setdefault(repr(seen), []).append(run.name)
+    return " against ".join(map(", ".join, sides.values())) if len(sides) > 1 else ""
+
+
+def _rewarded_differently(runs: Sequence[RunSummary]) -> str:
+    starts = [(run.name, run.start) for run in runs if run.start]
+    for (first, a), (second, b) in combinations(starts, 2):
+        if a.answers == b.answers and a.rewards != b.rewards:
+            return f"{first} against {second}"
+    return ""
+
+
+def _rewards(run: RunSummary) -> list[str]:
+    """Each function with its weight, in any order."""
+    functions, weights = run.settings.get("reward"), run.settings.get("reward_weight")
+    if judging := run.settings.get("eval_reward"):
+        functions, weights = judging, None
+    if not isinstance(functions, list):
+        functions = [functions] if functions else []
+    if not isinstance(weights, list) or not weights:
+        weights = [1.0] * len(functions)
+    return sorted(map(repr, zip(functions, weights, strict=False)))
+
+
+def _reward_names(run: RunSummary) -> list[str]:
+    """The settings do not tell one Python object from another, but their names may."""
+    return sorted(name for name in run.curves if name.startswith("reward/"))
 
 
 def _visible(value: object) -> object:
@@ -112,7 +185,8 @@ def _write(out: Path, page: str) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # A run and `grpo report` may write the same page at once, so each has its own draft.
-        replace_file(out, page, out.parent / f".report-{uuid.uuid4().hex}{PARTIAL}")
+        with whole_file(out, out.parent / f".report-{uuid.uuid4().hex}{PARTIAL}") as file:
+            file.write(page.encode("utf-8", "backslashreplace"))
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror}. Check the folder and its free space."

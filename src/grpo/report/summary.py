@@ -4,15 +4,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from grpo.config.settings import PYTHON_OBJECT
 from grpo.report.examples import Start, read_start
-from grpo.report.series import Point, Series
 from grpo.storage import schema
+from grpo.storage.parsing import damaged, read_lines
 from grpo.storage.reading import (
-    damaged,
-    read_lines,
+    read_evaluations,
     read_record,
     read_result,
     read_settings,
@@ -24,6 +23,57 @@ from grpo.storage.schema import Comparison, EvalStep, Header, NoVerdict, RunWarn
 NAMED_CURVES = ("reward/", "spread/", "logged/")
 MAX_NAMED_CURVES = 24  # of each of the three
 MAX_WARNINGS = 30
+MAX_POINTS = 200  # in a curve
+
+
+@dataclass(slots=True)
+class Point:
+    """One value, or the mean and the extremes of several in a row."""
+
+    step: float
+    mean: float
+    low: float
+    high: float
+    count: int = 1
+
+    def absorb(self, other: Self) -> None:
+        self.count += other.count
+        share = other.count / self.count
+        self.step += (other.step - self.step) * share
+        self.mean += (other.mean - self.mean) * share
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+
+
+class Series:
+    """A curve of any length, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.width = 1  # lines of the log in each point; it doubles whenever the points run out
+        self._points: dict[int, Point] = {}
+
+    def add(self, line: int, point: Point) -> None:
+        """`line` is the index in the log, from 0. One that is skipped leaves a gap in the curve."""
+        while line // self.width >= MAX_POINTS:
+            self.width *= 2
+            old, self._points = self._points, {}
+            for index, each in old.items():
+                self._put(index // 2, each)
+        self._put(line // self.width, point)
+
+    def stretches(self) -> list[list[Point]]:
+        """The points, split at the gaps."""
+        stretches: list[list[Point]] = []
+        for index, point in self._points.items():
+            if index - 1 not in self._points:
+                stretches.append([])
+            stretches[-1].append(point)
+        return stretches
+
+    def _put(self, index: int, point: Point) -> None:
+        if index in self._points:
+            self._points[index].absorb(point)
+        else:
+            self._points[index] = point
 
 
 @dataclass
@@ -86,25 +136,17 @@ def _add_metrics(run: RunSummary) -> None:
 
 
 def _add_held_out(run: RunSummary) -> None:
-    rewards, changes, start = Series(), Series(), None
-    for line, each in enumerate(read_lines(run.folder / schema.EVAL_STEPS, EvalStep)):
+    rewards, changes = Series(), Series()
+    for line, each in enumerate(read_evaluations(run.folder)):
         run.last_eval = each
         if each.reward is None:
             continue
         if each.step == 0:  # a second line for it replaces the first
             rewards, changes = Series(), Series()
-        rewards.add(line, Point(each.step, each.reward, each.reward, each.reward))
-        if each.step == 0:
-            start = each.reward
             changes.add(line, Point(0, 0, 0, 0))
-        elif start is not None and each.interval:
-            change = each.reward - start if each.change is None else each.change
-            changes.add(line, Point(each.step, change, *each.interval))
-    if run.last_eval is None and run.evaluation:
-        # Only the two ends were measured. The gap keeps a line from joining them.
-        before, after = run.evaluation.before, run.evaluation.after
-        rewards.add(0, Point(0, before, before, before))
-        rewards.add(2, Point(run.last_step, after, after, after))
+        elif each.change is not None and each.interval:
+            changes.add(line, Point(each.step, each.change, *each.interval))
+        rewards.add(line, Point(each.step, each.reward, each.reward, each.reward))
     if rewards.stretches():
         run.curves["held_out"] = rewards
     if run.last_eval and run.last_eval.step and changes.stretches():

@@ -16,7 +16,7 @@ FREE = (
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
-# Their content is compared, and not their place.
+# Their content is compared, and not their path.
 MOVABLE = ("model", "data", "eval_data", "prompt_column")
 
 
@@ -31,7 +31,7 @@ def check_resume(
 ) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences."""
     origin = progress.origin
-    # Through `Config`, a setting that the checkpoint is too old to know takes its default.
+    # Through `Config`, a setting that is not stored takes its default.
     old = _comparable(Config.model_construct(**origin.settings))
     new = _comparable(config)
     changes = {
@@ -40,18 +40,19 @@ def check_resume(
         for key in new
         if old[key] != new[key] and key not in FREE + MOVABLE and new[key] != "auto"
     }
-    if list(reward_code) != list(origin.reward_code):
-        was, now = (", ".join(names) for names in (origin.reward_code, reward_code))
-        changes["reward"] = f"--reward was {was}, and is now {now}."
-    if list(harness_code) != list(origin.harness_code):
-        was, now = (", ".join(names) or "not set" for names in (origin.harness_code, harness_code))
-        changes["tools"] = f"--tool, --environment or --agent was {was}, and is now {now}."
-    if list(method_code) != list(origin.method_code):
-        was, now = (", ".join(names) or "not set" for names in (origin.method_code, method_code))
-        changes["method"] = f"The method's own code was {was}, and is now {now}."
-    edited = [n for n, code in reward_code.items() if origin.reward_code.get(n, code) != code]
-    if models := [name for name in edited if origin.reward_code[name].startswith(MODEL)]:
-        changes["reward"] = f"The reward model {models[0]} has other weights or another tokenizer."
+    edited = []
+    for key, label, prefix, then, now in (
+        ("reward", "--reward", "the reward ", origin.reward_code, reward_code),
+        ("tools", "--tool, --environment or --agent", "", origin.harness_code, harness_code),
+        ("method", "The method's own code", "the ", origin.method_code, method_code),
+    ):
+        if list(then) != list(now):
+            was, is_now = (", ".join(names) or "not set" for names in (then, now))
+            changes[key] = f"{label} was {was}, and is now {is_now}."
+        edited += [prefix + name for name, code in now.items() if then.get(name, code) != code]
+    models = {name: code for name, code in origin.reward_code.items() if code.startswith(MODEL)}
+    if other := [name for name, code in models.items() if reward_code.get(name, code) != code]:
+        changes["reward"] = f"The reward model {other[0]} has other weights or another tokenizer."
     if fingerprint(rows) != origin.rows:
         changes["data"] = f"The training rows of --data {config.data} have changed."
     if fingerprint(held_out) != origin.held_out:
@@ -65,25 +66,14 @@ def check_resume(
             f"Use --steps {progress.step} or more."
         )
     warnings = [f"{text} Rounding will differ from an unbroken run's." for text in changes.values()]
-    warnings += [
-        f"The code of {name} has changed. Steps up to {progress.step} used the old one."
-        for name, code in harness_code.items()
-        if code != origin.harness_code[name]
-    ]
-    warnings += [
-        f"The code of the {name} has changed. Steps up to {progress.step} used the old one."
-        for name, code in method_code.items()
-        if code != origin.method_code[name]
-    ]
     return warnings + [
-        f"The code of the reward {name} has changed. Steps up to {progress.step} used the old one."
+        f"The code of {name} has changed. Steps up to {progress.step} used the old one."
         for name in edited
-        if not reward_code[name].startswith(MODEL)  # an older checkpoint has no hash of a model
     ]
 
 
 def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
-    """Between what two processes were given. The same files may lie in other places."""
+    """Between what two processes were given. The same files may have other paths."""
     first, second = (
         _comparable(Config.model_construct(**origin.settings))
         | origin.model_dump(exclude={"settings"})

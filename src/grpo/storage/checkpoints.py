@@ -44,7 +44,7 @@ def require_intact(run: Path, progress: Progress) -> None:
     """Damaged weights would load without a word, and training would go on from them."""
     if (checkpoint := latest_checkpoint(run)) is None:
         return
-    if progress.log_checksums is not None and not (checkpoint / CHECKSUMS).is_file():
+    if progress.checksummed and not (checkpoint / CHECKSUMS).is_file():
         raise _damaged(checkpoint / CHECKSUMS, "it is missing")
     for folder in (checkpoint, run / REFERENCE, run / START):
         if (folder / CHECKSUMS).is_file():
@@ -94,7 +94,7 @@ def new_best(run: Path) -> Iterator[Path]:
 
 
 def rewind_best(run: Path) -> None:
-    """As the logs are cut back, so that a resumed run chooses as an unbroken one does."""
+    """Restore the checkpoint's best model, so that a resumed run chooses as an unbroken one."""
     if (checkpoint := latest_checkpoint(run)) and (checkpoint / BEST).is_dir():
         with writing(run / BEST):
             shutil.rmtree(run / BEST, ignore_errors=True)

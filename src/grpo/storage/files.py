@@ -6,8 +6,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from grpo.errors import UserError, WriteError, describe
 
@@ -15,14 +16,17 @@ PARTIAL = ".partial"
 
 
 def write_whole(path: Path, text: str) -> None:
-    with writing(path):
-        replace_file(path, text, path.with_name(path.name + PARTIAL))
+    with writing(path), whole_file(path) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
 
 
-def replace_file(path: Path, text: str, draft: Path) -> None:
-    """Write the file `draft`, and rename it to `path` once it is on the disk."""
+@contextmanager
+def whole_file(path: Path, draft: Path | None = None) -> Iterator[BinaryIO]:
+    """Yields a draft to write, which replaces `path` once it is on the disk."""
+    draft = draft or path.with_name(path.name + PARTIAL)
     try:
-        draft.write_bytes(text.encode("utf-8", "backslashreplace"))
+        with draft.open("wb") as file:
+            yield file
         sync(draft)
         draft.replace(path)
     finally:
@@ -32,7 +36,7 @@ def replace_file(path: Path, text: str, draft: Path) -> None:
 
 @contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder to fill, which then takes the place of `path`, inside a run."""
+    """Yields an empty folder to fill, which then replaces `path`, inside a run."""
     # Not `.old` alone, which is what people call their own copies.
     partial, old = (path.with_name(path.name + suffix + PARTIAL) for suffix in ("", ".old"))
     with writing(path):
@@ -59,10 +63,7 @@ def new_folder(path: Path) -> Iterator[Path]:
     scratch = path.with_name(f"{path.name}.grpo{PARTIAL}")
     with writing(path):
         scratch.mkdir(parents=True, exist_ok=True)
-        try:
-            held = FileLock(scratch / "lock", blocking=False).acquire()
-        except Timeout:
-            raise UserError(f"Another process is writing {path}. Wait for it to end.") from None
+        held = lock(scratch / "lock", f"Another process is writing {path}. Wait for it to end.")
         try:
             with held:
                 _remove(partial := scratch / "new")
@@ -75,6 +76,14 @@ def new_folder(path: Path) -> Iterator[Path]:
                 sync(path.parent)
         finally:
             _remove(scratch)
+
+
+def lock(path: Path, refusal: str) -> AcquireReturnProxy:
+    """Take it now, or raise `refusal`. Leaving a `with` block on the result releases it."""
+    try:
+        return FileLock(path, blocking=False).acquire()
+    except Timeout:
+        raise UserError(refusal) from None
 
 
 def _settle(folder: Path) -> None:
@@ -100,10 +109,14 @@ def writing(path: Path) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # safetensors reports a full disk with a kind of its own
-        raise WriteError(
-            f"Cannot write {path}: {describe(error)}. "
-            "Check the free space and the permissions, and then continue with --resume."
-        ) from None
+        raise write_error(path, error) from None
+
+
+def write_error(path: Path, error: Exception) -> WriteError:
+    return WriteError(
+        f"Cannot write {path}: {describe(error)}. "
+        "Check the free space and the permissions, and then continue with --resume."
+    )
 
 
 def crc32(path: Path, length: int | None = None) -> int:

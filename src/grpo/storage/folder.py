@@ -5,17 +5,15 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from grpo.config.settings import Config
 from grpo.errors import UserError, WriteError
 from grpo.storage.checkpoints import latest_checkpoint
-from grpo.storage.files import PARTIAL, write_whole
+from grpo.storage.files import PARTIAL, lock, write_whole
 from grpo.storage.reading import read_record, require_run
 from grpo.storage.schema import (
     BEST,
@@ -51,7 +49,7 @@ def claim(config: Config) -> Iterator[Path]:
             yield folder
         return
     folder, created = _new_folder(config.out)
-    ours, place = False, folder.absolute()  # users' code may change the working directory
+    ours, absolute = False, folder.absolute()  # users' code may change the working directory
     try:
         with _locked(folder):
             _require_free(folder)  # again: another run may have come and gone meanwhile
@@ -62,18 +60,18 @@ def claim(config: Config) -> Iterator[Path]:
             write_config(folder, config)
             yield folder
     except Exception as error:
-        if ours and not _has_steps(place) and not isinstance(error, WriteError):
+        if ours and not _has_steps(absolute) and not isinstance(error, WriteError):
             with suppress(OSError):
-                _clear(place)
-                (place / LOCK).unlink(missing_ok=True)
+                _clear(absolute)
+                (absolute / LOCK).unlink(missing_ok=True)
                 for path in created:
                     path.rmdir()
         raise
 
 
 def write_config(folder: Path, config: Config) -> None:
-    placed = config.model_copy(update={"out": str(folder.absolute())})
-    write_whole(folder / CONFIG, placed.to_toml())
+    located = config.model_copy(update={"out": str(folder.absolute())})
+    write_whole(folder / CONFIG, located.to_toml())
 
 
 def update_header(
@@ -131,16 +129,9 @@ def _require_resumable(folder: Path) -> None:
         )
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    try:
-        held = FileLock(folder.absolute() / LOCK, blocking=False).acquire()
-    except Timeout:
-        raise UserError(
-            f"Another run is writing to {folder}. Stop it first, or choose another --out."
-        ) from None
-    with held:
-        yield
+def _locked(folder: Path) -> AbstractContextManager[object]:
+    refusal = f"Another run is writing to {folder}. Stop it first, or choose another --out."
+    return lock(folder.absolute() / LOCK, refusal)
 
 
 def _has_steps(folder: Path) -> bool:

@@ -1,24 +1,24 @@
-"""Write the logs of a run. On a resume they are first cut back, and repaired if need be."""
+"""Write the logs of a run. On a resume they are first rewound, and repaired if need be."""
 
 import json
+import math
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grpo.records import Group, Metrics
+from grpo.data.images import thumbnail
+from grpo.records import Episode, Group, Metrics
 from grpo.storage import schema
-from grpo.storage.files import PARTIAL, crc32, sync, write_whole, writing
-from grpo.storage.reading import MAX_LINE_BYTES
-from grpo.storage.schema import Comparison, EvalStep, NoVerdict, Progress, RunWarning, sample_lines
-from grpo.storage.thumbnails import write_thumbnails
+from grpo.storage.files import PARTIAL, crc32, sync, whole_file, write_error, write_whole, writing
+from grpo.storage.parsing import intact_lines
+from grpo.storage.schema import Comparison, EvalStep, NoVerdict, Progress
 
 
 class LogWriter:
     def __init__(self, folder: Path, progress: Progress) -> None:
-        """What was logged after the checkpoint with `progress` goes, to be logged again."""
+        """Removes what was logged after the checkpoint with `progress`."""
         self.folder, self._lengths, self._checksums = folder, dict[str, int](), dict[str, int]()
         self.repaired: list[str] = []  # the logs that have lost lines to damage
         for name in (schema.RESULT, schema.REPORT):  # they would speak of an earlier end
@@ -43,13 +43,13 @@ class LogWriter:
         """`advantages` has a row for each group that was not replaced."""
         rows = iter(advantages)
         each = [a for g in groups for a in ([None] * len(g.episodes) if g.replaced else next(rows))]
-        samples = zip(sample_lines(groups, step=metrics["step"]), each, strict=True)
-        write_thumbnails(self.folder, groups)
+        samples = zip(_samples(groups, step=metrics["step"]), each, strict=True)
+        self._write_thumbnails(groups)
         self._append(schema.SAMPLES, [sample | {"advantage": a} for sample, a in samples])
         self._append(schema.METRICS, [metrics])
 
     def write_warning(self, step: int, message: str) -> None:
-        self._append(schema.WARNINGS, [dict(RunWarning(step=step, message=message))])
+        self._append(schema.WARNINGS, [{"step": step, "message": message}])
 
     def write_eval_step(self, step: int, change: Comparison) -> None:
         line = EvalStep(
@@ -63,8 +63,8 @@ class LogWriter:
         self._append(schema.EVAL_STEPS, [line.model_dump()])
 
     def write_held_out(self, before: Sequence[Group], after: Sequence[Group] = ()) -> None:
-        samples = sample_lines(before, when="before") + sample_lines(after, when="after")
-        write_thumbnails(self.folder, before)
+        samples = _samples(before, when="before") + _samples(after, when="after")
+        self._write_thumbnails(before)
         write_whole(self.folder / schema.EVAL_SAMPLES, _lines(samples))
 
     def write_result(self, result: Comparison | NoVerdict) -> None:
@@ -73,11 +73,24 @@ class LogWriter:
     def write_warm_start(self, lines: Sequence[Metrics]) -> None:
         write_whole(self.folder / schema.WARM_START, _lines(lines))
 
+    def _write_thumbnails(self, groups: Sequence[Group]) -> None:
+        """Small copies of the rows' images, so that a report needs only the run."""
+        for image in (image for group in groups for image in group.row.images):
+            if not (path := self.folder / schema.THUMBNAILS / f"{image.digest}.jpg").exists():
+                content = thumbnail(image)
+                with writing(path):
+                    path.parent.mkdir(exist_ok=True)
+                    with whole_file(path) as file:
+                        file.write(content)
+
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         text, path = _lines(records).encode(), self.folder / name
-        with writing(path), path.open("ab") as file:
-            file.write(text)
-            length = file.tell()
+        try:
+            with path.open("ab") as file:
+                file.write(text)
+                length = file.tell()
+        except OSError as error:
+            raise write_error(path, error) from None
         self._lengths[name] = length
         self._checksums[name] = zlib.crc32(text, self._checksums.get(name, 0))
 
@@ -87,29 +100,59 @@ class LogWriter:
             path.unlink(missing_ok=True)
             return
         path.touch()
-        expected = (progress.log_checksums or {}).get(name)
+        expected = progress.log_checksums.get(name)
         if path.stat().st_size >= length and crc32(path, length) == expected:
             os.truncate(path, length)
         else:
-            last_step = progress.evaluated if name == schema.EVAL_STEPS else progress.step
-            _keep_sound_lines(path, length, last_step)
-            if expected is not None or path.stat().st_size < length:
-                self.repaired.append(name)
+            with whole_file(path) as file:
+                file.writelines(intact_lines(path, progress))
+            self.repaired.append(name)
         self._lengths[name], self._checksums[name] = path.stat().st_size, crc32(path)
 
 
-def _keep_sound_lines(path: Path, length: int, last_step: int) -> None:
-    """Those that can be read and are in order, from the first `length` bytes."""
-    draft, kind, least = path.with_name(path.name + PARTIAL), schema.GROWING[path.name], 0
-    with path.open("rb") as old, draft.open("wb") as new:
-        while old.tell() < length and (line := old.readline(MAX_LINE_BYTES)):
-            with suppress(ValueError, RecursionError):
-                step = kind.model_validate(json.loads(line)).step or 0
-                if least <= step <= last_step and line.endswith(b"\n"):
-                    new.write(line)
-                    least = step + (kind is schema.StepMetrics)  # which has one line for a step
-    sync(draft)
-    draft.replace(path)
+def _samples(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:
+    """A `Sample` for each episode, as it is stored. Each starts with the `labels`."""
+    return [
+        {
+            **labels,
+            "group": index,
+            "prompt": group.row.prompt,
+            **({"images": [i.digest for i in group.row.images]} if group.row.images else {}),
+            "completion": episode.completion,
+            **({"messages": _plain(episode.messages)} if episode.messages else {}),
+            "reward": episode.reward,
+            **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
+            "truncated": episode.truncated,
+            **_conversation_fields(episode),
+            **({"failure": episode.failure} if episode.failure else {}),
+            **{f"logged/{name}": _plain(value) for name, value in episode.logged.items()},
+        }
+        for index, group in enumerate(groups)
+        for episode in group.episodes
+    ]
+
+
+def _conversation_fields(episode: Episode) -> dict[str, Any]:
+    if (conversation := episode.conversation) is None:
+        return {}
+    return {
+        "opening": conversation.opening,
+        "turns": len(episode.turns),
+        "ending": conversation.ending,
+        "tool_calls": conversation.tool_calls,
+        "tool_errors": conversation.tool_errors,
+        "malformed_calls": conversation.malformed_calls,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no arrays of other libraries, and no NaN."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {str(key): _plain(each) for key, each in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _lines(records: Iterable[Mapping[str, Any]]) -> str:

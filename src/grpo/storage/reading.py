@@ -1,32 +1,41 @@
-"""Read the files of a run, in any format. A log of any size is read one checked line at a time."""
+"""Read the files of a run. Whatever format they have on the disk, they come back in today's."""
 
-import json
+import base64
 import tomllib
-from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import groupby, takewhile
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
-
-from pydantic import BaseModel, ValidationError
+from typing import Any, TypeVar
 
 from grpo.errors import UserError
 from grpo.records import Metrics
 from grpo.storage.migrate import migrate
+from grpo.storage.parsing import Record, damaged, offset_of_step, read_json, read_lines, validated
 from grpo.storage.schema import (
     CONFIG,
+    EVAL_STEPS,
     FORMAT_VERSION,
     HEADER,
     METRICS,
     RESULT,
+    SAMPLES,
+    THUMBNAILS,
     Comparison,
+    EvalStep,
     Header,
     NoVerdict,
     StepMetrics,
+    TrainingSample,
 )
 
-MAX_LINE_BYTES = 64 << 20
+MAX_THUMBNAIL_BYTES = 2**16
 
-Record = TypeVar("Record", bound=BaseModel)
+AnySample = TypeVar("AnySample", bound=TrainingSample)
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    """A file that holds one JSON object."""
+    return validated(path, kind, migrate(path, read_json(path)))
 
 
 def require_run(folder: Path) -> None:
@@ -54,7 +63,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"the text is not valid TOML ({error})") from None
     settings: dict[str, Any] = {}
-    for key, value in migrate(CONFIG, table).items():
+    for key, value in migrate(path, table).items():
         if isinstance(value, dict):
             settings |= {f"{key}.{inner}": each for inner, each in value.items()}
         else:
@@ -74,84 +83,29 @@ def read_result(folder: Path) -> Comparison | NoVerdict | None:
     path = folder / RESULT
     if not (path.is_file() and path.stat().st_size):  # a kill can leave it empty
         return None
-    if read_record(path, _Judged).verdict == "no verdict":
-        return read_record(path, NoVerdict)
-    return read_record(path, Comparison)
+    content = migrate(path, read_json(path))
+    if isinstance(content, dict) and content.get("verdict") == "no verdict":
+        return validated(path, NoVerdict, content)
+    return validated(path, Comparison, content)
 
 
-class _Judged(BaseModel):
-    verdict: Any = None
+def read_evaluations(folder: Path) -> Iterator[EvalStep]:
+    yield from migrate(folder / EVAL_STEPS, read_lines(folder / EVAL_STEPS, EvalStep))
 
 
-def damaged(path: Path, cause: object) -> UserError:
-    return UserError(f"{path} is damaged: {cause}. Mend it, or restore it from a copy.")
+def read_groups(folder: Path, step: int, kind: type[AnySample]) -> Iterator[list[AnySample]]:
+    """The samples of one step, by group. Only their lines are read."""
+    path = folder / SAMPLES
+    lines = read_lines(path, kind, offset_of_step(path, step))
+    for _, group in groupby(takewhile(lambda s: s.step == step, lines), lambda s: s.group):
+        yield migrate(path, list(group))
 
 
-def read_record(path: Path, kind: type[Record]) -> Record:
-    """A file that holds one JSON object."""
-    with path.open("rb") as file:
-        text = file.read(min(path.stat().st_size, MAX_LINE_BYTES))  # it allocates all it asks for
-    try:
-        return kind.model_validate(migrate(path.name, json.loads(text)))
-    except (ValueError, RecursionError) as error:
-        raise damaged(path, _cause(error)) from None
-
-
-def read_lines(path: Path, kind: type[Record], offset: int = 0) -> Iterator[Record]:
-    """The lines that start at byte `offset` or later. An absent file has none."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        if offset:
-            file.seek(offset - 1)
-            _next_line(path, file)
-        while line := _next_line(path, file):
-            if line.isspace():
-                continue
-            try:
-                yield kind.model_validate(json.loads(line))
-            except (ValueError, RecursionError) as error:
-                if not line.endswith(b"\n"):  # the run was killed in this line, or is writing it
-                    return
-                number = _line_number(file, file.tell() - len(line))
-                raise damaged(path, f"in line {number}, {_cause(error)}") from None
-
-
-def offset_of_step(path: Path, step: int) -> int:
-    """Where to read from for `step`, or the next after it. Steps ascend, so this bisects."""
-
-    def reached(offset: int) -> bool:
-        line = next(read_lines(path, _Stepped, offset), None)
-        return line is None or line.step >= step
-
-    return bisect_left(range(path.stat().st_size if path.exists() else 0), True, key=reached)
-
-
-class _Stepped(BaseModel):
-    step: int
-
-
-def _next_line(path: Path, file: BinaryIO) -> bytes:
-    line = file.readline(MAX_LINE_BYTES + 1)
-    if len(line) > MAX_LINE_BYTES:
-        raise UserError(
-            f"{path} has a line of over {MAX_LINE_BYTES >> 20} MiB, which is more than a report "
-            "reads. Remove that line."
-        )
-    return line
-
-
-def _line_number(file: BinaryIO, offset: int) -> int:
-    file.seek(0)
-    blocks = (file.read(min(1 << 20, offset - start)) for start in range(0, offset, 1 << 20))
-    return 1 + sum(block.count(b"\n") for block in blocks)
-
-
-def _cause(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return "the text is not valid JSON"
-    fault = error.errors()[0]
-    if not fault["loc"]:
-        return "the text is not a JSON object"
-    name = [part for part in fault["loc"] if isinstance(part, str)][-1]
-    return f"{name!r} is wrong ({fault['msg']})"
+def read_thumbnail(folder: Path, digest: str) -> str:
+    """As a data URI, or "" if it is missing or is none of ours."""
+    path = folder / THUMBNAILS / f"{digest}.jpg"
+    if path.is_symlink() or not path.is_file() or path.stat().st_size > MAX_THUMBNAIL_BYTES:
+        return ""
+    content = path.read_bytes()
+    is_jpeg = content.startswith(b"\xff\xd8")
+    return f"data:image/jpeg;base64,{base64.b64encode(content).decode()}" if is_jpeg else ""

@@ -4,7 +4,6 @@ The names here are stored, so they never change, whatever the records in memory 
 that an earlier format lacks has a default, or gets its value from migrate.py.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -18,7 +17,6 @@ from grpo.records import (
     FinishReason,
     Group,
     Messages,
-    Row,
     TokenIds,
     Turn,
 )
@@ -37,11 +35,11 @@ REPORT = "report.html"
 MODEL = "model"
 BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
 WARM_START = "warm_start.jsonl"  # StepMetrics
-THUMBNAILS = "thumbnails"  # a JPEG file for each picture that a sample names
+THUMBNAILS = "thumbnails"  # a JPEG file for each image that a sample names
 CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
-CHECKSUMS = "checksums.json"  # Checksums, here and in the next
+CHECKSUMS = "checksums.json"  # Checksums, here and in the next two
 REFERENCE = f"{CHECKPOINTS}/reference"  # the weights at step 0, if they are needed again
 START = f"{CHECKPOINTS}/start"  # for episodes: those before a warm start
 
@@ -84,7 +82,7 @@ class StepMetrics(BaseModel):
 
 
 class Sample(BaseModel):
-    """An episode, as `sample_lines` writes it."""
+    """An episode, as log.py writes it."""
 
     group: int
     prompt: Any  # text or messages
@@ -181,7 +179,7 @@ class Comparison(Change):
     rows_scored_once: Count  # only before or only after, and so left out
     truncated_before: Number
     truncated_after: Number
-    change_from_cut_offs: Number | None = None  # the part from rows that changed their ending
+    change_from_cut_offs: Number  # the part from rows that were truncated only once
     same_ending: Change | None = None  # on the other rows
     rewards: dict[str, Part] = {}  # by function, unweighted
     by: dict[str, dict[str, Part]] = {}  # by column and then by value
@@ -273,7 +271,8 @@ class Progress(BaseModel):
     evaluated: int = 0  # the step of the latest evaluation
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
     log_bytes: dict[str, int] = {}  # by file: its length at this step
-    log_checksums: dict[str, int] | None = None  # CRC-32 of those bytes, if the run has checksums
+    log_checksums: dict[str, int] = {}  # CRC-32 of those bytes
+    checksummed: bool = Field(True, exclude=True)  # whether its folder must hold CHECKSUMS
 
     def note_start(self, before: Sequence[Group], warm: Sequence[Group] | None) -> None:
         """Keep the held-out answers from before training, and any from after a warm start."""
@@ -298,52 +297,3 @@ GROWING: dict[str, type[StepMetrics | TrainingSample | EvalStep | RunWarning]] =
     EVAL_STEPS: EvalStep,
     WARNINGS: RunWarning,
 }
-
-
-def sample_lines(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:
-    """A `Sample` for each episode, as it is stored. Each starts with the `labels`."""
-    return [
-        {
-            **labels,
-            "group": place,
-            "prompt": group.row.prompt,
-            **_image_fields(group.row),
-            "completion": episode.completion,
-            **({"messages": _plain(episode.messages)} if episode.messages else {}),
-            "reward": episode.reward,
-            **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
-            "truncated": episode.truncated,
-            **_conversation_fields(episode),
-            **({"failure": episode.failure} if episode.failure else {}),
-            **{f"logged/{name}": _plain(value) for name, value in episode.logged.items()},
-        }
-        for place, group in enumerate(groups)
-        for episode in group.episodes
-    ]
-
-
-def _image_fields(row: Row) -> dict[str, Any]:
-    return {"images": [picture.digest for picture in row.images]} if row.images else {}
-
-
-def _conversation_fields(episode: Episode) -> dict[str, Any]:
-    if (conversation := episode.conversation) is None:
-        return {}
-    return {
-        "opening": conversation.opening,
-        "turns": len(episode.turns),
-        "ending": conversation.ending,
-        "tool_calls": conversation.tool_calls,
-        "tool_errors": conversation.tool_errors,
-        "malformed_calls": conversation.malformed_calls,
-    }
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no arrays of other libraries, and no NaN."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    if isinstance(value, dict):
-        return {str(key): _plain(each) for key, each in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value

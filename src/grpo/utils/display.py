@@ -14,8 +14,8 @@ from grpo.utils.terminal import printable
 
 _STEP_FIELDS = [
     ("reward", "reward {:.3f}"),
-    ("tied_fraction", "tied {:4.0%}"),
-    ("truncated_fraction", "cut off {:4.0%}"),
+    ("tied_fraction", "zero-variance {:4.0%}"),
+    ("truncated_fraction", "truncated {:4.0%}"),
     ("answer_tokens", "tokens {:5.1f}"),
     ("turns", "turns {:.1f}"),
     ("kl", "kl {:.4f}"),
@@ -26,7 +26,7 @@ _WARM_START_FIELDS = [("loss", "loss {:.3f}")]
 
 class Display:
     def __init__(self) -> None:
-        """Of several processes, the first speaks for all. Each gives its own errors."""
+        """Only rank 0 prints, but every rank prints its own errors."""
         self._errors = _Console(stderr=True, quiet=is_follower())
         self._output = _Console(quiet=is_follower())
         self._progress: Progress | None = None
@@ -66,7 +66,8 @@ class Display:
     def step(self, metrics: Metrics, steps: int) -> None:
         shown = _STEP_FIELDS if "reward" in metrics else _WARM_START_FIELDS
         fields = [form.format(metrics[k]) for k, form in shown if metrics.get(k) is not None]
-        self.note("  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *fields]))
+        line = "  ".join([f"step {metrics['step']:>{len(str(steps))}}/{steps}", *fields])
+        self._errors.out(line, highlight=False)  # it holds only numbers, so nothing needs escaping
         if self._progress:
             self._progress.advance(self._progress.task_ids[0])
 

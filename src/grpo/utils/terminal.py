@@ -1,4 +1,4 @@
-"""Text that is safe to print."""
+"""Text that is safe to print. It is apart from display.py, since `grpo check` lacks rich."""
 
 
 def printable(text: str) -> str:
