@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import grpo
 from commands import USUAL, invoke
 from grpo.errors import UserError
-from grpo.models.forms import FORM_FILE
+from grpo.models.options import FORM_FILE
 from grpo.models.quantization import storage_of
 from tiny import BOS, load_tiny, save_tiny
 

@@ -16,8 +16,8 @@ from grpo.errors import UserError
 from grpo.inference.fast import FastSampler
 from grpo.inference.plain import PlainSampler
 from grpo.models import lora
+from grpo.models.hub import Source
 from grpo.models.saving import save_policy
-from grpo.models.sources import Source
 from grpo.ops.scorer import sampler_gap
 from grpo.run.paths import choose_path
 from grpo.trainer.placement import with_views

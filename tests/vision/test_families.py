@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from grpo.inference import fast
 from grpo.inference.plain import PlainSampler
+from grpo.models.hub import Source
 from grpo.models.processor import load_processor
-from grpo.models.sources import Source
 from grpo.ops.scorer import sampler_gap
 from grpo.ops.tree import build_tree, common_length
 from grpo.run.job import make_job, training_task

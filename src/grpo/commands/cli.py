@@ -64,37 +64,20 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if value is not None and value != ()}
 
 
-@contextmanager
-def _messages() -> Iterator[Display]:
-    """What the user can mend ends in a message, and not in a traceback."""
-    display = Display()
-    try:
-        yield display
-    except UserError as error:
-        display.error(str(error))
-        sys.exit(1)
-    except OSError as error:
-        display.error(f"{describe(error)}. Check the path, its permissions and the free space.")
-        sys.exit(1)
-    except KeyboardInterrupt:
-        display.note("Interrupted.")
-        sys.exit(130)
-
-
 class _Commands(click.Group):
-    """click's own complaints about the arguments, as safe text and with better suggestions."""
+    """Ends every error that the user can fix in a message, and not in a traceback."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _usage_errors():
+        with _error_messages():
             return super().parse_args(ctx, _with_words_joined(args))
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _usage_errors():
+        with _error_messages():
             return super().invoke(ctx)
 
 
 def _with_words_joined(args: list[str]) -> list[str]:
-    """click gives an option a fixed number of words."""
+    """Turn `--lora-targets a b` into `a,b`, since click's options take a fixed number of words."""
     joined: list[str] = []
     for word in args:
         if len(joined) > 1 and joined[-2] in map(flag, SEVERAL_WORDS) and not word.startswith("-"):
@@ -105,12 +88,21 @@ def _with_words_joined(args: list[str]) -> list[str]:
 
 
 @contextmanager
-def _usage_errors() -> Iterator[None]:
+def _error_messages() -> Iterator[None]:
     try:
         yield
+    except UserError as error:
+        Display().error(str(error))
+        sys.exit(1)
+    except OSError as error:
+        Display().error(f"{describe(error)}. Check the path, its permissions and the free space.")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        Display().note("Interrupted.")
+        sys.exit(130)
     except click.exceptions.NoArgsIsHelpError:
         raise
-    except click.UsageError as error:
+    except click.UsageError as error:  # as safe text, and with better suggestions
         message = error.format_message()
         if isinstance(error, click.NoSuchOption) and error.ctx:
             message = _no_such_option(error.option_name, error.ctx.command) or message
@@ -146,8 +138,7 @@ def train(**options: Any) -> None:
 
     With no options, this trains a small model on built-in sums in a few minutes.
     """
-    with _messages() as display:
-        display.result(str(run_training(_given(options))))
+    Display().result(str(run_training(_given(options))))
 
 
 @cli.command(params=_options(TRAINING_KEYS))
@@ -156,9 +147,8 @@ def doctor(**options: Any) -> None:
 
     It takes the options of `train`, and writes nothing.
     """
-    with _messages() as display:
-        result = run_doctor(_given(options))
-        display.result(str(result))
+    result = run_doctor(_given(options))
+    Display().result(str(result))
     sys.exit(0 if result.can_learn else 1)
 
 
@@ -170,8 +160,7 @@ def evaluate(pass_reward: float | None, **options: Any) -> None:
     It scores all rows of --eval-data, or else of --data. With only a --config, it scores that
     run's held-out rows.
     """
-    with _messages() as display:
-        display.result(str(run_evaluation(_given(options), pass_reward)))
+    Display().result(str(run_evaluation(_given(options), pass_reward)))
 
 
 @cli.command()
@@ -180,9 +169,8 @@ def evaluate(pass_reward: float | None, **options: Any) -> None:
 def report(runs: tuple[Path, ...], out: Path | None) -> None:
     """Write the HTML report of one run, or of several side by side."""
     out = out or (runs[0] if len(runs) == 1 else Path()) / REPORT
-    with _messages() as display:
-        write_report(runs, out)
-        display.result(str(out))
+    write_report(runs, out)
+    Display().result(str(out))
 
 
 @cli.command()
@@ -193,13 +181,12 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
 @click.option("--best", is_flag=True, help="The model that --keep-best kept, and not the last.")
 def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best: bool) -> None:
     """Write a run's model as a plain transformers folder, with its adapter merged in."""
-    with _messages() as display:
-        run, to = run.expanduser(), to.expanduser()
-        display.result(run_export(run, to, dtype, trust_remote_code, best))
+    run, to = run.expanduser(), to.expanduser()
+    Display().result(run_export(run, to, dtype, trust_remote_code, best))
 
 
 @cli.command(context_settings={"ignore_unknown_options": True}, add_help_option=False)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def check(arguments: tuple[str, ...]) -> None:
-    """Audit a loss function: name its method, or show its fault."""
+    """Audit a loss function: name its method, or show its error."""
     sys.exit(command.main(arguments))

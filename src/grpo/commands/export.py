@@ -21,22 +21,22 @@ def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best
         raise UserError(f"{run} has no {MODEL}/ yet. Finish it with --resume --out {run}")
     if best and not (run / BEST).is_dir():
         raise UserError(f"{run} was trained without --keep-best. Leave out --best.")
-    place = Path(os.path.realpath(to))
-    if place.exists() and not (place.is_dir() and not any(place.iterdir())):
-        raise UserError(f"{place} is in the way, and nothing is overwritten. Use another --to.")
-    if place == Path.cwd():  # it would be replaced, under the user's shell
+    target = Path(os.path.realpath(to))
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise UserError(f"{target} is in the way, and nothing is overwritten. Use another --to.")
+    if target == Path.cwd():  # it would be replaced, under the user's shell
         raise UserError("--to is the current folder. Name a new one.")
     card, display = model_card(run, settings, best), Display()
     if (run / BEST).is_dir() and not best:
         display.note("This is the last step's model. For the best one, add --best.")
     with torch_session(), display.working(f"Exporting {run}"):
-        from grpo.commands.exported import Exported
-        from grpo.models.sources import Source
+        from grpo.models.hub import Source
+        from grpo.run.export import Exporter
 
         source = Source(str((run / (BEST if best else MODEL)).absolute()), trust_remote_code)
-        result = Exported(run, source, settings, dtype, display)
+        result = Exporter(run, source, dtype, display)
         try:
-            with new_folder(place) as folder:
+            with new_folder(target) as folder:
                 result.write(folder, card)
         except WriteError as error:
             raise UserError(str(error).replace("continue with --resume", "try again")) from None

@@ -53,7 +53,7 @@ def prompt_line(group: Group) -> str:
 def answer_lines(group: Group, label: str = "") -> list[str]:
     return [
         f"  {label}{label and ' '}[reward {'none' if a.reward is None else f'{a.reward:.3g}'}] "
-        f"{_shown(a)}{' (cut off)' if a.truncated else ''}"
+        f"{_shown(a)}{' (truncated)' if a.truncated else ''}"
         for a in group.episodes
     ]
 

@@ -20,28 +20,28 @@ def summary(
     lines = []
     for old, new in zip(before[:EXAMPLES], after, strict=False):
         lines += [prompt_line(old), *answer_lines(old, "before"), *answer_lines(new, "after ")]
-    places = [f"Run directory: {folder}", f"Report: {folder / REPORT}"]
+    paths = [f"Run directory: {folder}", f"Report: {folder / REPORT}"]
     if isinstance(change, NoVerdict):
         stop = [STOPS[change.stopped_by]] if change.stopped_by else []
         fix = f"To get one now, add that to --resume --out {folder}"
-        return "\n".join([*lines, "", f"No verdict. {change.reason} {fix}", *stop, *places])
+        return "\n".join([*lines, "", f"No verdict. {change.reason} {fix}", *stop, *paths])
     lines += [
         "",
         f"Mean reward on {change.rows} held-out rows, with greedy decoding:",
-        f"  before {change.before:.3f}  ({change.truncated_before:.0%} cut off)",
-        f"  after  {change.after:.3f}  ({change.truncated_after:.0%} cut off)",
-        f"  change {_judged(change)}",
-        *_cut_off_lines(change),
+        f"  before {change.before:.3f}  ({change.truncated_before:.0%} truncated)",
+        f"  after  {change.after:.3f}  ({change.truncated_after:.0%} truncated)",
+        f"  change {_with_interval(change)}",
+        *_truncation_lines(change),
         *_stage_lines(change),
         *_part_lines("By reward:", change.rewards),
     ]
     for column, parts in change.by.items():
         lines += _part_lines(f"By {column}:", parts)
     lines += _choice_lines(change, folder)
-    return "\n".join([*lines, *places])
+    return "\n".join([*lines, *paths])
 
 
-def _judged(change: Change) -> str:
+def _with_interval(change: Change) -> str:
     low, high = change.interval
     return f"{change.change:+.3f}, 95% interval {low:+.3f} to {high:+.3f}: {change.verdict}"
 
@@ -49,7 +49,7 @@ def _judged(change: Change) -> str:
 def _stage_lines(change: Comparison) -> list[str]:
     stages = {"The warm start took it": change.warm_start, "GRPO then took it": change.grpo}
     return [
-        f"{words} from {stage.before:.3f} to {stage.after:.3f}: change {_judged(stage)}"
+        f"{words} from {stage.before:.3f} to {stage.after:.3f}: change {_with_interval(stage)}"
         for words, stage in stages.items()
         if stage
     ]
@@ -80,17 +80,17 @@ def _choice_lines(change: Comparison, folder: Path) -> list[str]:
         if judged := best.judged:
             lines.append(
                 f"  On the other {judged.rows}, it went from {judged.before:.3f} to "
-                f"{judged.after:.3f}: change {_judged(judged)}"
+                f"{judged.after:.3f}: change {_with_interval(judged)}"
             )
     return lines
 
 
-def _cut_off_lines(change: Comparison) -> list[str]:
+def _truncation_lines(change: Comparison) -> list[str]:
     same = change.same_ending
     if same and same.rows == change.rows:
-        return ["No answer went from cut off to finished or back, so cut-offs explain none of it."]
+        return ["No answer went from truncated to finished or back, so that explains none of it."]
     lines = [
-        f"Answers that went from cut off to finished, or back, make "
+        f"Answers that went from truncated to finished, or back, make "
         f"{change.change_from_cut_offs:+.3f} of that change."
     ]
     if same:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from peft import PeftModel
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
@@ -17,17 +18,14 @@ from transformers import (
 )
 
 from grpo.config.settings import BasePrecision
-from grpo.errors import UserError, describe
-from grpo.models import families, forms, lora, quantization
+from grpo.errors import UserError
+from grpo.models import families, lora, quantization
+from grpo.models.hub import TOKENIZER_FILES, Source, is_missing_folder
 from grpo.models.layers import blocks
-from grpo.models.options import LoadOptions, quantisation, require_fit
+from grpo.models.options import BASE_FORMS, LoadOptions, quantisation, read_base_form, require_fit
 from grpo.models.policy import Policy, Published
-from grpo.models.sources import TOKENIZER_FILES, Source
 from grpo.models.stops import endings
 from grpo.utils.allocator import trim_heap
-
-if TYPE_CHECKING:
-    from peft import PeftModel
 
 
 def load_policy(
@@ -46,7 +44,11 @@ def load_policy(
         torch.default_generator.manual_seed(seed % 2**64)
         source = None
         if isinstance(model, str | Path):
-            model = load_named(source := Source(str(model), plan.trust_remote_code), plan)
+            source = Source(str(model), plan.trust_remote_code)
+            if source.adapter_config() is None:
+                model = load_model(source, plan)
+            else:
+                model = lora.load_adapter(load_base(source, plan), source.name)
         adapter = lora.adapter_of(model)
         if adapter is not None:
             lora.check_config(adapter.active_peft_config, plan.lora_rank)
@@ -60,7 +62,7 @@ def load_policy(
         end_ids, stops = endings(inner, tokenizer, stop)
         starting_dtype = (source.base().config().dtype or torch.float32) if source else inner.dtype
         if source is None:
-            _store_object(inner, plan, adapter)
+            _convert_object(inner, plan, adapter)
         quantization.keep_differentiable(inner)
         if adapter is None and plan.lora_rank is not None:
             adapter = lora.add_adapter(
@@ -78,47 +80,40 @@ def load_policy(
     return Policy(inner, end_ids, temperature, plan.dtype, adapter, stops, *limits, published)
 
 
-def load_named(source: Source, plan: LoadOptions) -> "PreTrainedModel | PeftModel":
-    """A model, or an adapter on its base model."""
-    if source.adapter_config() is None:
-        return load_model(source, plan)
-    return put_adapter(load_base(source, plan), source)
-
-
 def load_base(adapter: Source, plan: LoadOptions) -> PreTrainedModel:
-    """The model that an adapter goes on."""
+    """An adapter's base model, in the precision, class and size that it was trained on."""
     config = adapter.adapter_config()
     lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
     base, plan = adapter.base(), replace(plan, lora_rank=config.r)
-    form = forms.recorded(adapter)
+    form = read_base_form(adapter)
     if not quantisation(published := base.config()):
         # An initialisation that changes the base rounds what it leaves to the base's dtype.
-        matters = form and (form.rounds(published) or lora.changes_base(config))
+        changes_base = lora.changes_base(config)
+        matters = form and (form.rounds(published) or changes_base)
         if form and matters and plan.base_precision in ("auto", form.name):
             plan = replace(plan, base_precision=form.nearest, base_form=form)
-        elif plan.base_precision == "auto" and lora.needs_float32(config):
+        elif plan.base_precision == "auto" and (changes_base or lora.saves_whole_layers(config)):
             plan = replace(plan, base_precision="float32")
     model = load_model(base, plan)
     if families.is_multimodal(model.config) and lora.is_for_text_class(adapter.name, model):
         model = load_model(base, replace(plan, causal_lm_class=True))
-    if rows := lora.saved_vocabulary(adapter.name, model) or (not form and _grown(adapter, model)):
-        _resize(model, rows)
+    rows = lora.saved_vocabulary(adapter.name, model)
+    if rows := rows or (not form and _grown_vocabulary(adapter, model)):
+        _resize_embeddings(model, rows)
     return model
 
 
-def _grown(adapter: Source, base: PreTrainedModel) -> int:
+def _grown_vocabulary(adapter: Source, base: PreTrainedModel) -> int:
     """The size of an adapter's tokenizer, if it has added tokens that the base has no rows for."""
-    if not any(map(adapter.file, TOKENIZER_FILES)):
-        return 0
-    size = len(adapter.tokenizer())
+    size = len(adapter.tokenizer()) if adapter.has(*TOKENIZER_FILES) else 0
     if size <= base.config.get_text_config().vocab_size:
         return 0
-    has_own = any(map(adapter.base().file, TOKENIZER_FILES))
+    has_own = adapter.base().has(*TOKENIZER_FILES)
     return 0 if has_own and size <= len(adapter.base().tokenizer()) else size
 
 
 @torch.no_grad()
-def _resize(model: Any, rows: int) -> None:
+def _resize_embeddings(model: Any, rows: int) -> None:
     """New rows are the mean of the old. transformers draws them from very near it."""
     if rows == (before := len(model.get_input_embeddings().weight)):
         return
@@ -129,35 +124,24 @@ def _resize(model: Any, rows: int) -> None:
             weight[before:] = weight[:before].mean(dim=0, dtype=torch.float64)
 
 
-def _carry_if_resized(adapter: "PeftModel", start: Source) -> None:
-    """peft sees to that itself, but not for a multimodal model or every choice of layers."""
+def _carry_if_resized(adapter: PeftModel, start: Source) -> None:
+    """Save resized embeddings with the adapter. peft does, but not for every model or target."""
     with suppress(UserError):
         configs: list[Any] = [start.config(), adapter.get_base_model().config]
         if len({config.get_text_config().vocab_size for config in configs}) > 1:
-            lora.carry_embeddings(adapter)
-
-
-def put_adapter(base: PreTrainedModel, adapter: Source, initialises: bool = True) -> "PeftModel":
-    try:
-        return lora.load_adapter(base, adapter.name, initialises)
-    except Exception as error:  # as in `Source.loading`
-        cause = " ".join(describe(error).split())
-        raise UserError(
-            f"Cannot put the adapter {adapter.name} on {base.name_or_path}. Check that its "
-            f"weights are complete and made for that model. {cause:.400}"
-        ) from None
+            lora.save_with_embeddings(adapter)
 
 
 def load_model(source: Source, plan: LoadOptions) -> PreTrainedModel:
-    """In its published class, and straight into the form in which its weights will stay."""
+    """In its published class, and directly in its final dtype or quantisation."""
     config = source.config()
     form = plan.storage(config, config.dtype or torch.float32, adapted=bool(plan.lora_rank))
     if form == "nf4" or "load_in_4bit" in quantisation(config):
         quantization.bitsandbytes()
     auto: Any = AutoModelForCausalLM if plan.causal_lm_class else auto_class(config)
     with source.loading(), torch.device("meta"):
-        hollow = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
-    require_fit(source.name, hollow, plan)
+        meta_model = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
+    require_fit(source.name, meta_model, plan)
 
     with source.loading():
         options = source.options | _storage_options(form, plan)
@@ -182,7 +166,7 @@ def auto_class(config: Any) -> Any:
 def _storage_options(name: BasePrecision, plan: LoadOptions) -> dict[str, Any]:
     if name == "auto":  # it is quantised already
         return {"dtype": "auto", "device_map": {"": plan.device}}
-    form = plan.base_form or forms.NAMED[name]
+    form = plan.base_form or BASE_FORMS[name]
     options: dict[str, Any] = {"dtype": getattr(torch, form.dtype)}
     if settings := form.quantization_config:
         quantiser = BitsAndBytesConfig(**settings, bnb_4bit_compute_dtype=plan.dtype)
@@ -197,8 +181,8 @@ def _release_checkpoint(model: PreTrainedModel) -> None:
     trim_heap()
 
 
-def _store_object(model: PreTrainedModel, plan: LoadOptions, adapter: "PeftModel | None") -> None:
-    """Under an adapter, an object keeps its form unless another is asked for."""
+def _convert_object(model: PreTrainedModel, plan: LoadOptions, adapter: PeftModel | None) -> None:
+    """Cast a model object. Under an adapter, it keeps its dtype unless another is asked for."""
     form = plan.storage(model.config, None, adapter is not None or bool(plan.lora_rank))
     if form == "nf4":
         raise UserError(
@@ -211,12 +195,11 @@ def _store_object(model: PreTrainedModel, plan: LoadOptions, adapter: "PeftModel
     if form == "float32":
         model.float()
     elif form == "bfloat16" and quantization.storage_of(model) != form:
-        quantization.convert(
-            model, torch.bfloat16, but=lora.own_weights(adapter) if adapter else ()
-        )
+        own = lora.own_weights(adapter) if adapter else []
+        quantization.convert(model, torch.bfloat16, but=own)
 
 
-def _choose_trained(model: PreTrainedModel, adapter: "PeftModel | None", plan: LoadOptions) -> None:
+def _choose_trained(model: PreTrainedModel, adapter: PeftModel | None, plan: LoadOptions) -> None:
     if adapter is not None:
         lora.make_trainable(adapter)
     for weight in [] if plan.trains_all_layers else families.unused_by_text(model):
@@ -237,10 +220,9 @@ def _choose_trained(model: PreTrainedModel, adapter: "PeftModel | None", plan: L
 def _processor_files(model: PreTrainedModel) -> dict[str, bytes]:
     """Read now: by the time the model is saved, its source may have gone."""
     name = model.name_or_path
-    if not (families.is_multimodal(model.config) and name):
+    if not (families.is_multimodal(model.config) and name) or is_missing_folder(name):
         return {}
-    is_gone = name.startswith((".", "/")) and not Path(name).is_dir()  # an object outlives it
-    return {} if is_gone else Source(name).processor_files()
+    return Source(name).processor_files()
 
 
 def _checked(model: Any) -> PreTrainedModel:

@@ -1,4 +1,4 @@
-"""LoRA adapters through peft, which is imported only once a model has one.
+"""Add, load, check and save LoRA adapters, through peft.
 
 peft puts its layers inside the model. We run that model, and keep the wrapper for saving.
 """
@@ -7,32 +7,25 @@ import copy
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
 import torch
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights
+from peft.tuners.lora import Embedding, Linear, LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grpo.errors import UserError, describe
-from grpo.models.families import (
-    LINEAR_LAYERS,
-    is_multimodal,
-    is_transposed,
-    linear_weight,
-    text_model,
-)
+from grpo.models import families
 from grpo.models.layers import copy_with
 from grpo.models.quantization import is_4bit, is_foreign, is_narrow, quantised_data
 
-if TYPE_CHECKING:
-    from peft import PeftModel
-
 # The update is scaled by ALPHA / rank. With a fixed ALPHA, one learning rate suits most ranks.
 ALPHA = 32
-MAX_RANK = 4096
 ALL_LINEAR = "all-linear"
-_WRAPPER, _CARRIED = "_grpo_adapter", "_grpo_carried"
+_WRAPPER, _BASE_KEYS = "_grpo_adapter", "_grpo_base_keys"
 _LOADING: Any = {"is_trainable": True, "torch_device": "cpu", "strict_adapter_check": "ignore"}
 # Initialisations that change the base. peft does the first kind again at each load. The second
 # takes data or random numbers.
@@ -48,26 +41,23 @@ def add_adapter(
     everywhere: bool = False,
     alpha: float | None = None,
     targets: Sequence[str] = (),
-) -> "PeftModel":
+) -> PeftModel:
     """A fresh adapter on the text model's linear layers, or on `targets`. It starts as no change.
 
     `everywhere` leaves the choice to peft, which adds vision towers and a mixture's experts.
     """
-    from peft import LoraConfig, get_peft_model
-
-    if not 1 <= rank <= MAX_RANK:
-        raise UserError(f"--lora-rank must be from 1 to {MAX_RANK}, not {rank}.")
+    alpha = alpha or ALPHA
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=_whole_if_possible(alpha or ALPHA),
+        lora_alpha=int(alpha) if alpha == int(alpha) else cast(int, alpha),  # servers expect an int
         target_modules=ALL_LINEAR if everywhere else _targets(model, targets),
-        fan_in_fan_out=any(map(is_transposed, model.modules())),
+        fan_in_fan_out=any(map(families.is_transposed, model.modules())),
     )
     try:
-        # A failure leaves layers replaced and weights frozen, so a copy without data goes first.
-        hollow = {id(p): nn.Parameter(p.data.to("meta"), False) for p in model.parameters()}
-        get_peft_model(copy_with(model, hollow | quantised_data(model)), copy.deepcopy(config))
+        # A failure leaves layers replaced and weights frozen, so try a meta-device copy first.
+        on_meta = {id(p): nn.Parameter(p.data.to("meta"), False) for p in model.parameters()}
+        get_peft_model(copy_with(model, on_meta | quantised_data(model)), copy.deepcopy(config))
     except ValueError as error:
         raise UserError(
             f"peft cannot adapt all linear layers of this model. Leave out --lora-rank, or pass "
@@ -80,13 +70,15 @@ def add_adapter(
 
 
 def _targets(model: PreTrainedModel, targets: Sequence[str]) -> str | list[str]:
-    """An adapter on a mixture's experts would make a copy of them all in each pass."""
+    """peft's `target_modules`. An adapter on MoE experts would copy them all in each pass."""
     has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
     named = None if list(targets) in ([], [ALL_LINEAR]) else _named_layers(model, targets)
-    if not (has_experts or is_multimodal(model.config)):
+    if not (has_experts or families.is_multimodal(model.config)):
         return list(targets) if named else ALL_LINEAR
-    inside = set(text_model(model).modules())
-    linears = [n for n, m in model.named_modules() if m in inside and isinstance(m, LINEAR_LAYERS)]
+    inside = set(families.text_model(model).modules())
+    linears = [
+        n for n, m in model.named_modules() if m in inside and isinstance(m, families.LINEAR_LAYERS)
+    ]
     linears = named or linears
     if has_experts:  # given a pattern, peft would look for experts again
         return linears
@@ -95,9 +87,9 @@ def _targets(model: PreTrainedModel, targets: Sequence[str]) -> str | list[str]:
 
 
 def _named_layers(model: PreTrainedModel, targets: Sequence[str]) -> list[str]:
-    """peft would pass over a mistyped name in silence, and would match a vision tower's too."""
-    inside = {*text_model(model).modules(), model.get_output_embeddings()}
-    kinds = *LINEAR_LAYERS, nn.Embedding
+    """The text model's layers that `targets` name. peft would ignore a mistyped name."""
+    inside = {*families.text_model(model).modules(), model.get_output_embeddings()}
+    kinds = *families.LINEAR_LAYERS, nn.Embedding
     layers = [n for n, m in model.named_modules() if m in inside and isinstance(m, kinds)]
     for target in targets:
         if not any(_is_named(layer, [target]) for layer in layers):
@@ -110,13 +102,8 @@ def _is_named(layer: str, targets: Sequence[str]) -> bool:
     return any(f".{layer}".endswith(f".{target}") for target in targets)
 
 
-def _whole_if_possible(alpha: float) -> Any:
-    """peft declares it as an int, and servers read it so."""
-    return int(alpha) if alpha == int(alpha) else alpha
-
-
 def require_shape(adapter: Any, alpha: float | None, targets: Sequence[str]) -> None:
-    """An adapter that exists already cannot take another."""
+    """Refuse an alpha or targets that differ from an existing adapter's."""
     own = adapter.active_peft_config.lora_alpha
     if alpha not in (None, own):
         raise UserError(f"This adapter has alpha {own}, and not {alpha:g}. Leave out --lora-alpha.")
@@ -128,30 +115,29 @@ def require_shape(adapter: Any, alpha: float | None, targets: Sequence[str]) -> 
         raise UserError("This adapter is on other layers. Leave out --lora-targets.")
 
 
-def read_config(name: str) -> Any:
-    from peft import PeftConfig
-
-    return PeftConfig.from_pretrained(name)
-
-
-def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> "PeftModel":
-    """Without `initialises`, the base has had what the initialisation does to it."""
-    from peft import PeftModel, load_peft_weights
-
-    config = read_config(name)
-    config.init_lora_weights = config.init_lora_weights if initialises else True
-    adapter = PeftModel.from_pretrained(base, name, config=config, **_LOADING)
-    for weight in filter(is_narrow, own_weights(adapter)):  # peft made these in the base's dtype
-        weight.data = weight.data.float()
-    _load_weights(adapter, name)
-    _carry(adapter, load_peft_weights(name, "cpu"))
+def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> PeftModel:
+    """Without `initialises`, an initialisation such as PiSSA has changed the base already."""
+    try:
+        config: Any = PeftConfig.from_pretrained(name)
+        config.init_lora_weights = config.init_lora_weights if initialises else True
+        adapter = PeftModel.from_pretrained(base, name, config=config, **_LOADING)
+        for weight in filter(is_narrow, own_weights(adapter)):  # peft used the base's dtype
+            weight.data = weight.data.float()
+        _load_weights(adapter, name)
+        _save_with(adapter, load_peft_weights(name, "cpu"))
+    except Exception as error:  # peft, safetensors and torch each raise their own kinds
+        cause = " ".join(describe(error).split())
+        raise UserError(
+            f"Cannot put the adapter {name} on {base.name_or_path}. Check that its "
+            f"weights are complete and made for that model. {cause:.400}"
+        ) from None
     return adapter
 
 
 def _load_weights(adapter: Any, name: str) -> None:
-    """peft only warns of weights that are missing or fit no layer, or else refuses its own files.
+    """Load strictly. peft's own strict check refuses some files that peft wrote.
 
-    With a resized embedding, it saves what a wrapper holds a second time, and never reads that.
+    With a resized embedding, it saves a wrapper's weights twice, and never reads the second copy.
     """
     report = adapter.load_adapter(name, adapter.active_adapter, **_LOADING)
     twice = r"\.modules_to_save\.|\.token_adapter\.trainable_tokens_delta"
@@ -162,9 +148,7 @@ def _load_weights(adapter: Any, name: str) -> None:
 
 
 def copy_of(adapter: Any, weights_from: str | None = None) -> Any:
-    """On the same base weights, but for those that the adapter `weights_from` holds."""
-    from peft import load_peft_weights
-
+    """A copy that shares the base weights, optionally loaded from the adapter `weights_from`."""
     held = load_peft_weights(weights_from, "cpu").keys() if weights_from else ()
     named = adapter.named_parameters(remove_duplicate=False)
     own = {*own_weights(adapter), *(weight for name, weight in named if name in held)}
@@ -174,23 +158,21 @@ def copy_of(adapter: Any, weights_from: str | None = None) -> Any:
     return other
 
 
-def _carry(adapter: Any, names: Iterable[str]) -> None:
+def _save_with(adapter: Any, names: Iterable[str]) -> None:
     """Have these weights of the base model saved with the adapter. peft loads them into it."""
-    vars(adapter).setdefault(_CARRIED, set()).update(adapter.state_dict().keys() & set(names))
+    vars(adapter).setdefault(_BASE_KEYS, set()).update(adapter.state_dict().keys() & set(names))
 
 
-def carry_embeddings(adapter: Any) -> None:
+def save_with_embeddings(adapter: Any) -> None:
     model, own = adapter.get_base_model(), set(own_weights(adapter))
     layers = model.get_input_embeddings(), model.get_output_embeddings()
     frozen = {weight for layer in layers for weight in layer.parameters()} - own
     named = adapter.named_parameters(remove_duplicate=False)
-    _carry(adapter, (name for name, w in named if w in frozen and "original_module" not in name))
+    _save_with(adapter, (n for n, w in named if w in frozen and "original_module" not in n))
 
 
 def saved_vocabulary(name: str, base: Any) -> int:
     """How many tokens the adapter's weights are for, or 0 if they do not show it."""
-    from peft import load_peft_weights
-
     layers = base.get_input_embeddings(), base.get_output_embeddings()
     paths = "|".join(re.escape(path) for path, layer in base.named_modules() if layer in layers)
     ends = r"(token_adapter\.)?(base_layer\.|lora_B\.)?weight|lora_embedding_A"
@@ -201,14 +183,14 @@ def saved_vocabulary(name: str, base: Any) -> int:
 
 
 def own_weights(adapter: Any) -> list[nn.Parameter]:
-    """Those that are the adapter's, and not its base model's."""
+    """The weights that belong to the adapter, and not to its base model."""
     name = adapter.active_adapter
     own = [w for path, w in adapter.named_parameters() if name in path.split(".")]
     return own + trained_biases(adapter)
 
 
 def trained_biases(adapter: Any) -> list[nn.Parameter]:
-    """Those of the base model that peft's `bias` gives to the adapter."""
+    """The base model's biases that peft's `bias` option trains."""
     ending = {"all": ".bias", "lora_only": ".base_layer.bias"}.get(adapter.active_peft_config.bias)
     wrapped = {adapter.active_adapter, "original_module"}
     named = adapter.named_parameters() if ending else ()
@@ -221,12 +203,8 @@ def saves_whole_layers(config: Any) -> bool:
 
 
 def changes_base(config: Any) -> bool:
-    """Whether its initialisation takes a part of the base model's weights away."""
+    """Whether its initialisation, such as PiSSA, changes the base model's weights."""
     return _initialisation(config).startswith(_REPEATED + _UNREPEATABLE) or bool(config.kasa_config)
-
-
-def needs_float32(config: Any) -> bool:
-    return saves_whole_layers(config) or changes_base(config)
 
 
 def _initialisation(config: Any) -> str:
@@ -235,20 +213,15 @@ def _initialisation(config: Any) -> str:
 
 def is_for_text_class(name: str, multimodal: PreTrainedModel) -> bool:
     """Whether this adapter was made on the text-only class of a multimodal model."""
-    from peft import load_peft_weights
-
     parts = tuple(f"base_model.model.{path}." for path, _ in multimodal.named_modules() if path)
     layers = {key.partition(".lora_")[0] + "." for key in load_peft_weights(name, "cpu")}
     return layers.isdisjoint(parts)
 
 
-def adapter_of(model: nn.Module) -> "PeftModel | None":
+def adapter_of(model: nn.Module) -> PeftModel | None:
     """The wrapper of a model object that has an adapter."""
     if not hasattr(model, "peft_config"):
         return None
-    from peft import PeftModel
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     if isinstance(model, PeftModel):
         return model
     if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
@@ -299,7 +272,7 @@ def make_trainable(adapter: Any) -> None:
         bias.requires_grad_(True)
     config = adapter.active_peft_config
     if _initialisation(config).startswith(_UNREPEATABLE):
-        _carry(adapter, (key for key in adapter.state_dict() if key.endswith(".base_layer.weight")))
+        _save_with(adapter, (k for k in adapter.state_dict() if k.endswith(".base_layer.weight")))
         config.init_lora_weights = True
     base = adapter.get_base_model().name_or_path or config.base_model_name_or_path
     if base and Path(base).is_dir():  # now, since the working directory may change
@@ -318,7 +291,7 @@ def _tie_to_embedding(adapter: Any) -> None:
     """With `ensure_weight_tying`, make the output layer's adapter read the embedding's weights.
 
     peft gives it parameters of its own on the same memory. The optimiser would step those twice,
-    and any copy, move or shard would part them, though loading the result ties them again.
+    and any copy, move or shard would untie them, though loading the result ties them again.
     """
     name, model = adapter.active_adapter, adapter.get_base_model()
     for path in getattr(adapter.active_peft_config, "target_modules_to_tie", None) or ():
@@ -367,10 +340,10 @@ def save_adapter(adapter: Any, folder: Path) -> None:
         for file in list((folder / name).iterdir()):
             file.replace(folder / file.name)
         (folder / name).rmdir()
-    if carried := vars(adapter).get(_CARRIED):
+    if base_keys := vars(adapter).get(_BASE_KEYS):
         file, state = folder / "adapter_model.safetensors", adapter.state_dict()
         saved = load(file.read_bytes())
-        if missing := carried - saved.keys():
+        if missing := base_keys - saved.keys():
             saved |= {key: state[key].to("cpu", copy=True).contiguous() for key in missing}
             save_file(saved, file, {"format": "pt"})
 
@@ -378,11 +351,8 @@ def save_adapter(adapter: Any, folder: Path) -> None:
 def unfamiliar_layer(model: nn.Module) -> str | None:
     """An adapted layer that the fast path was not written for.
 
-    The trial run cannot find these, since a fresh adapter changes nothing yet.
+    The self-test cannot find these, since a fresh adapter changes nothing yet.
     """
-    from peft.tuners.lora import Embedding, Linear
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
     for name, module in model.named_modules():
         unknown = isinstance(module, BaseTunerLayer) and type(module) not in (Linear, Embedding)
         if unknown and not is_foreign(module.get_base_layer()):
@@ -393,8 +363,6 @@ def unfamiliar_layer(model: nn.Module) -> str | None:
 
 
 def adapted_linears(model: nn.Module) -> set[nn.Module]:
-    from peft.tuners.lora import Linear, LoraLayer
-
     layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
     return {layer for layer in layers if type(layer) is Linear or is_4bit(layer.get_base_layer())}
 
@@ -411,7 +379,7 @@ def factors(layer: Any) -> tuple[Tensor, Tensor] | None:
 def merged(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The [out, in] weight and the bias of one linear layer that equals this adapted one."""
     base = layer.get_base_layer()
-    weight, bias = linear_weight(base), base.bias
+    weight, bias = families.linear_weight(base), base.bias
     for name in set(layer.active_adapters) & set(layer.lora_A):  # one at most
         down, up, scale = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
         weight = torch.addmm(weight, up.weight, down.weight, alpha=scale)

@@ -1,26 +1,97 @@
-"""How a model is to be held, and whether that fits the device. Both are known before it loads."""
+"""Load options: the precision of a model's weights, and whether they fit the device."""
 
+import tomllib
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
-from torch import nn
+from pydantic import BaseModel
 
 from grpo.config.settings import BasePrecision
 from grpo.errors import UserError
 from grpo.models import families
-from grpo.models.forms import BaseForm
+from grpo.models.hub import Source
 from grpo.models.memory import RUNTIME_BYTES, automatic_budget, device_bytes
+from grpo.models.quantization import is_narrow
 from grpo.records import Conventions
 
 NF4_BYTES = 0.52  # 4 bits, and the scales of the blocks
 USUAL_RANK = 16
+FORM_FILE = "base_form.json"  # peft would warn of a key of ours in its own file
+# The settings of BitsAndBytesConfig that decide the weights' values.
+_QUANTISER_KEYS = (
+    *("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+    *("load_in_8bit", "llm_int8_threshold", "llm_int8_skip_modules"),
+)
+
+
+class BaseForm(BaseModel, frozen=True):
+    """The dtype and quantisation of an adapter's base model. On another, it computes otherwise."""
+
+    dtype: Literal["float32", "bfloat16", "float16"]
+    quantization_config: dict[str, Any] | None = None
+
+    @property
+    def name(self) -> BasePrecision:
+        if settings := self.quantization_config:
+            is_nf4 = settings.get("load_in_4bit") and settings.get("bnb_4bit_quant_type") == "nf4"
+            return "nf4" if is_nf4 else "auto"
+        return "auto" if self.dtype == "float16" else self.dtype
+
+    @property
+    def nearest(self) -> BasePrecision:
+        """The --base-precision with about the same memory and the same restrictions."""
+        if self.quantization_config:
+            return "nf4"
+        return "float32" if self.dtype == "float32" else "bfloat16"
+
+    def rounds(self, config: Any) -> bool:
+        """Whether loading the checkpoint with this config in this form changes its values."""
+        exact = getattr(torch, self.dtype) in (torch.float32, config.dtype)
+        return bool(self.quantization_config) or not exact
+
+
+_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+BASE_FORMS = {
+    "float32": BaseForm(dtype="float32"),
+    "bfloat16": BaseForm(dtype="bfloat16"),
+    "nf4": BaseForm(dtype="bfloat16", quantization_config=_NF4),
+}
+
+
+def save_base_form(model: Any, folder: Path) -> None:
+    frozen = [w for w in model.parameters() if w.is_floating_point() and not w.requires_grad]
+    largest = max(frozen, key=torch.numel)
+    dtype: Any = str(largest.dtype).removeprefix("torch.") if is_narrow(largest) else "float32"
+    quantiser = getattr(model.config, "quantization_config", None)
+    settings = {key: getattr(quantiser, key) for key in _QUANTISER_KEYS if hasattr(quantiser, key)}
+    form = BaseForm(dtype=dtype, quantization_config=settings or None)
+    (folder / FORM_FILE).write_text(form.model_dump_json(indent=2) + "\n", encoding="utf-8")
+
+
+def read_base_form(adapter: Source) -> BaseForm | None:
+    """From the adapter's file, or else its run's settings. None if it was trained elsewhere."""
+    run, own = Path(adapter.name).resolve().parent, adapter.file(FORM_FILE)
+    path = Path(own) if own else run / "config.toml"
+    try:
+        if own:
+            return BaseForm.model_validate_json(path.read_bytes())
+        if Path(adapter.name).is_dir() and (run / "run.json").is_file() and path.is_file():
+            settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            return BASE_FORMS.get(settings.get("base_precision", "float32"))
+    except ValueError:
+        raise UserError(
+            f"{path} is damaged, and it says which form of its base model this adapter was "
+            "trained on. Restore it, or remove it and pass --base-precision."
+        ) from None
+    return None
 
 
 @dataclass(frozen=True)
 class LoadOptions:
     device: torch.device
-    dtype: torch.dtype  # of the matrix work
+    dtype: torch.dtype  # of the matrix products
     base_precision: BasePrecision = "auto"
     lora_rank: int | None = None
     trains: bool = True  # `grpo eval` does not
@@ -31,7 +102,7 @@ class LoadOptions:
     trains_all_layers: bool = False
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
-    base_form: BaseForm | None = None  # what exactly `base_precision` stands for, by an adapter
+    base_form: BaseForm | None = None  # the exact form behind `base_precision`, from an adapter
 
     def under(self, conventions: Conventions) -> "LoadOptions":
         causal, everywhere = conventions.causal_lm_class, conventions.trains_all_layers
@@ -41,13 +112,14 @@ class LoadOptions:
         """How to hold the weights of a model that comes in `dtype`. `auto`: as they come."""
         wanted, quantised = self.base_precision, quantisation(config)
         frozen = adapted or not self.trains
-        if not frozen and (quantised or wanted in ("bfloat16", "nf4")):
+        low_precision = quantised or wanted in ("bfloat16", "nf4")
+        if low_precision and not frozen:
             subject = "A quantised model" if quantised else f"--base-precision {wanted}"
             raise UserError(
                 f"{subject} needs an adapter, since trained weights are float32. "
                 f"Add --lora-rank {USUAL_RANK}."
             )
-        if self.shards > 1 and (quantised or wanted in ("bfloat16", "nf4")):
+        if low_precision and self.shards > 1:
             raise UserError(
                 "--shard splits float32 weights, and cannot take a quantised model or another "
                 "--base-precision. Leave out --shard: each process then holds the frozen weights."
@@ -74,64 +146,64 @@ def quantisation(config: Any) -> dict[str, Any]:
     return found if isinstance(found, dict) else found.to_dict()
 
 
-def require_fit(name: str, hollow: Any, plan: LoadOptions) -> None:
-    """Refuse a model whose weights alone are too much. `hollow` is the model without its data."""
-    memory = device_bytes(plan.device)
-    if memory is None or (least := least_bytes(hollow, plan)) <= memory:
+def require_fit(name: str, meta_model: Any, options: LoadOptions) -> None:
+    """Refuse a model whose weights alone do not fit. `meta_model` is the model on the meta device."""
+    memory = device_bytes(options.device)
+    if memory is None or (least := _least_bytes(meta_model, options)) <= memory:
         return
-    room = memory - automatic_budget(plan.device)  # a suggestion must leave room for a pass
-    needs = {flags: least_bytes(hollow, other) for flags, other in _alternatives(hollow, plan)}
+    room = memory - automatic_budget(options.device)  # a suggestion must leave room for a pass
+    needs = {
+        flags: _least_bytes(meta_model, other)
+        for flags, other in _alternatives(meta_model, options)
+    }
     fitting = [f"  {flags}  ({size / 1e9:.1f} GB)" for flags, size in needs.items() if size < room]
     advice = "\n".join(["It would fit with:", *fitting]) if fitting else "Use a smaller --model."
     raise UserError(
         f"{name} needs {least / 1e9:.1f} GB before it has read a token, and the "
-        f"{plan.device.type} has {memory / 1e9:.1f}. {advice}"
+        f"{options.device.type} has {memory / 1e9:.1f}. {advice}"
     )
 
 
-def least_bytes(hollow: Any, plan: LoadOptions) -> int:
+def _least_bytes(meta_model: Any, options: LoadOptions) -> int:
     """The weights, their gradients, AdamW's moments and the reference, with no activations."""
-    config, head = hollow.config, hollow.get_output_embeddings()
-    linears = [m for m in hollow.modules() if isinstance(m, families.LINEAR_LAYERS)]
+    config, head = meta_model.config, meta_model.get_output_embeddings()
+    linears = [m for m in meta_model.modules() if isinstance(m, families.LINEAR_LAYERS)]
     shapes = [layer.weight.shape for layer in linears if layer is not head]
-    total, in_linears = _count(hollow), sum(shape.numel() for shape in shapes)
-    trained = total - sum(weight.numel() for weight in families.unused_by_text(hollow))
-    if plan.lora_rank:
-        trained = plan.lora_rank * sum(map(sum, shapes))
+    total, in_linears = meta_model.num_parameters(), sum(shape.numel() for shape in shapes)
+    trained = total - sum(weight.numel() for weight in families.unused_by_text(meta_model))
+    if options.lora_rank:
+        trained = options.lora_rank * sum(map(sum, shapes))
 
-    storage = plan.storage(config, config.dtype or torch.float32, bool(plan.lora_rank))
+    storage = options.storage(config, config.dtype or torch.float32, bool(options.lora_rank))
     weights = {"float32": 4.0, "bfloat16": 2.0}.get(storage, 0) * total
     if not weights:
         settings = quantisation(config)
         bits = 8 if settings.get("load_in_8bit") else settings.get("bits", 4)
         weights = NF4_BYTES * bits / 4 * in_linears + 2 * (total - in_linears)
-    weights += 4 * trained if plan.lora_rank else 0
+    weights += 4 * trained if options.lora_rank else 0
     # The gradients are freed before the fast sampler makes its copy of float32 weights.
     copies = storage == "float32" and families.fast_path_obstacle(config) is None
-    copy = plan.dtype.itemsize * _count(families.text_model(hollow)) if copies else 0
-    if not plan.trains:
+    in_text_model = sum(weight.numel() for weight in families.text_model(meta_model).parameters())
+    copy = options.dtype.itemsize * in_text_model if copies else 0
+    if not options.trains:
         return int(RUNTIME_BYTES + weights + copy)
-    share = 4 * trained / plan.shards
-    lasting = share * (2 + plan.with_reference)
+    share = 4 * trained / options.shards
+    lasting = share * (2 + options.with_reference)
     return int(RUNTIME_BYTES + weights + lasting + max(share, copy))
 
 
-def _count(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters())
-
-
-def _alternatives(hollow: Any, plan: LoadOptions) -> list[tuple[str, LoadOptions]]:
-    """(flags, the plan with them), from the least change to the most."""
+def _alternatives(meta_model: Any, options: LoadOptions) -> list[tuple[str, LoadOptions]]:
+    """(flags, the options with them), from the least change to the most."""
     found, flags = [], []
-    if plan.trains and not plan.lora_rank:
-        if plan.with_reference:
-            found.append(("--beta 0", replace(plan, with_reference=False)))
-        plan, flags = replace(plan, lora_rank=USUAL_RANK), [f"--lora-rank {USUAL_RANK}"]
-        found.append((flags[0], plan))
-    if plan.shards > 1:
-        plan, flags = replace(plan, shards=1), [*flags, "--no-shard"]
-    narrow: list[BasePrecision] = [] if quantisation(hollow.config) else ["bfloat16", "nf4"]
+    if options.trains and not options.lora_rank:
+        if options.with_reference:
+            found.append(("--beta 0", replace(options, with_reference=False)))
+        options, flags = replace(options, lora_rank=USUAL_RANK), [f"--lora-rank {USUAL_RANK}"]
+        found.append((flags[0], options))
+    if options.shards > 1:
+        options, flags = replace(options, shards=1), [*flags, "--no-shard"]
+    precisions: list[BasePrecision] = [] if quantisation(meta_model.config) else ["bfloat16", "nf4"]
     return found + [
-        (" ".join([*flags, "--base-precision", name]), replace(plan, base_precision=name))
-        for name in narrow
+        (" ".join([*flags, "--base-precision", name]), replace(options, base_precision=name))
+        for name in precisions
     ]

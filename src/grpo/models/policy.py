@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, PreTrainedModel
 
+from grpo.models.hub import Source
 from grpo.models.layers import copy_with
 from grpo.models.memory import activation_bytes, automatic_budget
 from grpo.models.quantization import Dequantizer, quantised_data
-from grpo.models.sources import Source
 from grpo.models.stops import StopStrings
 from grpo.models.working import WorkingCopies
 

@@ -19,29 +19,20 @@ from transformers import PROCESSOR_MAPPING, AutoProcessor, PreTrainedTokenizerBa
 
 from grpo.data.images import pixels
 from grpo.errors import UserError, describe
-from grpo.models.sources import (
-    IMAGE_CONFIG,
-    PROCESSOR_CONFIG,
-    PROCESSOR_FILES,
-    PROCESSOR_TEMPLATE,
-    Source,
-)
+from grpo.models import hub
+from grpo.models.hub import IMAGE_CONFIG, PROCESSOR_CONFIG, PROCESSOR_TEMPLATE
 from grpo.records import ImageRef, TokenIds
 
 # The tokens depend only on a picture's size, so a blank one gives them, with the least work.
 LAYOUT_ONLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
-NOT_OPTIONS = {
-    "return_tensors",
-    "data_format",
-    "input_data_format",
-    "device",
-    "return_row_col_info",
-}
+NOT_OPTIONS = "return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"
+CONFIG_FILES = PROCESSOR_CONFIG, IMAGE_CONFIG
 
 
-def load_processor(source: Source, config: Any) -> Any:
+def load_processor(source: hub.Source, config: Any) -> Any:
     """An adapter without processor files of its own uses its base model's."""
-    if not (_has_processor(source) or _has_processor(source := source.base())):
+    source = source if source.has(*CONFIG_FILES) else source.base()
+    if not source.has(*CONFIG_FILES):
         raise UserError(
             f"{source.name} has no {IMAGE_CONFIG}, which images need. Save the model's "
             "processor there or, in Python, pass it as tokenizer=."
@@ -65,10 +56,8 @@ class Processor:
         self._own, self._given, self._options = copy.copy(own), own, dict(options)
         self._own.tokenizer = self._tokenizer = tokenizer
         self._own.image_processor = _with_options(own.image_processor, options)
-        mark, placeholder = (
-            getattr(own, "image_token", None),
-            getattr(config, "image_token_id", None),
-        )
+        mark = getattr(own, "image_token", None)
+        placeholder = getattr(config, "image_token_id", None)
         marks = tokenizer.encode(str(mark), add_special_tokens=False)
         if placeholder is None or mark is None or len(marks) != 1:
             raise UserError(
@@ -99,17 +88,17 @@ class Processor:
                 f"{row}: the processor refuses its image: {describe(error).rstrip('.'):.300}. "
                 "Check processor_kwargs, and the image's shape."
             ) from None
-        places = np.flatnonzero(ids == self.placeholder)
+        indices = np.flatnonzero(ids == self.placeholder)
         counts = [layout.count(self.placeholder) for layout in layouts]
         # Some models give a picture fewer tokens beside others. They take the plain path.
-        cuts = np.cumsum(counts)[:-1] if sum(counts) == len(places) else len(pictures)
+        cuts = np.cumsum(counts)[:-1] if sum(counts) == len(indices) else len(pictures)
         keys: list[int] = ids.tolist()
-        for picture, own in zip(pictures, np.array_split(places, cuts), strict=True):
+        for picture, own in zip(pictures, np.array_split(indices, cuts), strict=True):
             if not len(own):
                 raise UserError(f"{row}: the model's processor gives its image no tokens.")
             self.pictures.setdefault(key := picture.key, picture)
-            for place in own:
-                keys[place] = key
+            for index in own:
+                keys[index] = key
         self._prompts[found := tuple(keys)] = text, add_special, tuple(pictures)
         return found
 
@@ -134,10 +123,10 @@ class Processor:
     def files(self, published: Mapping[str, bytes]) -> dict[str, bytes]:
         """With the user's options in them, so that a saved model sees as it was trained to."""
         files = dict(published)
-        if not files.keys() & {PROCESSOR_CONFIG, IMAGE_CONFIG}:  # it came as an object
+        if not files.keys() & CONFIG_FILES:  # it came as an object
             with TemporaryDirectory() as folder:
                 self._given.save_pretrained(folder)
-                paths = [Path(folder, name) for name in PROCESSOR_FILES]
+                paths = [Path(folder, name) for name in hub.PROCESSOR_FILES]
                 files = {path.name: path.read_bytes() for path in paths if path.exists()}
         settings = json.loads(self._own.image_processor.to_json_string())
         whole = json.loads(files.get(PROCESSOR_CONFIG, "{}"))
@@ -187,10 +176,6 @@ class Processor:
         # Again, since the defaults of some processors' calls override their image processor's.
         again = {k: v for k, v in self._options.items() if hasattr(self._own.image_processor, k)}
         return dict(self._own(**given, **again | options, return_tensors="pt"))
-
-
-def _has_processor(source: Source) -> bool:
-    return any(map(source.file, (PROCESSOR_CONFIG, IMAGE_CONFIG)))
 
 
 def _with_options(image_processor: Any, options: Mapping[str, Any]) -> Any:

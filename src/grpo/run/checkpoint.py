@@ -17,8 +17,7 @@ from torch import Tensor
 
 from grpo.errors import UserError, WriteError, describe
 from grpo.models.policy import Policy
-from grpo.models.reloading import load_trained
-from grpo.models.saving import save_policy
+from grpo.models.saving import load_trained, save_policy
 from grpo.run.setup import Setup
 from grpo.storage.checkpoints import checkpoint_at, checksummed_folder, new_best, new_checkpoint
 from grpo.storage.files import whole_folder, writing

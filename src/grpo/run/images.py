@@ -201,7 +201,7 @@ def _folder_of(source: Any) -> Path:
 
 def _reads_images(model: Any, config: Config) -> bool:
     from grpo.models.families import reads_images
-    from grpo.models.sources import Source
+    from grpo.models.hub import Source
 
     if isinstance(model, str):
         return reads_images(Source(model, config.trust_remote_code).base().config())

@@ -25,11 +25,11 @@ from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
 from grpo.models import native
 from grpo.models.families import context_limit
+from grpo.models.hub import Source
 from grpo.models.loading import load_policy
 from grpo.models.options import LoadOptions
 from grpo.models.policy import Policy
 from grpo.models.quantization import storage_of
-from grpo.models.sources import Source
 from grpo.models.stops import add_end_tokens
 from grpo.records import Conventions, Group, Metrics, Prompt, Row, TokenIds, TrainerState
 from grpo.rewards.failures import with_failures_last
