@@ -52,7 +52,7 @@ def exported(auto=AutoModelForCausalLM, **settings):
     return auto.from_pretrained("out", dtype="auto")
 
 
-def save_narrow(folder, family="llama", **overrides):
+def save_bf16(folder, family="llama", **overrides):
     tiny_model(family, hidden_size=64, **overrides).bfloat16().save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return folder
@@ -92,8 +92,8 @@ def test_any_adapter_merges_even_on_one_of_two_tied_layers(options):
 
 @pytest.mark.parametrize("base_precision", ["float32", "bfloat16"])
 def test_weights_are_added_in_float32_and_rounded_once_to_the_starting_dtype(base_precision):
-    trained(model=save_narrow("narrow"), lora_rank=2, base_precision=base_precision)
-    base = AutoModelForCausalLM.from_pretrained("narrow", dtype=torch.float32)
+    trained(model=save_bf16("bf16"), lora_rank=2, base_precision=base_precision)
+    base = AutoModelForCausalLM.from_pretrained("bf16", dtype=torch.float32)
     expected = peft.PeftModel.from_pretrained(base, "run/model").merge_and_unload().bfloat16()
     assert_close(exported().state_dict(), expected.state_dict(), atol=0, rtol=0)
 
@@ -102,7 +102,7 @@ def test_weights_are_added_in_float32_and_rounded_once_to_the_starting_dtype(bas
     ("family", "initialisation"), [("llama", True), ("gpt2", True), ("llama", "olora")]
 )
 def test_a_4_bit_run_gives_the_model_that_was_judged(family, initialisation):
-    base = AutoModelForCausalLM.from_pretrained(save_narrow("narrow", family), dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(save_bf16("bf16", family), dtype=torch.float32)
     tiny_adapter(base, init_lora_weights=initialisation).save_pretrained("own")
     policy = load_tiny(trained(model="./own", base_precision="nf4"))
     plain = exported(dtype="float32")
@@ -120,9 +120,9 @@ def test_a_bias_that_plain_weights_have_no_place_for_is_refused():
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
 def test_a_multimodal_model_keeps_its_class_and_its_processor(lora_rank):
-    folder = save_tiny(Path("seeing"), "gemma3", multimodal=True)
+    folder = save_tiny(Path("vision"), "gemma3", multimodal=True)
     (folder / "preprocessor_config.json").write_text("{}")
-    model = trained(model="seeing", lora_rank=lora_rank)
+    model = trained(model="vision", lora_rank=lora_rank)
     plain = exported(AutoModelForImageTextToText)
     assert plain.config.architectures == ["Gemma3ForConditionalGeneration"]
     assert Path("out/preprocessor_config.json").is_file()
@@ -166,31 +166,31 @@ def served(start):
     ],
 )
 def test_the_default_dtype_is_the_first_that_keeps_the_update(lora_rank, lr, family, dtype):
-    trained(model=save_narrow("narrow", family), lora_rank=lora_rank, lr=lr)
-    assert served("narrow") == dtype
+    trained(model=save_bf16("bf16", family), lora_rank=lora_rank, lr=lr)
+    assert served("bf16") == dtype
 
 
 def test_float16_is_passed_over_if_activations_would_overflow():
     model = tiny_model(hidden_size=64)
     model.model.layers[1].post_attention_layernorm.weight.data *= 256
-    model.bfloat16().save_pretrained(save_narrow("narrow"))
+    model.bfloat16().save_pretrained(save_bf16("bf16"))
     assert not model.half()(IDS).logits.isfinite().all()
-    trained(model="narrow", lora_rank=2, lr=4e-4)
-    assert served("narrow") == "float32"
+    trained(model="bf16", lora_rank=2, lr=4e-4)
+    assert served("bf16") == "float32"
 
 
 def test_float16_is_also_tried_on_the_tokens_of_the_chat_template():
     model = tiny_model("qwen3", hidden_size=64)
     model.model.embed_tokens.weight.data[VOCABULARY.index("g")] = 49152
-    model.bfloat16().save_pretrained("narrow")
-    tiny_tokenizer(f"g{TEMPLATE}").save_pretrained("narrow")
-    trained(model="narrow", lora_rank=2, lr=4e-4)
+    model.bfloat16().save_pretrained("bf16")
+    tiny_tokenizer(f"g{TEMPLATE}").save_pretrained("bf16")
+    trained(model="bf16", lora_rank=2, lr=4e-4)
     assert "not safe in float16" in export().stderr
 
 
 @pytest.mark.parametrize("options", [{}, {"init_lora_weights": "pissa"}])
 def test_a_small_update_is_not_hidden_by_the_large_adapter_that_it_began_from(options):
-    base = AutoModelForCausalLM.from_pretrained(save_narrow("narrow"), dtype=torch.float32)
+    base = AutoModelForCausalLM.from_pretrained(save_bf16("bf16"), dtype=torch.float32)
     tiny_adapter(base, **options).save_pretrained("own")
     trained(model="./own", lr=1e-6)
     assert served("own") == "float32"
@@ -198,19 +198,17 @@ def test_a_small_update_is_not_hidden_by_the_large_adapter_that_it_began_from(op
 
 @pytest.mark.parametrize("fate", ["gone", "replaced", "an object"])
 def test_an_update_that_cannot_be_measured_is_not_rounded(fate):
-    shutil.copytree(save_narrow("narrow"), "kept")
+    shutil.copytree(save_bf16("bf16"), "kept")
     is_object = fate == "an object"
-    trained(
-        model=AutoModelForCausalLM.from_pretrained("narrow") if is_object else "narrow", lr=1e-6
-    )
-    shutil.rmtree("narrow")
+    trained(model=AutoModelForCausalLM.from_pretrained("bf16") if is_object else "bf16", lr=1e-6)
+    shutil.rmtree("bf16")
     if fate == "replaced":
-        save_narrow("narrow", initializer_range=0.1)
+        save_bf16("bf16", initializer_range=0.1)
     assert served("kept") == "float32"
 
 
 def test_a_dtype_that_is_asked_for_is_given_with_a_warning_of_what_it_loses():
-    trained(model=save_narrow("narrow"), lr=1e-6)
+    trained(model=save_bf16("bf16"), lr=1e-6)
     assert "Warning: Rounding to bfloat16 keeps" in export(dtype="bfloat16").stderr
     assert {t.dtype for t in load_file("out/model.safetensors").values()} == {torch.bfloat16}
 

@@ -22,8 +22,8 @@ IDS = torch.tensor([[BOS, 4, 5, 9, 12]])
 
 
 def train(**settings):
-    save_tiny("wide", hidden_size=64, intermediate_size=64)
-    usual = {"model": "wide", "steps": 1, "lr": 1e-2, "lora_rank": 2}
+    save_tiny("base", hidden_size=64, intermediate_size=64)
+    usual = {"model": "base", "steps": 1, "lr": 1e-2, "lora_rank": 2}
     return grpo.train(**USUAL | usual | settings).model
 
 
@@ -62,7 +62,7 @@ def test_an_adapter_without_the_record_takes_it_from_its_run(folder):
     ids=["float16", "fp4", "nf4 with plain scales"],
 )
 def test_the_form_of_a_model_object_is_kept_and_exported(options):
-    base = save_tiny("wide", hidden_size=64, intermediate_size=64)
+    base = save_tiny("base", hidden_size=64, intermediate_size=64)
     expected = logits(train(model=AutoModelForCausalLM.from_pretrained(base, **options)))
     assert_close(logits("run/model"), expected)
     assert invoke("export", "run", to="out", dtype="float32").exit_code == 0

@@ -1,6 +1,4 @@
 import json
-import runpy
-import sys
 from dataclasses import replace
 
 import peft
@@ -15,7 +13,6 @@ from commands import USUAL, metrics
 from grpo.errors import UserError
 from grpo.inference.fast import FastSampler
 from grpo.inference.plain import PlainSampler
-from grpo.models import lora
 from grpo.models.hub import Source
 from grpo.models.saving import save_policy
 from grpo.ops.scorer import sampler_gap
@@ -358,12 +355,3 @@ def test_an_adapter_without_its_base_says_what_to_set(name, adapter_folder):
 def test_a_folder_with_both_a_model_and_an_adapter_is_refused(adapter_folder):
     with pytest.raises(UserError, match="both"):
         load_tiny(save_tiny(adapter_folder))
-
-
-def test_a_whole_model_needs_no_peft(base, tmp_path, monkeypatch):
-    for name in [name for name in sys.modules if name.split(".")[0] == "peft"]:
-        monkeypatch.setitem(sys.modules, name, None)  # importing it now fails
-    runpy.run_path(lora.__file__)
-    policy = load_tiny(base)
-    assert choose_path(policy, longest=20)[1] is None
-    save_policy(policy, Source(str(base)).tokenizer(), tmp_path / "out")

@@ -26,9 +26,9 @@ def published(folder):
 
 
 def test_training_keeps_the_class_its_files_and_its_vision_tower(workplace):
-    folder = save_tiny(Path("seeing"), "ministral3", multimodal=True)
+    folder = save_tiny(Path("vision"), "ministral3", multimodal=True)
     (folder / "preprocessor_config.json").write_text('{"patch_size": 14}')
-    grpo.train(**USUAL | {"model": "seeing", "steps": 2, "out": "run"})
+    grpo.train(**USUAL | {"model": "vision", "steps": 2, "out": "run"})
     before, after = published(folder), published("run/model")
     assert after.config.architectures == ["Mistral3ForConditionalGeneration"]
     assert Path("run/model/preprocessor_config.json").read_text() == '{"patch_size": 14}'

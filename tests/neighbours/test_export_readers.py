@@ -287,6 +287,14 @@ def test_a_model_that_was_changed_in_memory_is_saved_as_it_is(tmp_path):
         assert any(".layers.1." in name for _, name in tensors(out)) == bool(number)
 
 
+def test_a_weight_that_two_shards_hold_is_saved_with_its_trained_value(tmp_path):
+    start = publish(tmp_path / "start", layout="shards")
+    first, *_, last = sorted(start.glob("model-*.safetensors"))
+    save_file(load_file(last) | load_file(first), last, {"format": "pt"})
+    model = train(str(start), tmp_path / "run")
+    assert_close(load(tmp_path / "run" / "model").state_dict(), model.state_dict())
+
+
 def test_an_adapter_on_the_text_class_exports_with_the_vision_tower(tmp_path):
     start = publish(tmp_path / "start", "qwen3.5", multimodal=True)
     text = transformers.AutoModelForCausalLM.from_pretrained(start, dtype=torch.float32)

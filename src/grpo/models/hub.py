@@ -9,13 +9,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 from peft import PeftConfig
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
 from transformers.utils.hub import cached_file
 
@@ -116,12 +116,13 @@ class Source:
             return self
         return Source(config.base_model_name_or_path, self.trust_remote_code, config.revision)
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         """An adapter without a tokenizer of its own uses its base model's."""
         base = self.base()
         source = self if base is self or self.has(*TOKENIZER_FILES) else base
         with source.loading():
-            return AutoTokenizer.from_pretrained(source.name, **source.options)
+            found: Any = AutoTokenizer.from_pretrained(source.name, **source.options)
+        return cast(PreTrainedTokenizerBase, found)
 
     def processor_files(self) -> dict[str, bytes]:
         """As bytes, since loading a processor takes libraries that text does not need."""

@@ -7,7 +7,7 @@ import copy
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights
@@ -46,11 +46,11 @@ def add_adapter(
 
     `everywhere` leaves the choice to peft, which adds vision towers and a mixture's experts.
     """
-    alpha = alpha or ALPHA
+    number: Any = alpha or ALPHA
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
-        lora_alpha=int(alpha) if alpha == int(alpha) else cast(int, alpha),  # servers expect an int
+        lora_alpha=int(number) if number == int(number) else number,  # servers expect an int
         target_modules=ALL_LINEAR if everywhere else _targets(model, targets),
         fan_in_fan_out=any(map(families.is_transposed, model.modules())),
     )
@@ -75,11 +75,8 @@ def _targets(model: PreTrainedModel, targets: Sequence[str]) -> str | list[str]:
     named = None if list(targets) in ([], [ALL_LINEAR]) else _named_layers(model, targets)
     if not (has_experts or families.is_multimodal(model.config)):
         return list(targets) if named else ALL_LINEAR
-    inside = set(families.text_model(model).modules())
-    linears = [
-        n for n, m in model.named_modules() if m in inside and isinstance(m, families.LINEAR_LAYERS)
-    ]
-    linears = named or linears
+    inside, kinds = set(families.text_model(model).modules()), families.LINEAR_LAYERS
+    linears = named or [n for n, m in model.named_modules() if m in inside and isinstance(m, kinds)]
     if has_experts:  # given a pattern, peft would look for experts again
         return linears
     # A pattern, since peft would cut a list down to the shortest endings that fit.

@@ -147,15 +147,13 @@ def quantisation(config: Any) -> dict[str, Any]:
 
 
 def require_fit(name: str, meta_model: Any, options: LoadOptions) -> None:
-    """Refuse a model whose weights alone do not fit. `meta_model` is the model on the meta device."""
+    """Refuse a model whose weights alone do not fit. `meta_model` has shapes and no data."""
     memory = device_bytes(options.device)
     if memory is None or (least := _least_bytes(meta_model, options)) <= memory:
         return
     room = memory - automatic_budget(options.device)  # a suggestion must leave room for a pass
-    needs = {
-        flags: _least_bytes(meta_model, other)
-        for flags, other in _alternatives(meta_model, options)
-    }
+    others = _alternatives(meta_model, options)
+    needs = {flags: _least_bytes(meta_model, other) for flags, other in others}
     fitting = [f"  {flags}  ({size / 1e9:.1f} GB)" for flags, size in needs.items() if size < room]
     advice = "\n".join(["It would fit with:", *fitting]) if fitting else "Use a smaller --model."
     raise UserError(
@@ -182,9 +180,10 @@ def _least_bytes(meta_model: Any, options: LoadOptions) -> int:
         weights = NF4_BYTES * bits / 4 * in_linears + 2 * (total - in_linears)
     weights += 4 * trained if options.lora_rank else 0
     # The gradients are freed before the fast sampler makes its copy of float32 weights.
-    copies = storage == "float32" and families.fast_path_obstacle(config) is None
-    in_text_model = sum(weight.numel() for weight in families.text_model(meta_model).parameters())
-    copy = options.dtype.itemsize * in_text_model if copies else 0
+    copy = 0
+    if storage == "float32" and families.fast_path_obstacle(config) is None:
+        copied = families.text_model(meta_model).parameters()
+        copy = options.dtype.itemsize * sum(weight.numel() for weight in copied)
     if not options.trains:
         return int(RUNTIME_BYTES + weights + copy)
     share = 4 * trained / options.shards
