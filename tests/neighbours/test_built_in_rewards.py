@@ -213,6 +213,10 @@ def test_a_sentence_scores_alike_with_and_without_tags(rewards, spec):
     texts += [
         "To find the answer: 3 boxes of 14.\nThat is 42.",
         "<answer>3% of them, i.e. 42</answer>",
+        "<answer>3%, i.e. 42</answer>",
+        *("<answer>42 (see step 3)</answer>", "#### 3. No wait, 42", "It is 42 per 100 miles"),
+        *("<answer>3\nThe total is 42</answer>", "She has **42** apples weighing 3 kg."),
+        "The answer is therefore 42.\nThat took 3 steps.",
     ]
     cases = [("", text, gold, gold == "42") for text, gold in product(texts, ["42", "3"])]
     assert misjudged(rewards[spec], cases) == []

@@ -8,8 +8,7 @@ import pytest
 from grpo.data import read_rows
 from grpo.errors import UserError
 from grpo.records import Row
-from grpo.rewards.gold import gold_number
-from grpo.rewards.number import require_numbers
+from grpo.rewards.number import gold_number, require_numbers
 
 CLEAR = {
     "5": [5, 5.0, np.int64(5), " 5\n", "+5", "005", "5.", "$5.00", "€ 5", "\ufeff5", "x = 5"],

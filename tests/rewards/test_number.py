@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpo.rewards.gold import gold_number
-from grpo.rewards.number import final_number, number, number_then_stop
+from grpo.rewards.number import final_number, gold_number, number, number_then_stop
 from numerals import FRAMES, written_numbers
 
 
@@ -60,6 +59,7 @@ from numerals import FRAMES, written_numbers
         ("Of 10 runners, he was the 3rd one", 3),
         ("It is 42, not 41", 42),
         ("It costs Rs500", 500),
+        ("It costs AUD18", 18),
         ("Total42", 42),
         (r"3 \times 10^8 m/s", 300_000_000),
         ("<answer>42</answer> (checked 2 ways)", 42),
@@ -127,5 +127,5 @@ def test_a_gold_answer_is_matched_by_its_own_spelling(gold, frame):
     assert number([frame.replace("@", cell)], [cell]) == [gold_number(cell) is not None]
 
 
-def test_a_cut_off_answer_has_not_stopped():
+def test_a_truncated_completion_has_not_stopped():
     assert number_then_stop(["4", "4", "5"], [4] * 3, [False, True, False]) == [1, 0, 0]

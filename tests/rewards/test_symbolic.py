@@ -63,6 +63,8 @@ def judge(math, texts, gold):
         (r"2\sqrt{3}", [r"<answer>2\sqrt{3}</answer>", r"So it is 2\sqrt{3}."], [r"\sqrt{3}"]),
         ("1, 2", [r"$\boxed{2}$ and $\boxed{1}$"], [r"\boxed{2}"]),
         ("2 m", ["2m"], ["2"]),
+        ("4", [r"\boxed{4 h}"], [r"\boxed{4h}"]),
+        ("[1,2)", ["The answer is the interval $[1,2)$.\nThat took 3 steps."], ["3"]),
         ("9.8 m/s^2", ["9.8", r"\boxed{9.8 \text{ m/s}^2}"], ["9.8 m/s"]),
         (r"\text{odd number}", [r"<answer>\text{odd number}</answer>"], ["<answer>odd</answer>"]),
         (

@@ -1,14 +1,19 @@
 """Where the answer is in a completion. Every built-in reward looks for it here."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from grpo.records import Messages
-from grpo.rewards.numerals import MAX_LENGTH, WORDS, Spellings, respell
 
 Completions = Sequence[str | Messages]
 Begun = Sequence[str] | None  # for each completion, the start of the reply that the prompt wrote
+Spellings = list[tuple[str, str | Callable[[re.Match[str]], str]]]  # (pattern, replacement)
+
+MAX_LENGTH = 1000  # characters of one number or formula
+WORDS = (  # words in LaTeX
+    r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|it|rm)|mbox|ce|si) *\{((?:[^{}]|\{[^{}]*\})*)\}"
+)
 
 _THOUGHT_WORDS = "think|thinking|thought|reasoning|seed:think"
 _OPENS = re.compile(
@@ -42,39 +47,35 @@ _WITHOUT_MARKDOWN: Spellings = [
 ]
 # A heading or a list counts its steps with numbers that answer nothing.
 _STEP_TITLE = re.compile(
-    r"^[#* ]*+(?i:step|part) \d++[.:)]?(?=[\s*]++\S)"
-    r"|^ *#++ *(?:\d\d?[:)]|\d(?:\.\d)*(?:\.| [-\u2013\u2014])(?= +[^\W\d].*\n\s*\S)) ",
-    re.MULTILINE,
+    r"(?m)^[#* ]*+(?i:step|part) \d++[.:)]?(?=[\s*]++\S)"
+    r"|^ *#++ *(?:\d\d?[:)]|\d(?:\.\d)*(?:\.| [-\u2013\u2014])(?= +[^\W\d].*\n\s*\S)) "
 )
-_FIRST_ITEM = re.compile(
-    r"^[#* ]*+1[.)] +\S|^ *#++ *1(?:\.1)? [A-Z][a-z]{2}.*\n\D*\d", re.MULTILINE
-)
-_ITEM_NUMBER = re.compile(r"^[#* ]*+\d+[.)] |^ *#++ *\d[\d.]* (?=[A-Z].*\n\s*\S)", re.MULTILINE)
+_ITEM_NUMBER = re.compile(r"(?m)^[#* ]*+(\d+)[.)] |^ *#++ *(\d[\d.]*) (?=[A-Z][a-z]{2}.*\n\s*\S)")
 
 _HASHES = re.compile(r"####+[\s:]*")
 _ANSWER_IS = re.compile(
-    r"(?<!to find the )(?<!to get the )\banswer(?: is\b|\**:| =)[\s:]*(?:(?<=\n)- )?", re.IGNORECASE
+    r"(?i)(?<!find the )(?<!get the )\banswer(?: is\b|\**:| =)[\s:]*(?:(?<=\n)- )?"
 )
-_ANSWER_TITLE = re.compile(r"^[# ]*+(?:final )?answer *\n\s*", re.IGNORECASE | re.MULTILINE)
-_START = re.compile(r"\A")
+_ANSWER_TITLE = re.compile(r"(?im)^[# ]*+(?:final )?answer *\n\s*")
 _LINE = re.compile(r"(?s:\$\$.+?\$\$|\\\[.+?\\\])?.*")  # a displayed formula may span lines
-_WORD = re.compile(r"[^\W\d]{2}")
+HEDGE = "about|approximately|exactly|therefore"  # these may stand between a mark and its value
+WORD = re.compile(rf"(?!{HEDGE})[^\W\d]{{2}}")
 _WORKING = re.compile(
     r"(?i)=|\b(?:so|then|thus|hence|therefore|but|or)\b"
     r"|\b(?:is|are|has|have|(?:make|give|equal|cost|hold)s?) \$?\d"
 )
+_NEXT_STEP = re.compile(r"(?i)(?:so|then|thus|hence|therefore)\b|[^a-z\n]*=")
 # A value that does not merely qualify an earlier one, as the second in "42 apples in 3 bags" does.
 _LATER_VALUE = re.compile(
-    r"(?i)\b(?!(?:about|approximately|exactly|and|out)\b|(?<=out )of"
+    rf"(?i)\b(?!(?:{HEDGE}|and|out|(?<=out )of)\b"
     r"|(?:in|on|at|for|per|after|over|from|with|within|during|every) \d)"
     r"(?:[a-z]{2,}|i\.e\.)[,:]? (?:-?[$\d]|\\[(\[])"
 )
-_REMARK = re.compile(r" \([a-z].*\)\.?\Z")
 _RETRACTED = re.compile(
     r"(?i)[.!\n]\s*(?:no,? wait|(?:wait|actually),? (?:no\b|it is|it's|the answer is not)|or maybe)"
+    r"[,.:!]*"
 )
 _DENIED = re.compile(r"(?i)(?:(?:n't|\b(?:not|neither|nor|never|or|unlike|than)) (?:an? )?|-)\Z")
-_GOES_ON = re.compile(r"(?i)(?:so|then|thus|hence|therefore)\b|[^a-z\n]*=")
 _SENTENCE_END = re.compile(r"[.!](?= +[A-Z]|\Z)|\n")
 _WRAPPED = re.compile(
     rf"\$\$(.+)\$\$|\$(.+)\$|\\\((.+)\\\)|\\\[(.+)\\\]|\*\*(.+)\*\*|{WORDS}", re.DOTALL
@@ -82,7 +83,7 @@ _WRAPPED = re.compile(
 _QUOTED = re.compile(r'"(.+)"|\u201c(.+)\u201d|\((\w)\)')
 
 
-class Place(NamedTuple):
+class Candidate(NamedTuple):
     """A box holds the answer. A declaration starts with it. Prose ends with it, if it has one."""
 
     kind: Literal["box", "declared", "prose"]
@@ -111,7 +112,7 @@ def has_thought_tag(text: str) -> bool:
 
 
 def tagged(reply: str) -> str | None:
-    """What the last answer tags hold that are not blank. A stop string may have cut off the end."""
+    """What the last answer tags hold that are not blank. A stop string may have removed the end."""
     parts = _TAG.split(_TAGS_NAMED.sub("", reply))[1:]
     contents = [_END_TAG.split(part)[0].strip() for part in parts]
     return next(filter(None, reversed(contents)), "") if contents else None
@@ -130,79 +131,74 @@ def boxes(text: str) -> list[tuple[str, int, int]]:
     return [box for box in found if box[0]]
 
 
-def places(reply: str) -> Iterator[Place]:
-    """Where a reply gives its answer, the most explicit place first.
+def candidates(reply: str) -> list[Candidate]:
+    """Where a reply may give its answer, the most explicit first.
 
     A reward takes the first that holds its kind of answer, since "the answer is below" holds none.
     """
     in_tags = tagged(reply)
-    marked_up = reply if in_tags is None else in_tags
-    text = _without_steps(respell(marked_up, _WITHOUT_MARKDOWN))
+    markdown = reply if in_tags is None else in_tags
+    text = _without_steps(respell(markdown, _WITHOUT_MARKDOWN))
     if box := _last_box(text):
-        yield box
-        return
-    titles = []  # words after #### or in bold may be no more than a title, so they come last
-    for line, rest in _lines_after(_HASHES, text):
-        if _ANSWER_IS.search(line) or (_WORD.match(line) and rest):
-            titles.append(line)
-        else:
-            yield Place("declared", line)
-    for line, rest in _lines_after(_ANSWER_IS, text):
-        if _RETRACTED.search(f"{line}\n{rest}"):
-            break
-        if not rest and _WORD.match(line) and _has_later_value(line):
-            titles.append(line)
-        elif not ("=" in line and _GOES_ON.match(rest)):
-            yield Place("declared", line)
-    if bold := _in_bold(marked_up):
-        if _WORD.match(bold):
-            titles.append(bold)
-        else:
-            yield Place("declared", bold)
+        return [box]
+    final = _RETRACTED.split(text)[-1].strip()
+    hashed = _lines_after(_HASHES, final)
+    bold = _in_bold(_RETRACTED.split(markdown)[-1])
     # Under a title or between tags there may be the answer, or all the working.
-    for line, rest in _lines_after(_ANSWER_TITLE if in_tags is None else _START, text):
-        if not (rest or _WORKING.search(line) or _has_later_value(line)):
-            yield Place("declared", line)
-        elif _WORD.match(line):
-            titles.append(line)
-        elif " " not in line and re.match(r"\(?[^\W\d]", rest) and not _WORKING.search(line + rest):
-            yield Place("declared", line)
-    yield Place("prose", text)
-    yield from (Place("declared", title) for title in titles)
+    headed = _lines_after(_ANSWER_TITLE if in_tags is None else re.compile(r"\A"), final)
+    lines = [
+        *(line for line, rest in hashed if not _is_title(line, rest)),
+        *(line for line, _ in _lines_after(_ANSWER_IS, final)),
+        *(line for line in bold if not WORD.match(line)),
+        *(line for line, rest in headed if _stands_alone(line, rest)),
+    ]
+    # Words after #### or in bold may be no more than a title, so they come last.
+    titles = [*(line for line, _ in hashed), *bold, *(line for line, _ in headed)]
+    return [
+        *(Candidate("declared", line) for line in lines),
+        Candidate("prose", text),
+        *(Candidate("declared", title) for title in titles if WORD.match(title)),
+    ]
 
 
 def wordings(reply: str) -> set[str]:
     """The reply's answer as text, with and without each layer of marks around it."""
-    found = list(places(reply))
-    place = next((place for place in found if place.kind != "prose"), found[0])
+    found = candidates(reply)
+    best = next((each for each in found if each.kind != "prose"), found[0])
     in_tags = tagged(reply)
     first_line, _, others = (in_tags or "").partition("\n")
-    texts = [] if others and place.text == first_line.strip() else [place.text]  # one of a list
-    if texts and place.kind == "declared" and place.text != in_tags:  # in a sentence
-        texts += [place.text.removesuffix("."), _SENTENCE_END.split(place.text)[0]]
-        texts += [inside(quoted) for text in texts if (quoted := _QUOTED.fullmatch(text))]
+    texts = [] if others and best.text == first_line.strip() else [best.text]  # one of a list
+    if texts and best.kind == "declared" and best.text != in_tags:  # in a sentence
+        texts += [best.text.removesuffix("."), _SENTENCE_END.split(best.text)[0]]
+        texts += [_inside(quoted) for text in texts if (quoted := _QUOTED.fullmatch(text))]
     for text in texts:
-        texts += [inside(wrapped)] if (wrapped := _WRAPPED.fullmatch(text)) else []
+        texts += [_inside(wrapped)] if (wrapped := _WRAPPED.fullmatch(text)) else []
     return {reply, in_tags or "", *texts} - {""}
 
 
 def unwrapped(text: str) -> str:
     """Without the marks that LaTeX or Markdown put around a whole text, and its full stop."""
     while wrapped := _WRAPPED.fullmatch(text := text.strip().removesuffix(".")):
-        text = inside(wrapped)
+        text = _inside(wrapped)
     return text
 
 
-def inside(match: re.Match[str]) -> str:
+def respell(text: str, spellings: Spellings) -> str:
+    for pattern, plain in spellings:
+        text = re.sub(pattern, plain, text)
+    return text
+
+
+def _inside(match: re.Match[str]) -> str:
     return next(filter(None, match.groups()), "").strip()
 
 
-def _last_box(text: str) -> Place | None:
+def _last_box(text: str) -> Candidate | None:
     """Boxes side by side are one list. A last box that is left open holds nothing yet."""
     found = boxes(text)
     end = found[-1][2] if found else 0
     if re.search(_BOX.pattern + r"(?!\s*\})", text[end:]):
-        return Place("box", "")
+        return Candidate("box", "")
     if not found:
         return None
     content, start, _ = found.pop()
@@ -210,38 +206,49 @@ def _last_box(text: str) -> Place | None:
     while found and _BETWEEN_LISTED.fullmatch(text, found[-1][2], start):
         content, start, _ = found.pop()
         listed.insert(0, content)
-    return Place("box", ", ".join(dict.fromkeys(listed)), text[end:])
-
-
-def _has_later_value(line: str) -> bool:
-    return bool(_LATER_VALUE.search(_REMARK.sub("", line)))
+    return Candidate("box", ", ".join(dict.fromkeys(listed)), text[end:])
 
 
 def _without_steps(text: str) -> str:
-    is_list = _FIRST_ITEM.search(text)
+    is_list = any(_inside(item) in ("1", "1.1") for item in _ITEM_NUMBER.finditer(text))
     text = _STEP_TITLE.sub("Step ", text)
     return (_ITEM_NUMBER.sub("Step ", text) if is_list else text).strip()
 
 
-def _lines_after(mark: re.Pattern[str], text: str) -> Iterator[tuple[str, str]]:
+def _lines_after(mark: re.Pattern[str], text: str) -> list[tuple[str, str]]:
     """From the last mark to the first: the line that follows it, and the start of the rest."""
-    for found in reversed(list(mark.finditer(text))[-20:]):
-        if (line := _LINE.match(text, found.end())) and line[0]:
-            yield line[0].strip(), text[line.end() :].strip()[:MAX_LENGTH]
+    found = []
+    for each in reversed(list(mark.finditer(text))[-20:]):
+        if (line := _LINE.match(text, each.end())) and line[0]:
+            rest = text[line.end() :].strip()[:MAX_LENGTH]
+            if not ("=" in line[0] and _NEXT_STEP.match(rest)):
+                found.append((line[0].strip(), rest))
+    return found
 
 
-def _in_bold(text: str) -> str:
-    """What a conclusion sets in bold, as in "She has **42** apples after 3 days"."""
+def _is_title(line: str, rest: str) -> bool:
+    return bool((rest and WORD.match(line)) or _ANSWER_IS.search(line))
+
+
+def _stands_alone(line: str, rest: str) -> bool:
+    """Whether a line is one value, with no more than a remark below it."""
+    is_remark = " " not in line and re.match(r"\(?[^\W\d]", rest) and not _WORKING.search(rest)
+    goes_on = _WORKING.search(line) or _LATER_VALUE.search(re.sub(r" \([a-z][^()]*\)", "", line))
+    return bool(is_remark or not rest) and not goes_on
+
+
+def _in_bold(text: str) -> list[str]:
+    """What a conclusion sets in bold, if anything, as in "She has **42** apples after 3 days"."""
     if not (found := list(_BOLD.finditer(text))):
-        return ""
+        return []
     bold = found[-1]
     sentence, *later = _SENTENCE_END.split(text[bold.end() :])
     goes_on = _WORKING.search(sentence) or re.search(r"[,;:]|^ ?[-+*/^\u00d7]", sentence)
-    is_denied = _DENIED.search(text[: bold.start()][-20:]) or _RETRACTED.search(text, bold.end())
+    is_denied = _DENIED.search(text[: bold.start()][-20:])
     is_sentence = re.search(r"[a-z]{2} \$?\d|[:.)]\Z", bold[1])
     if goes_on or is_denied or is_sentence or re.search(r"[\d$\\]", "".join(later)):
-        return ""
-    return bold[1] if _WORD.match(bold[1]) else bold[1] + sentence
+        return []
+    return [bold[1] if WORD.match(bold[1]) else bold[1] + sentence]
 
 
 def _written(completion: str | Messages, start: str) -> tuple[str, str]:

@@ -4,21 +4,9 @@ import math
 import re
 from typing import NamedTuple
 
-from grpo.rewards.answers import Place, boxes, places, unwrapped
-from grpo.rewards.gold import gold_number, gold_text, is_doubtful
-from grpo.rewards.number import number_at
-from grpo.rewards.numerals import (
-    MAX_LENGTH,
-    MODIFIER,
-    SCALE,
-    TYPOGRAPHY,
-    WORDS,
-    Spellings,
-    plain_number,
-    respell,
-    split_scale,
-)
-from grpo.rewards.units import SUBSTANCE, UNIT, unit_named, with_small_digits
+from grpo.rewards import answers, number
+from grpo.rewards.answers import MAX_LENGTH, WORDS, Spellings, respell
+from grpo.rewards.number import MODIFIER, POWER, SCALE, TYPOGRAPHY, plain_number
 
 
 class Formula(NamedTuple):
@@ -26,6 +14,36 @@ class Formula(NamedTuple):
     unit: str = ""
     as_algebra: str = ""  # the LaTeX if its unit may be variables, as in "2 m"
 
+
+_NAMES = {
+    **{"mm": "millimet(?:er|re)", "cm": "centimet(?:er|re)", "m": "met(?:er|re)"},
+    **{"km": "kilomet(?:er|re)", "in": "inch(?:es)?", "ft": "foot|feet", "yd": "yard"},
+    **{"mi": "mile", "mg": "milligram", "g": "gram", "kg": "kilogram", "lb": "pound|lb"},
+    **{"oz": "ounce", "ml": "millilit(?:er|re)|mL", "l": "lit(?:er|re)|L", "s": "sec(?:ond)?"},
+    **{"min": "min(?:ute)?", "h": "hour|hr", "day": "day", "week": "week", "month": "month"},
+    **{"year": "year", "°": "deg(?:ree)?", "rad": "radian", "$": "dollar|USD", "€": "euro"},
+    **{"cent": "cent", "mi/h": "mph", "km/h": "kph", "mol": "mole", "J": "joule", "N": "newton"},
+    **{"W": "watt", "V": "volt", "A": "amp(?:ere)?", "Ω": "ohm", "Pa": "pascal", "Hz": "hertz"},
+    **{"K": "kelvin", "°C": "(?:° ?)?[Cc]elsius", "°F": "(?:° ?)?[Ff]ahrenheit"},
+}
+_SYMBOL = (
+    r"(?:[GMkcdmµμn]?(?:mol|Pa|Hz|eV|Wh|cal|[mgsLlJNWVAΩ])"
+    r"|K[mg]|in|ft|yd|mi|min|atm|rad|° ?[CF]?|[hK]"
+    rf"|(?:{'|'.join(_NAMES.values())}|unit)s?)(?![a-zA-Z])"
+)
+_FACTOR = rf"(?:(?:square|sq\.?|cubic) )?{_SYMBOL}(?:{POWER})?"
+_UNIT = rf"(?!in \w){_FACTOR}(?:(?: ?/ ?| per |[ ·])[₀-₉]* ?\(?(?!in \w){_FACTOR}\)?)*"
+_SUBSTANCE = r"(?:[A-Z][a-z]?|[()₀-₉]){1,30}(?![a-zA-Z])"
+_UNIT_SPELLINGS: Spellings = [  # one for each unit: "square metres" and "m²" both give "m2"
+    (rf"\b(?=\S*[₀-₉]){_SUBSTANCE}|\bof\b.*", ""),  # what was measured
+    (r"[ ·]*([a-zA-Z]+)⁻", r"/\1"),
+    (r"¹(?![⁰¹²³⁴-⁹])", ""),
+    (r"[⁰¹²³⁴-⁹]", lambda digit: number.ascii_digits(digit[0])),
+    *((rf"(?<![a-zA-Z])(?i:{names})s?(?![a-zA-Z])", short) for short, names in _NAMES.items()),
+    (r"\bper\b", "/"),
+    (r"\b(?:(square|sq)|cubic)\.? +(\w+)", lambda size: size[2] + ("2" if size[1] else "3")),
+    (r"(?<=[a-z]{3})s(?![a-z])|[\s^{}.·()]", ""),
+]
 
 # A dollar before a digit opens a price, and closes no formula.
 _DELIMITED = (
@@ -39,16 +57,18 @@ _COMMAND = re.compile(
 )
 # LaTeX would misread these: a word as a product of letters, and "1 234" as 1 + 234.
 _PROSE = re.compile(
-    r"[a-zA-Z]{4}|[A-Z][a-z]+\s|[a-zA-Z]{2}\s+-?\w|[a-zA-Z]:|(?<![a-z])pi\b|\*\*"
+    r"[a-zA-Z]{4}|[A-Z][a-z]+\s|[a-zA-Z]{2}\s+-?\w|[a-zA-Z](?::|\. )|(?<![a-z])pi\b|\*\*"
     r"|(?<![\d_^#])\d+\s+(?:\d|[a-z]{2})|[^\x00-\u25ff]"  # the last: CJK and emoji
 )
 
 # Of the prose after an answer, only this belongs to it.
 _MEANT = re.compile(
-    rf"(?:[ *]{{0,3}}(?:%|per ?cent\b|{SCALE}|{MODIFIER}|{UNIT}(?:(?:/| per )[a-z]+)?))*"
+    rf"(?:[ *]{{0,3}}(?:%|per ?cent\b|{SCALE}|{MODIFIER}|{_UNIT}(?:(?:/| per )[a-z]+)?))*"
 )
-_MEASURED = re.compile(rf"{UNIT}(?: (?:of [\w ()]+|{SUBSTANCE}))?")
-_NO_FORMULA = re.compile(rf"(?!.*\d)(?:(?:{UNIT})? ?(?:of )?(?:(?=.*[₀-₉]){SUBSTANCE})?|[²³₀-₉]+)")
+_MEASURED = re.compile(rf"{_UNIT}(?: (?:of [\w ()]+|{_SUBSTANCE}))?")
+_NO_FORMULA = re.compile(
+    rf"(?!.*\d)(?:(?:{_UNIT})? ?(?:of )?(?:(?=.*[₀-₉]){_SUBSTANCE})?|[²³₀-₉]+)"
+)
 _CLOSING_WORDS = re.compile(
     rf"(?<=[\d}})])(?:[ ~]*(?:°|{WORDS}(?:[\^_]\d|[\^_]\{{-?\d\}})?"
     r"(?:(?:/| *\\cdot *)(?=\\(?:text|math)))?)"
@@ -82,39 +102,40 @@ _SAFER: Spellings = [
 
 def gold_formula(cell: object) -> Formula:
     """The formula that a cell holds. Nothing is picked out of prose that has other numbers."""
-    text = respell(gold_text(cell), TYPOGRAPHY)
+    text = respell(number.gold_text(cell), TYPOGRAPHY)
     if len(text) > MAX_LENGTH:
         return Formula()
     if listed := _LISTED.search(text):
         if re.search(r"[\d$\\]", text.replace(listed[0], "", 1)):
             return Formula()
         content, words = _joined(listed[0]), _meant(text[listed.end() :])
-    elif _is_formula(text) or (isinstance(cell, str) and boxes(cell)):
+    elif _is_formula(text) or (isinstance(cell, str) and answers.boxes(cell)):
         content, words = text, ""
     else:
-        return Formula() if (value := gold_number(cell)) is None else Formula(str(value))
-    formula = Formula() if is_doubtful(content) else _formula(content, words)
+        return Formula() if (value := number.gold_number(cell)) is None else Formula(str(value))
+    formula = Formula() if number.is_doubtful(content) else _formula(content, words)
     is_algebra = formula.as_algebra and not formula.unit.startswith("m/s")
     return Formula(formula.as_algebra) if is_algebra else formula
 
 
 def final_formula(reply: str) -> Formula:
     """The formula that a reply boxes, else declares, else ends with."""
-    formula = next(filter(None, map(_formula_at, places(reply))), Formula())
+    found = answers.candidates(reply)
+    formula = next(filter(None, map(_formula_at, found)), Formula())
     if formula.latex:
         return formula
-    word = unwrapped(next(places(reply)).text)
+    word = answers.unwrapped(found[0].text)
     return Formula(rf"\text{{{word}}}") if word.isalpha() and len(word) < MAX_LENGTH else formula
 
 
-def _formula_at(place: Place) -> Formula | None:
-    """None if a declaration leaves the answer to a later place."""
-    text = respell(place.text, TYPOGRAPHY)
-    if place.kind == "box":
-        return _formula(text, _meant(respell(place.after[:200], TYPOGRAPHY)))
+def _formula_at(candidate: answers.Candidate) -> Formula | None:
+    """None if a declaration leaves the answer to a later candidate."""
+    text = respell(candidate.text, TYPOGRAPHY)
+    if candidate.kind == "box":
+        return _formula(text, _meant(respell(candidate.after[:200], TYPOGRAPHY)))
     if _is_formula(text):
         return _formula(text)
-    if place.kind == "declared":
+    if candidate.kind == "declared":
         sentence = re.split(r"\. |,? (?:\(?[a-z]{4}|in )", text)[0]
         is_whole = sentence.count("{") == sentence.count("}") and not re.search(_OPENED, sentence)
         if is_whole and _is_formula(sentence) and re.search(r"[\\^]|\d[a-z]", sentence):
@@ -124,19 +145,24 @@ def _formula_at(place: Place) -> Formula | None:
         tail = tail.partition("\n")[2] or tail.partition(" ")[2]
     listed = [each for each in _LISTED.finditer(tail) if not _is_unit(each)]
     if listed:
-        chosen = listed[-1 if place.kind == "prose" else 0]
+        # A declaration starts with its formula, unless it is a sentence: that must end with it.
+        is_sentence = candidate.kind == "declared" and answers.WORD.match(text)
+        is_last = is_sentence or candidate.kind == "prose"
+        chosen = listed[-1 if is_last else 0]
         before, after = tail[: chosen.start()], tail[chosen.end() :]
-        passed_over = after if place.kind == "prose" else before
-        is_working = place.kind == "declared" and re.match(r"(?:Let|If|Since|First)\b", before)
-        if not is_working and not re.search(r"\d", _plain_words(passed_over)):
+        if is_sentence and not _MEANT.fullmatch(after.rstrip(".")):
+            return None
+        if not re.search(r"\d", _plain_words(after if is_last else before)):
             return _formula(_joined(chosen[0]), _meant(after))
-    if not (reading := number_at(place)):
+    if not (reading := number.number_at(candidate)):
         return None
     value, words = reading
     if value is not None:
         return _formula(str(value), _meant(words))
     ending = re.split(r"(?<![\\{\w])[a-zA-Z]{2,}:? |\n", tail)[-1]
-    is_bare_latex = place.kind == "prose" and re.search(r"[\\^]", ending) and _is_formula(ending)
+    is_bare_latex = (
+        candidate.kind == "prose" and re.search(r"[\\^]", ending) and _is_formula(ending)
+    )
     return _formula(ending) if is_bare_latex and not re.search(r" or ", tail) else Formula()
 
 
@@ -151,7 +177,8 @@ def _is_unit(listed: re.Match[str]) -> bool:
 def _plain_words(latex: str) -> str:
     """Words without their LaTeX, read as if they followed a number."""
     words = re.sub(WORDS, r"\1", latex.replace("~", " ")).lstrip()
-    return re.sub(" +", " ", with_small_digits(f"1 {words}")[2:].replace("$", "")).strip()
+    words = respell(f"1 {words}", number.SMALL_DIGITS)[2:]
+    return re.sub(" +", " ", words.replace("$", "")).strip()
 
 
 def _is_formula(text: str) -> bool:
@@ -184,7 +211,7 @@ def _formula(latex: str, words: str = "") -> Formula:
         latex, words = latex[: closing.start()], f" {_plain_words(spaced)}{words}"
     if price := re.fullmatch(r"(-?)\\?([$€£]) ?([^$]+)", latex):
         latex = price[1] + price[3]
-    scale, words = split_scale(words.replace("~", " "))
+    scale, words = number.split_scale(words.replace("~", " "))
     if (value := plain_number(latex)) is not None:  # LaTeX has no 1e-05 and no 1 1/2
         latex, scale = str(value * scale), 1
     if not latex:
@@ -194,7 +221,8 @@ def _formula(latex: str, words: str = "") -> Formula:
     latex += r"\cdot \frac{1}{100}" * percents
     if re.search(rf"\b(?:{MODIFIER})|(?<![\^{{a-z])\d|^ *[eixyzkKMB]\b", words):  # no unit
         return Formula(latex + r"\cdot \text{" + re.sub(r"[\s{}^]", "", words) + "}")
-    return Formula(latex, unit_named(words) or (price[2] if price else ""), as_algebra)
+    unit = respell(words, _UNIT_SPELLINGS)
+    return Formula(latex, unit or (price[2] if price else ""), as_algebra)
 
 
 def _unit_start(latex: str) -> int:

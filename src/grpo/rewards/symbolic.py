@@ -19,8 +19,7 @@ from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.answers import Begun, Completions, replies_of
 from grpo.rewards.formulas import Formula, final_formula, gold_formula
-from grpo.rewards.gold import refusal
-from grpo.rewards.numerals import plain_number
+from grpo.rewards.number import plain_number, refusal
 from grpo.rewards.text import LogMetric
 
 SECONDS = 3.0  # of processor time, for one answer

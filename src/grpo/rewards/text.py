@@ -43,7 +43,7 @@ def require_texts(rows: Sequence[Row]) -> None:
         if not is_text and (isinstance(gold, bool) or not isinstance(gold, Integral)):
             raise UserError(
                 f"{row.source}: 'answer' is {gold!r:.80}, but the reward exact needs the reply "
-                "there as text, without any thinking. Mend the row, or use another --reward."
+                "there as text, without any thinking. Fix the row, or use another --reward."
             )
 
 
