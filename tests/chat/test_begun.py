@@ -155,9 +155,11 @@ def test_a_reward_model_reads_one_whole_reply():
 
 
 def reply_to(renderer, text, tools=()):
-    dialect = ToolParser(renderer, renderer.tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"]))
-    chat, history = Chat([USER], list(tools)), History(dialect)
-    reply = dialect.read(chat, turn_of(renderer, history.context_ids(chat), text))
+    tool_parser = ToolParser(
+        renderer, renderer.tokenizer.convert_tokens_to_ids(["</s>", "<|end|>"])
+    )
+    chat, history = Chat([USER], list(tools)), History(tool_parser)
+    reply = tool_parser.read(chat, turn_of(renderer, history.context_ids(chat), text))
     history.add(chat, reply)
     return reply, history
 

@@ -39,7 +39,7 @@ CALLS = [tool_call("order", {"code": "12", "count": 12, "sizes": [1, 2]})]
 USER = {"role": "user", "content": "Hi"}
 
 
-def dialect_of(template, ends=("<|end|>",), **settings):
+def parser_of(template, ends=("<|end|>",), **settings):
     tokenizer = chat_tokenizer(template, **settings)
     tokenizer.add_special_tokens({"extra_special_tokens": re.findall(r"<\|\w+\|>", template)})
     tokenizer.add_tokens([*ends, "ab"])
@@ -49,52 +49,52 @@ def dialect_of(template, ends=("<|end|>",), **settings):
 
 
 def real(name):
-    return dialect_of((TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), MODELS[name])
+    return parser_of((TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"), MODELS[name])
 
 
-def answer(dialect, history, chat, ids):
+def answer(parser, history, chat, ids):
     turn = Turn(history.context_ids(chat), (*ids, 0), (), "end_token")
-    history.add(chat, reply := dialect.read(chat, turn))
+    history.add(chat, reply := parser.read(chat, turn))
     return reply
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_call_as_the_template_writes_it_is_read_and_the_next_turn_is_the_templates(name):
-    (dialect, _), chat = real(name), Chat([USER], TOOLS)
-    dialect.require_tools()
+    (parser, _), chat = real(name), Chat([USER], TOOLS)
+    parser.require_tools()
     called = {"role": "assistant", "content": "", "tool_calls": CALLS}
     result = {"role": "tool", "name": "order", "content": "done"}
-    prompt, whole = dialect.render(chat), dialect.render(Chat([USER, called, result], TOOLS))
-    written = dialect.turn_end.split(whole.removeprefix(prompt))[0]
+    prompt, whole = parser.render(chat), parser.render(Chat([USER, called, result], TOOLS))
+    written = parser.turn_end.split(whole.removeprefix(prompt))[0]
     if not whole.startswith(prompt):  # the prompt opens a thought, which the history leaves out
         written = (
             "</think>" + re.search(r"<tool_call>\s*<function=order.*</tool_call>", whole, re.S)[0]
         )
-    history = History(dialect)
-    reply = answer(dialect, history, chat, dialect.encode(written, False))
+    history = History(parser)
+    reply = answer(parser, history, chat, parser.encode(written, False))
     assert (reply.message["tool_calls"], reply.fault) == (CALLS, "")
     later = history.context_ids(Chat([USER, reply.message, result], TOOLS))
-    assert later == dialect.encode(whole, True)
+    assert later == parser.encode(whole, True)
 
 
 def test_a_thought_keeps_its_ids_until_the_template_drops_it():
-    (dialect, tokenizer), chat = real("qwen3"), Chat([USER], TOOLS)
-    history, text = History(dialect), '<think>ab</think><tool_call>{"name":"order"}</tool_call>'
+    (parser, tokenizer), chat = real("qwen3"), Chat([USER], TOOLS)
+    history, text = History(parser), '<think>ab</think><tool_call>{"name":"order"}</tool_call>'
     letters = tokenizer.convert_tokens_to_ids(list(text))  # encoding the text would join "ab"
-    reply = answer(dialect, history, chat, letters)
+    reply = answer(parser, history, chat, letters)
     assert reply.message["reasoning_content"] == "ab"
     messages = [USER, reply.message, {"role": "tool", "content": "done"}]
     start = (*reply.turn.context_ids, *letters)
     assert history.context_ids(Chat(messages, TOOLS))[: len(start)] == start
     asked_again = Chat([*messages, USER], TOOLS)
-    assert "<think>" not in dialect.render(asked_again)
-    assert history.context_ids(asked_again) == dialect.encode(dialect.render(asked_again), True)
+    assert "<think>" not in parser.render(asked_again)
+    assert history.context_ids(asked_again) == parser.encode(parser.render(asked_again), True)
 
 
 def test_a_reply_keeps_its_ids_in_a_rewritten_history_and_an_edited_one_does_not():
-    dialect, tokenizer = dialect_of(TEMPLATE)
-    history, letters = History(dialect), tuple(tokenizer.convert_tokens_to_ids(["a", "b"]))
-    reply = answer(dialect, history, Chat([USER], []), letters).message
+    parser, tokenizer = parser_of(TEMPLATE)
+    history, letters = History(parser), tuple(tokenizer.convert_tokens_to_ids(["a", "b"]))
+    reply = answer(parser, history, Chat([USER], []), letters).message
     summary, joined = {"role": "system", "content": "So far"}, tokenizer.convert_tokens_to_ids("ab")
     assert joined not in history.context_ids(Chat([summary, USER, USER, reply, USER], []))
     assert joined in history.context_ids(Chat([USER, reply | {"content": "abc"}, USER], []))
@@ -102,12 +102,13 @@ def test_a_reply_keeps_its_ids_in_a_rewritten_history_and_an_edited_one_does_not
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3"])
 def test_each_turn_renders_its_prompt_once_and_no_earlier_one(name, monkeypatch):
-    (dialect, tokenizer), messages, renders = real(name), [USER], []
-    render, history, contexts = dialect.render, History(dialect), []
-    monkeypatch.setattr(dialect, "render", lambda *given: renders.append(1) or render(*given))
+    (parser, tokenizer), messages, renders = real(name), [USER], []
+    template, history, contexts = parser.template, History(parser), []
+    render = template.render
+    monkeypatch.setattr(template, "render", lambda *given: renders.append(1) or render(*given))
     for turn in range(12):
         letters = tokenizer.convert_tokens_to_ids(list(f"ab{turn % 5}"))
-        reply = answer(dialect, history, Chat(list(messages), []), letters)
+        reply = answer(parser, history, Chat(list(messages), []), letters)
         messages += [reply.message, {"role": "user", "content": str(turn)}]
         contexts.append((reply.turn.context_ids, tuple(letters)))
     assert len(renders) == 12
@@ -117,10 +118,10 @@ def test_each_turn_renders_its_prompt_once_and_no_earlier_one(name, monkeypatch)
 
 def test_a_tokenizers_own_response_template_is_used():
     template = TEMPLATE.replace("tool_call>", "call>")
-    dialect, _ = dialect_of(template, response_template=RESPONSE_TEMPLATE)
-    dialect.require_tools()
+    parser, _ = parser_of(template, response_template=RESPONSE_TEMPLATE)
+    parser.require_tools()
     chat, texts = Chat([USER], TOOLS), ['<call>{"name": "order"}</call>', "<call>{order</call>"]
-    good, bad = (answer(dialect, History(dialect), chat, dialect.encode(t, False)) for t in texts)
+    good, bad = (answer(parser, History(parser), chat, parser.encode(t, False)) for t in texts)
     assert good.message["tool_calls"] == [tool_call("order", {})]
     assert bad.fault
     assert "tool_calls" not in bad.message

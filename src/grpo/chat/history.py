@@ -5,12 +5,16 @@ All the text between the replies is the template's own.
 """
 
 import json
+import operator
 import re
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from grpo.chat.reasoning_parser import thought_of
 from grpo.chat.template import as_text
-from grpo.chat.tool_parser import BREAK, ToolParser
+from grpo.chat.tool_parser import BREAK, ToolParser, with_call_ids
 from grpo.records import Chat, Messages, Reply, TokenIds
 
 
@@ -20,91 +24,170 @@ class _Prompt(NamedTuple):
     header: str  # what follows the last of them
 
 
+class _Sampled(NamedTuple):
+    text: str
+    thought: str
+    ids: TokenIds
+
+
+@dataclass(eq=False)
+class _MessageNode:
+    """In a trie, which chats share as far as their messages are equal."""
+
+    message: dict[str, Any]  # a copy, since its owner may change it
+    escaped: dict[str, Any]
+    key: str
+    next_ids: tuple[int, int]  # as in with_call_ids
+    prompt: _Prompt | None = None  # for a reply after this message
+    children: dict[str, "_MessageNode"] = field(default_factory=dict)  # by the message's repr
+
+
+@dataclass
+class _Encoding:
+    """A prompt's ids as far as its last reply. A prompt that extends it goes on from there."""
+
+    text: str = ""
+    nodes: list[_MessageNode] = field(default_factory=list)
+    ends: list[re.Match[str]] = field(default_factory=list)  # the end tokens in `text`
+    ids: list[int] = field(default_factory=list)
+    done: int = 0  # the characters of `text` that `ids` stands for
+    unmatched: set[str] = field(default_factory=set)  # keys that a new reply could match better
+
+
 class History:
-    """It renders each prompt once, or the cost would grow with the cube of the turns."""
+    """It escapes each message, renders each prompt and encodes each piece of text only once."""
 
     def __init__(self, parser: ToolParser) -> None:
-        self._parser = parser
-        # By what a reply says, and then by the prompt that it answered: it, with its ids.
-        self._replies: dict[str, dict[str, tuple[Reply, TokenIds]]] = {}
-        self._seen: set[str] = set()
-        self._numbers: dict[tuple[int, str], int] = {}  # by the messages before, and the last
-        self._prompts: dict[int, _Prompt] = {}  # these two by that number
-        self._keys: dict[int, str] = {}
+        self._parser, self._encode_piece = parser, cache(parser.encode)
+        self._replies: dict[str, dict[str, _Sampled]] = {}  # by key, and then by prompt
+        self._seen: set[str] = set()  # the keys of the messages in the transcript
+        self._roots: dict[str, dict[str, _MessageNode]] = {}  # by the tools and options
+        self._last_walk: tuple[str, Messages, list[_MessageNode]] = "", [], []
+        self._last_encoding = _Encoding()
 
     def add(self, chat: Chat, reply: Reply) -> Messages:
         """The result is what the episode's transcript gains: the new messages, and the reply."""
-        numbers = self._numbered(chat)
-        keys = [self._keys[number] for number in numbers]
-        if replies := [place for place, key in enumerate(keys) if key in self._replies]:
+        nodes = self._nodes(chat)
+        keys = [node.key for node in nodes]
+        if replies := [index for index, key in enumerate(keys) if key in self._replies]:
             new = chat.messages[replies[-1] + 1 :]
         else:
             new = [m for m, key in zip(chat.messages, keys, strict=True) if key not in self._seen]
         self._seen.update(keys)
-        alike = self._replies.setdefault(_key(reply.message), {})
-        alike[self._prompt(chat, numbers, len(numbers)).text] = reply, self._ids_of(reply)
+        key, prompt = _key(reply.message), self._prompt(chat, nodes, len(nodes)).text
+        alike = self._replies.setdefault(key, {})
+        if prompt in alike or key in self._last_encoding.unmatched:
+            self._last_encoding = _Encoding()
+        alike[prompt] = self._sampled(reply)
         return [*new, reply.message]
 
     def context_ids(self, chat: Chat) -> TokenIds:
-        parser, numbers = self._parser, self._numbered(chat)
-        text = self._prompt(chat, numbers, len(numbers)).text
-        ends, ids = list(parser.turn_end.finditer(text)), list[int]()
-        done = 0  # the characters of `text` that `ids` stands for
-        for place, number in enumerate(numbers):
-            if place and (alike := self._replies.get(self._keys[number])):
-                prompt = self._prompt(chat, numbers, place)
-                reply, own_ids = alike.get(prompt.text) or alike[min(alike)]
-                start, stop = self._span(text, ends, prompt, reply)
-                if done <= start < stop:
-                    ids += parser.encode(text[done:start], not done) + own_ids
-                    done = stop
-        return (*ids, *parser.encode(text[done:], not done))
+        nodes = self._nodes(chat)
+        text = self._prompt(chat, nodes, len(nodes)).text
+        state, self._last_encoding = self._last_encoding, _Encoding()  # in case this raises
+        if not (text.startswith(state.text) and nodes[: len(state.nodes)] == state.nodes):
+            state = _Encoding()
+        state.ends += self._parser.turn_end.finditer(
+            text, state.ends[-1].end() if state.ends else 0
+        )
+        for index in range(max(1, len(state.nodes)), len(nodes)):
+            key = nodes[index].key
+            if not (alike := self._replies.get(key)):
+                state.unmatched.add(key)
+                continue
+            prompt = self._prompt(chat, nodes, index)
+            if not (reply := alike.get(prompt.text)):
+                state.unmatched.add(key)
+                reply = alike[min(alike)]
+            # gpt-oss closes a past answer with no end token, so the next one is a later turn's.
+            is_closed = self._prompt(chat, nodes, _next_reply(nodes, index)).turns > prompt.turns
+            start, stop = _span(text, state.ends if is_closed else [], prompt, reply)
+            if state.done <= start < stop:
+                state.ids += self._encode(text[state.done : start], opens=not state.done)
+                state.ids += reply.ids
+                state.done = stop
+        state.text, state.nodes, self._last_encoding = text, nodes, state
+        return tuple(state.ids + self._encode(text[state.done :], opens=not state.done))
 
-    def _numbered(self, chat: Chat) -> list[int]:
-        """For each message, a number that is equal in all chats that are equal up to it."""
-        known, numbers = self._numbers, []
-        number = known.setdefault((-1, repr((chat.tools, chat.options))), len(known))
-        for message in chat.messages:
-            numbers.append(number := known.setdefault((number, repr(message)), len(known)))
-            if number not in self._keys:
-                self._keys[number] = _key(message)
-        return numbers
+    def _nodes(self, chat: Chat) -> list[_MessageNode]:
+        """One for each message. The walk goes on from the last, if those messages are unchanged."""
+        root, messages = repr((chat.tools, chat.options)), chat.messages
+        last_root, last_messages, nodes = self._last_walk
+        # Equality alone would not do: it ignores the order of keys, and takes 1 for True.
+        is_same = root == last_root and all(map(operator.is_, messages, last_messages))
+        is_same = is_same and messages[: len(nodes)] == [node.message for node in nodes]
+        nodes = list(nodes) if is_same else []
+        for message in messages[len(nodes) :]:
+            children = nodes[-1].children if nodes else self._roots.setdefault(root, {})
+            if (spelled := repr(message)) not in children:
+                numbered, next_ids = with_call_ids(message, nodes[-1].next_ids if nodes else (0, 0))
+                escaped = self._parser.escaped(numbered)
+                children[spelled] = _MessageNode(
+                    deepcopy(message), escaped, _key(message), next_ids
+                )
+            nodes.append(children[spelled])
+        self._last_walk = root, list(messages), nodes
+        return nodes
 
-    def _prompt(self, chat: Chat, numbers: list[int], count: int) -> _Prompt:
-        """After the first `count` messages."""
-        if (number := numbers[count - 1]) not in self._prompts:
-            parts = self._parser.turn_end.split(text := self._parser.render(chat, count))
-            self._prompts[number] = _Prompt(text, len(parts) - 1, parts[-1])
-        return self._prompts[number]
+    def _prompt(self, chat: Chat, nodes: list[_MessageNode], count: int) -> _Prompt:
+        """After the first `count` messages. It is built on the last prompt before it."""
+        if known := nodes[count - 1].prompt:
+            return known
+        parser = self._parser
+        messages, options = parser.template_input(chat, [node.escaped for node in nodes[:count]])
+        for added in range(1, count):
+            if earlier := nodes[count - 1 - added].prompt:
+                text = parser.template.render_next(messages, options, added, earlier.text)
+                break
+        else:
+            (text,) = parser.template.render([messages], options)
+        parts = parser.turn_end.split(text)
+        nodes[count - 1].prompt = prompt = _Prompt(text, len(parts) - 1, parts[-1])
+        return prompt
 
-    def _span(
-        self, text: str, ends: list[re.Match[str]], prompt: _Prompt, reply: Reply
-    ) -> tuple[int, int]:
-        """Where in `text` the reply to `prompt` stands. It is empty if the template rewrote it."""
-        if len(ends) < prompt.turns:
-            return 0, 0
-        # Between the same two end tokens as it was, even if the turns before have changed.
-        start = ends[prompt.turns - 1].end() if prompt.turns else 0
-        if len(ends) > prompt.turns and text.startswith(prompt.header, start):
-            start, stop = start + len(prompt.header), ends[prompt.turns].start()
-            if self._thought(reply) in text[start:stop].replace(BREAK, ""):  # many drop it
-                return start, stop
-        if text.startswith(whole := prompt.text + reply.text):  # no token stands between turns
-            return len(prompt.text), len(whole)
-        return 0, 0
+    def _encode(self, text: str, opens: bool) -> list[int]:
+        """Turn by turn, since the text spans many turns where the template rewrote the replies."""
+        first, *rest = self._parser.piece_start.split(text)
+        ids = list(self._encode_piece(first, opens))
+        for piece in rest:
+            ids += self._encode_piece(piece, True)
+        return ids
 
-    def _ids_of(self, reply: Reply) -> TokenIds:
-        """Without the end token, which the template writes, or any stop string that was cut."""
+    def _sampled(self, reply: Reply) -> _Sampled:
+        """Its ids lack the end token, which the template writes, and any stop string."""
         parser, ids = self._parser, reply.turn.text_ids
         while not reply.text.startswith(kept := parser.decode(ids)):
             ids = ids[:-1]
-        return ids + parser.encode(reply.text[len(kept) :], False)
+        ids += parser.encode(reply.text[len(kept) :], False)
+        before, closed, _ = reply.text.partition(parser.reasoning.closing)
+        unparsed = before.replace(parser.reasoning.opening, "") if closed else ""
+        return _Sampled(reply.text, (thought_of(reply.message) or unparsed).strip(), ids)
 
-    def _thought(self, reply: Reply) -> str:
-        form = self._parser.reasoning
-        before, closed, _ = reply.text.partition(form.closing)
-        unparsed = before.replace(form.opening, "") if closed else ""
-        return (thought_of(reply.message) or unparsed).strip()
+
+def _next_reply(nodes: list[_MessageNode], index: int) -> int:
+    """The index at which the assistant next answers another role, or the number of messages."""
+    for later in range(index + 2, len(nodes)):
+        role, before = nodes[later].message["role"], nodes[later - 1].message["role"]
+        if role == "assistant" and before != "assistant":
+            return later
+    return len(nodes)
+
+
+def _span(
+    text: str, ends: list[re.Match[str]], prompt: _Prompt, reply: _Sampled
+) -> tuple[int, int]:
+    """Where in `text` the reply to `prompt` stands. It is empty if the template rewrote it."""
+    # Between the same two end tokens as it was, even if the turns before have changed.
+    if len(ends) > prompt.turns:
+        turn = ends[prompt.turns - 1].end() if prompt.turns else 0
+        start, stop = turn + len(prompt.header), ends[prompt.turns].start()
+        has_thought = reply.thought in text[start:stop].replace(BREAK, "")  # many drop it
+        if has_thought and text.startswith(prompt.header, turn):
+            return start, stop
+    start = len(prompt.text)  # for a template that puts no token between turns
+    if text.startswith(reply.text, start) and text.startswith(prompt.text):
+        return start, start + len(reply.text)
+    return 0, 0
 
 
 def _key(message: dict[str, Any]) -> str:

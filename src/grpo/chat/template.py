@@ -10,6 +10,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from grpo.chat.options import Options
+from grpo.chat.window import allows_windows, window
 from grpo.records import Content, Messages, as_parts
 
 Reshape = Callable[[Content], Content]
@@ -36,6 +37,7 @@ class ChatTemplate:
         self.source = "\n".join(own.values()) if isinstance(own, dict) else str(own)
         self.time = time if self.mentions("strftime_now") else None
         self._reshapes: dict[object, Reshape] = {}  # by the outline of a chat
+        self._allows_windows = allows_windows(self.source)
 
     def mentions(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", self.source))
@@ -44,6 +46,20 @@ class ChatTemplate:
         """Their prompts. Either all are begun, or none is. A template may raise anything."""
         fitted = [_reshaped(chat, self._reshape_for(chat, options)) for chat in chats]
         return self._prompts(fitted, options, is_begun(chats[0]))
+
+    def render_next(self, chat: Messages, options: Options, added: int, earlier: str) -> str:
+        """As `render`, given the `earlier` prompt, which lacks the last `added` messages.
+
+        They change the end of that prompt as they change the end of a window's.
+        """
+        if self._allows_windows and (part := window(chat, added)):
+            with suppress(Exception):  # it may refuse the roles on the two sides of the gap
+                before, after = self.render([part[:-added], part], options)
+                same = len(shared_start([before, after]))
+                is_text = as_parts not in self._reshapes.values()  # in the gap as in the window
+                if is_text and earlier.endswith(before[same:]):
+                    return earlier.removesuffix(before[same:]) + after[same:]
+        return self.render([chat], options)[0]
 
     def whole(self, chat: Messages, options: Options) -> str:
         """As `render`, but a last message from the assistant is closed."""

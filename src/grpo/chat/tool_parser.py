@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
+from grpo.chat.options import Options
 from grpo.chat.reasoning_parser import USUAL_FIELD, thought_of
 from grpo.chat.renderer import Renderer, with_system
 from grpo.chat.template import as_text, shared_start
@@ -34,18 +35,22 @@ _PROBE = Chat(
 class ToolParser:
     def __init__(self, renderer: Renderer, end_ids: Collection[int]) -> None:
         self._renderer, self._tokenizer = renderer, renderer.tokenizer
-        self.reasoning, self._end_ids = renderer.reasoning, end_ids
+        self.template, self.reasoning = renderer.template, renderer.reasoning
+        self._end_ids = end_ids
         added = self._tokenizer.added_tokens_decoder
         self._ends = [added[id_].content for id_ in end_ids if id_ in added]
         self.turn_end = any_of(self._ends)
+        # Text can be encoded in pieces that start at these, since no neighbour affects them.
+        fixed = [t for t in added.values() if not (t.lstrip or t.single_word or t.normalized)]
+        cuts = {t.content for t in fixed if not self._tokenizer.split_special_tokens}
+        self.piece_start = re.compile(f"(?={any_of(cuts & set(self._ends)).pattern})")
         marks = self.reasoning.opening, self.reasoning.closing
         special = [token for token in special_tokens(self._tokenizer) if token not in marks]
         self._special = any_of([*special, *self._ends])
-        written = [
-            t.content for t in added.values() if t.special or t.content in renderer.template.source
-        ]
+        source = self.template.source
+        written = [t.content for t in added.values() if t.special or t.content in source]
         self._control = any_of([text for text in written + self._ends if len(text.strip()) > 1])
-        self.encode = lru_cache(256)(self._encode)  # every turn repeats the long opening
+        self.encode = lru_cache(256)(self._encode)  # every episode repeats the long opening
         self.stop_strings = lru_cache(16)(lambda strings: StopStrings(strings, self._tokenizer))
 
     def render(self, chat: Chat, count: int | None = None, closed: bool = False) -> str:
@@ -53,14 +58,33 @@ class ToolParser:
 
         If `closed`, a last message from the assistant is finished, and not left to be continued.
         """
-        messages = list(map(self._escaped, _with_ids(chat.messages[:count])))
-        if system := self._renderer.system_prompt:
-            messages = with_system(system, messages)
+        escaped, next_ids = [], (0, 0)
+        for message in chat.messages[:count]:
+            message, next_ids = with_call_ids(message, next_ids)
+            escaped.append(self.escaped(message))
+        messages, options = self.template_input(chat, escaped)
+        if closed:
+            return self.template.whole(messages, options)
+        return self.template.render([messages], options)[0]
+
+    def escaped(self, message: dict[str, Any]) -> dict[str, Any]:
+        """With BREAK in each control token that it spells."""
+        # The model's own tags, such as </think>, are for the template to find.
+        tokens = self._special if message["role"] == "assistant" else self._control
+        reasoning, content = self.reasoning, as_text(message.get("content"))
+        if thought := thought_of(message):  # where this template will find it
+            if reasoning.field:
+                message = message | {reasoning.field: thought}
+            else:
+                content = f"{reasoning.opening}{thought}{reasoning.closing}{content}"
+        others: dict[str, Any] = _broken(message | {"content": ""}, self._control)
+        return others | {"content": _broken(content, tokens)}
+
+    def template_input(self, chat: Chat, escaped: Messages) -> tuple[Messages, Options]:
+        """These messages with the system prompt, and the chat's options with its tools."""
+        system = self._renderer.system_prompt
         tools = {"tools": _broken(chat.tools, self._control)} if chat.tools else {}
-        template, options = self._renderer.template, chat.options | tools
-        return (
-            template.whole(messages, options) if closed else template.render([messages], options)[0]
-        )
+        return with_system(system, escaped) if system else escaped, chat.options | tools
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -196,18 +220,6 @@ class ToolParser:
         end = self.turn_end.search(whole, len(shared))
         return shared, whole[len(shared) : end and end.start()], end[0] if end else ""
 
-    def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
-        # The model's own tags, such as </think>, are for the template to find.
-        tokens = self._special if message["role"] == "assistant" else self._control
-        reasoning, content = self.reasoning, as_text(message.get("content"))
-        if thought := thought_of(message):  # where this template will find it
-            if reasoning.field:
-                message = message | {reasoning.field: thought}
-            else:
-                content = f"{reasoning.opening}{thought}{reasoning.closing}{content}"
-        others: dict[str, Any] = _broken(message | {"content": ""}, self._control)
-        return others | {"content": _broken(content, tokens)}
-
 
 def _before(stops: Sequence[str], text: str) -> str:
     for stop in stops:
@@ -215,31 +227,32 @@ def _before(stops: Sequence[str], text: str) -> str:
     return text
 
 
-def _with_ids(messages: Messages) -> Messages:
-    """Mistral's template insists on ids of nine characters, which pair results with calls."""
-    paired, calls, results = [], 0, 0
-    for message in messages:
-        if listed := message.get("tool_calls"):
-            numbered = [{"id": f"{calls + n:09}"} | call for n, call in enumerate(listed)]
-            message, results, calls = message | {"tool_calls": numbered}, calls, calls + len(listed)
-        elif message["role"] == "tool":
-            message, results = {"tool_call_id": f"{results:09}"} | message, results + 1
-        paired.append(message)
-    return paired
+def with_call_ids(
+    message: dict[str, Any], next_ids: tuple[int, int]
+) -> tuple[dict[str, Any], tuple[int, int]]:
+    """(it, the numbers of the next call and result). Mistral pairs them by ids of nine digits."""
+    call, result = next_ids
+    if listed := message.get("tool_calls"):
+        numbered = [{"id": f"{call + n:09}"} | each for n, each in enumerate(listed)]
+        return message | {"tool_calls": numbered}, (call + len(listed), call)
+    if message["role"] == "tool":
+        return {"tool_call_id": f"{result:09}"} | message, (call, result + 1)
+    return message, next_ids
 
 
 def any_of(texts: Collection[str]) -> re.Pattern[str]:
-    """The look ahead keeps it quick, where a tokenizer has thousands of special tokens."""
-    if not texts:
-        return re.compile("(?!)")
-    starts = re.escape("".join({text[0] for text in texts}))
-    return re.compile(f"(?=[{starts}])(?:{'|'.join(map(re.escape, sorted(texts, key=len)[::-1]))})")
+    """It matches the longest of them."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _broken(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, str):
         text = value.encode(errors="replace").decode()  # tokenizers crash on lone surrogates
-        return re.sub(f"(?={tokens.pattern})(.)", rf"\1{BREAK}", text, flags=re.DOTALL)
+        pieces, start = [], 0
+        while found := tokens.search(text, start):  # unlike finditer, this finds overlapping ones
+            pieces.append(text[start : found.start() + 1])
+            start = found.start() + 1
+        return BREAK.join([*pieces, text[start:]])
     if isinstance(value, dict):
         return {_broken(key, tokens): _broken(item, tokens) for key, item in value.items()}
     return [_broken(item, tokens) for item in value] if isinstance(value, list) else value
