@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from grpo.models.families import text_model
-from grpo.ops.tree import build_tree
+from grpo.ops.attention import build_tree
 from grpo.records import Group, episodes_of
 
 
 def useful_flop(model: Any, groups: Sequence[Group], beta: float) -> float:
     """Each shared prefix counts once. Padding, masked pairs and repeated work do not count."""
-    trained = groups if beta else [group for group in groups if not group.tied]
+    trained = groups if beta else [group for group in groups if not group.is_zero_variance]
     passes = 4 if beta else 3  # the reference, forward, and twice that backward
     return _forward_flop(model, groups) + passes * _forward_flop(model, trained)
 

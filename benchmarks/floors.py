@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from grpo.inference.linears import Linears
-from grpo.models import amx
 from grpo.models.families import text_model
-from grpo.ops.tree import count_nodes
+from grpo.ops import backend_for
+from grpo.ops.attention import count_nodes
+from grpo.ops.linear import Linears
 from grpo.records import Group, episodes_of
 
 MOST_ROWS = 1024  # beyond this, the time of a product grows in step with its rows
@@ -36,18 +36,17 @@ def floors(learner: Any, groups: Sequence[Group]) -> dict[str, float]:
     policy, head = learner.policy, learner.policy.model.get_output_embeddings()
     layers = [m for m in text_model(policy.model).modules() if type(m) is torch.nn.Linear]
     timed = partial(best_seconds, device=policy.device)
-    stand_ins = [(Linears(policy).fused(x), x.in_features) for x in (*layers, head)]
-
-    multiply: Any = torch.mm
-    if amx.works(policy.device, policy.dtype):
-        multiply = partial(amx.product, dtype=policy.dtype)
+    backend = backend_for(policy.device, policy.dtype)
+    linears = Linears(policy, backend, shares_casts=False)
+    prepared = [(linears.for_decoding(x), x.in_features) for x in (*layers, head)]
+    multiply = partial(backend.matmul, dtype=policy.dtype)
 
     def inputs(rows: int, width: int) -> torch.Tensor:
         return torch.ones(rows, width, dtype=policy.dtype, device=policy.device)
 
     def decoding(rows: int) -> float:
-        given = {width: inputs(rows, width) for _, width in stand_ins}
-        return timed(lambda: [product(given[width]).shape for product, width in stand_ins])
+        given = {width: inputs(rows, width) for _, width in prepared}
+        return timed(lambda: [product(given[width]).shape for product, width in prepared])
 
     def passes(some: list[Any], tokens: int) -> np.ndarray:
         """(forward, backward)"""
@@ -82,7 +81,9 @@ def floors(learner: Any, groups: Sequence[Group]) -> dict[str, float]:
     every_turn = [turn for episode in episodes for turn in episode.turns]
     sampling = np.interp(counts, sizes, list(map(decoding, sizes))).sum()
     sampling += passes(layers, prefilled(every_turn))[0]
-    trained = scoring(groups if learner.reference else [g for g in groups if not g.tied])
+    trained = scoring(
+        groups if learner.reference else [g for g in groups if not g.is_zero_variance]
+    )
     for weight in learner.parameters:
         weight.grad = torch.zeros_like(weight)
     return {

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import mean
 
 import grpo
-from grpo.utils.allocator import tune_allocator
+from grpo.utils.process import tune_allocator
 from tables import table
 from trainers import PHASES, peak_bytes
 from workloads import MODEL, WORKLOADS

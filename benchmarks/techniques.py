@@ -6,6 +6,7 @@ inputs, so that a noisy machine slows both alike. Peak memory is read from Linux
 
 import argparse
 import ctypes
+import inspect
 import re
 import time
 from collections.abc import Callable
@@ -17,21 +18,22 @@ from statistics import median
 from typing import Any
 from unittest.mock import patch
 
-from grpo.utils.allocator import tune_allocator
+from grpo.utils.process import tune_allocator
 
 tune_allocator()  # before torch is imported
 
-import numpy as np  # noqa: E402
 import torch  # noqa: E402
 
-from grpo.inference import cache, decoder, linears, running  # noqa: E402
-from grpo.inference import fast as sampling  # noqa: E402
-from grpo.models import amx, kernels, working  # noqa: E402
-from grpo.ops import attention  # noqa: E402
-from grpo.ops import fast as scoring  # noqa: E402
-from grpo.run.loop import sample_groups, train_step  # noqa: E402
+from grpo.inference.runner import PagedDecoding  # noqa: E402
+from grpo.models.policy import WeightCache  # noqa: E402
+from grpo.ops import BACKENDS, attention, forward  # noqa: E402
+from grpo.ops.backend import Backend  # noqa: E402
+from grpo.ops.cpu import backend as cpu  # noqa: E402
+from grpo.ops.cpu.amx import AmxBackend  # noqa: E402
+from grpo.ops.linear import Linears  # noqa: E402
 from grpo.trainer import learner as learning  # noqa: E402
-from trainers import Case, load_grpo  # noqa: E402
+from grpo.trainer import logprobs  # noqa: E402
+from trainers import Case, load_grpo, on_path  # noqa: E402
 from workloads import MODEL, WORKLOADS, Workload  # noqa: E402
 
 Switch = Callable[[], AbstractContextManager[Any]]
@@ -49,59 +51,83 @@ def off(owner: Any, name: str, value: Any) -> Switch:
     return partial(patch.object, owner, name, value)
 
 
-def no_branches(parents: Any, tokens: Any) -> tuple[Any, Any]:
-    return np.arange(len(parents)), np.arange(len(parents))
+def extra_rows(finished_too: bool) -> Switch:
+    """Decode a row for each running request, or for the most that have run at once."""
+    own = PagedDecoding._decode
+
+    def decode(self: Any, chunks: list[Any]) -> Any:
+        before = getattr(self, "rows", 0) if finished_too else 0
+        self.rows = max(before, len(self._scheduler._running))
+        return own(self, chunks + chunks[:1] * (self.rows - len(chunks)))
+
+    return off(PagedDecoding, "_decode", decode)
 
 
-def separate_gathers(whole: Any, places: list[Any]) -> list[Any]:
-    return [whole.index_select(0, rows) for rows in places]
+def no_kernels() -> AbstractContextManager[Any]:
+    """All but those for AMX."""
+    names = (
+        "has_kernels",
+        "paged_attention",
+        "softmax_back",
+        "add",
+        "rms_norm",
+        "rotate",
+        "silu_gated",
+    )
+    inherited = {name: inspect.getattr_static(cpu.CpuBackend, name) for name in names}
+    return patch.multiple(cpu.KernelBackend, **inherited)
+
+
+def without_amx(device: torch.device, dtype: torch.dtype) -> Backend:
+    others = [kind for kind in BACKENDS if kind is not AmxBackend]
+    return next(kind(device, dtype) for kind in others if kind.is_available(device, dtype))
+
+
+def separate_gathers(whole: Any, indices: list[Any]) -> list[Any]:
+    return [whole.index_select(0, rows) for rows in indices]
 
 
 def no_merging() -> AbstractContextManager[Any]:
-    own = linears.Linears._is_copied
+    own = Linears._is_copied
     return patch.object(
-        linears.Linears, "_is_copied", lambda self, x: x not in self._adapted and own(self, x)
+        Linears, "_is_copied", lambda self, x: x not in self._adapted and own(self, x)
     )
 
 
 # phase -> technique -> what switches it off
 TECHNIQUES: dict[str, dict[str, Switch]] = {
     "sampling": {
-        "equal rows": off(running, "_branches", no_branches),
-        "finished rows": off(sampling, "STATIC_DEVICES", ("cpu",)),  # with equal rows off too
-        "whole tree": off(cache, "WHOLE_TREE_WIDTHS", 0),
-        "kernels": off(kernels, "work", lambda *_: False),
-        "Llama block": off(decoder, "fits", lambda *_: False),
-        "AMX": off(amx, "works", lambda *_: False),
-        "block in C": off(decoder, "_is_native", lambda _: False),
-        "prepacking": off(linears, "packing_works", lambda _: False),
+        "equal rows": extra_rows(finished_too=False),
+        "finished rows": extra_rows(finished_too=True),  # with equal rows off too
+        "kernels": no_kernels,
+        "Llama block": off(forward, "_llama_layers", lambda *_: []),
+        "AMX": off(forward, "backend_for", without_amx),
+        "block in C": off(AmxBackend, "fused_blocks", Backend.fused_blocks),
+        "prepacking": off(cpu, "packing_works", lambda _: False),
         "merged adapter": no_merging,
     },
     "gradient": {
-        "kernels": off(kernels, "work", lambda *_: False),
-        "AMX": off(amx, "works", lambda *_: False),
-        "working copies": off(
-            working.WorkingCopies, "get", lambda _, __, make: torch.no_grad()(make)()
-        ),
-        "attention blocks": off(attention, "BLOCK_NODES", 2**20),
-        "small blocks": off(attention, "SMALL_BLOCK_SCORES", 0),
+        "kernels": no_kernels,
+        "AMX": off(forward, "backend_for", without_amx),
+        "weight cache": off(WeightCache, "get", lambda _, __, make: torch.no_grad()(make)()),
+        "attention blocks": off(Backend, "least_block", 2**20),
+        "small blocks": off(cpu, "SMALL_BLOCK_SCORES", 0),
         "one gather": off(attention.GatherRows, "apply", separate_gathers),
-        "recomputation": off(scoring, "recomputing", nullcontext),
-        "chunked logits": off(scoring, "chunk_rows", lambda _: 2**20),
-        "kept chunks": off(scoring, "KEPT_CHUNKS", 0),
+        "recomputation": off(forward, "recomputing", nullcontext),
+        "chunked logits": off(logprobs, "LEAST_CHUNK_ROWS", 2**20),
+        "kept chunks": off(logprobs, "KEPT_CHUNKS", 0),
         "zero advantages": off(learning, "_has_gradient_without_advantage", lambda _: True),
     },
 }
 
 
-def measured(work: Callable[[], Any], switch: Switch) -> tuple[float, float]:
+def measured(work: Callable[[], Any]) -> tuple[float, float]:
     """(seconds, peak resident bytes)"""
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    with switch():
-        start = time.perf_counter()
-        work()
-        seconds = time.perf_counter() - start
+    start = time.perf_counter()
+    work()
+    seconds = time.perf_counter() - start
     (peak,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     return seconds, 1024.0 * int(peak)
 
@@ -109,26 +135,40 @@ def measured(work: Callable[[], Any], switch: Switch) -> tuple[float, float]:
 def compare(name: str, wanted: list[str] | None, rounds: int, precision: str) -> None:
     model, workload = CASES[name]
     setup = load_grpo(Case("grpo", name, model, "cpu", precision), workload)
-    learner = setup.make_learner()
+    trainer = setup.make_trainer()
+    learner, policy = trainer.learner, setup.policy
     for _ in range(2):  # the first step makes the optimiser's state, and the second is timed
-        result = train_step(setup, learner, 1, 0, [workload.lr])
-    other_seconds = sum(
-        setup.stopwatch.metrics()[f"{p}_seconds"] for p in ("reference", "optimizer")
-    )
+        result = trainer.train_step([workload.lr])
+        setup.interrupts.release()
+    other_seconds = sum(result.seconds[f"{p}_seconds"] for p in ("reference", "optimizer"))
+    batch = learner.prepare(result.rollouts.kept, setup.method.objective, trainer.step - 1)
+    token_budget = learner._logprobs.token_budget
 
-    batch = learner.prepare(result.rollouts.kept, setup.method.objective)
+    def rebuild() -> None:
+        """These parts choose their backend and their blocks when they are made."""
+        learner.weights_change()
+        trainer.collector = on_path(setup, setup.path).collector
+        learner._logprobs = setup.path.logprobs(policy)
+        learner._logprobs.token_budget = token_budget  # so that the micro-batches stay the same
+        trainer.collector.engine.runner.begin()  # which fills the weight cache
+
+    def sampling() -> None:
+        learner.weights_change()  # in a step, it is sampling that fills the weight cache
+        trainer.sample_groups()
 
     def gradient() -> None:
         learner.forward_backward(batch, result.advantages.ravel())
         learner.optimizer.zero_grad()
 
-    work = {"sampling": partial(sample_groups, setup, 1, 0), "gradient": gradient}
+    work = {"sampling": sampling, "gradient": gradient}
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for _ in range(rounds):
         for phase, switches in TECHNIQUES.items():
             for technique, switch in ({"": nullcontext} | switches).items():
                 if not (technique and wanted) or technique in wanted:
-                    found.setdefault((phase, technique), []).append(measured(work[phase], switch))
+                    with switch():
+                        rebuild()
+                        found.setdefault((phase, technique), []).append(measured(work[phase]))
 
     medians = {
         key: [median(each) for each in zip(*runs, strict=True)] for key, runs in found.items()

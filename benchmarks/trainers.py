@@ -15,7 +15,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from grpo.utils.allocator import tune_allocator
+from grpo.utils.process import tune_allocator
 from models import RANDOM_MODELS, random_model
 from workloads import WHOLE_PICTURES, WORKLOADS, Workload
 
@@ -87,7 +87,7 @@ def load_grpo(case: Case, workload: Workload) -> Any:
     import torch
 
     from grpo.run.job import make_job, training_task
-    from grpo.run.paths import plain_path
+    from grpo.run.self_test import PLAIN_PATH
     from grpo.run.setup import load
     from grpo.utils.display import Display
     from grpo.utils.distributed import World
@@ -102,34 +102,41 @@ def load_grpo(case: Case, workload: Workload) -> Any:
         | {"eval_data": [{"prompt": "never sampled", "answer": "0"}]}
     )
     setup = load(job, training_task(job), Display(), World())
-    if workload.picture:  # or a step would find the trial's picture encoded already
+    if workload.picture:  # or a step would find the self-test's image encoded already
         setup.policy.tower._known.clear()
-    if case.trainer != "plain":
-        return setup
-    path = plain_path(setup.policy)
-    return replace(setup, path=path, collector=replace(setup.collector, sampler=path.sampler))
+    return on_path(setup, PLAIN_PATH) if case.trainer == "plain" else setup
+
+
+def on_path(setup: Any, path: Any) -> Any:
+    """The Setup, with a new engine on that path."""
+    from grpo.inference.engine import LocalEngine
+
+    policy, collector = setup.policy, setup.collector
+    engine = LocalEngine(policy, path.runner(policy), collector.renderer.tokenizer)
+    return replace(setup, path=path, collector=replace(collector, engine=engine))
 
 
 def run_grpo(case: Case, workload: Workload) -> list[Step]:
     from arithmetic import useful_flop
     from floors import floors
     from grpo.run.estimate import estimate_run_bytes
-    from grpo.run.loop import train_step
-    from grpo.trainer.metrics import sample_metrics
+    from grpo.run.logger import sample_metrics
 
     setup = load_grpo(case, workload)
-    estimate, learner = estimate_run_bytes(setup), setup.make_learner()
+    estimate, trainer = estimate_run_bytes(setup), setup.make_trainer()
     results, groups = list[Step](), list[Any]()
-    for step in range(1, workload.warm_up + workload.steps + 1):
+    for _ in range(workload.warm_up + workload.steps):
         began = time.perf_counter() - STARTED
-        rollouts = train_step(setup, learner, step, sum(map(len, groups)), [workload.lr]).rollouts
-        metrics = sample_metrics(rollouts) | setup.stopwatch.metrics()
+        result = trainer.train_step([workload.lr])
+        setup.interrupts.release()
+        rollouts = result.rollouts
+        metrics = sample_metrics(rollouts) | result.seconds
         flop = useful_flop(setup.policy.model, rollouts.groups, workload.beta)
         peak = peak_bytes(setup.config.device)
         results.append(metrics | {"began": began, "flop": flop, "peak_bytes": peak})
         groups.append(rollouts.groups)
     middle = groups[workload.warm_up + workload.steps // 2]
-    least = floors(learner, middle) if case.trainer == "grpo" else None
+    least = floors(trainer.learner, middle) if case.trainer == "grpo" else None
     return [step | {"estimate_bytes": estimate, "floors": least} for step in results]
 
 
@@ -265,7 +272,7 @@ def run_loop(case: Case, workload: Workload) -> list[Step]:
 
 
 def _rows_in_our_order(workload: Workload, seed: int) -> list[dict[str, Any]]:
-    from grpo.data import row_order
+    from grpo.trainer.loop import row_order
 
     rows = workload.rows(seed)
     return [rows[i] for i in row_order(len(rows), seed, range(len(rows)))]

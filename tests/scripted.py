@@ -1,13 +1,11 @@
 """A tiny chat model that says what a test wants, through the real sampler and its cache."""
 
 import json
+import os
 from pathlib import Path
 
-import numpy as np
-import torch
-
 import grpo
-from grpo.inference.draws import Draws
+from grpo.inference import sampling
 from tiny import chat_tokenizer, read_jsonl, tiny_model
 
 TEMPLATE = (
@@ -54,23 +52,20 @@ def speak(monkeypatch, script):
 
     The result is a list, which gathers the contexts that were sampled from.
     """
-    own, contexts = Draws.draw, []
+    own, contexts = sampling._sample_alike, []
 
-    def draw(self, logits, rows, position):
-        if not self._policy.end_ids:  # the trial at load
-            return own(self, logits, rows, position)
-        if position == 0:
-            texts = [TOKENIZER.decode(r.context_ids) for r in self._wave.requests]
-            contexts.extend(r.context_ids for r in self._wave.requests)
-            rngs = [np.random.default_rng(r.seed) for r in self._wave.requests]
-            replies = [script(*pair) + "<|end|>" for pair in zip(texts, rngs, strict=True)]
-            self.wanted = [TOKENIZER.encode(reply, add_special_tokens=False) for reply in replies]
-        tokens = torch.tensor([self.wanted[r][: position + 1][-1] for r in rows.tolist()])
-        own(self, 1e4 * torch.nn.functional.one_hot(tokens, logits.shape[1]), rows, position)
-        self._logp[rows, position] = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
-        return tokens
+    def sample(logits, generations):
+        if not generations[0].params.stop_token_ids:  # the self-test
+            return own(logits, generations)
+        for generation, logp in zip(generations, logits.log_softmax(-1), strict=True):
+            if not generation.logp:
+                contexts.append(context := generation.request.context_ids)
+                reply = script(TOKENIZER.decode(context), generation.rng) + "<|end|>"
+                generation.wanted = TOKENIZER.encode(reply, add_special_tokens=False)
+            token = generation.wanted[len(generation.logp)]
+            generation.append(token, logp[token].item())
 
-    monkeypatch.setattr(Draws, "draw", draw)
+    monkeypatch.setattr(sampling, "_sample_alike", sample)
     return contexts
 
 
@@ -108,3 +103,22 @@ def warnings(run="run"):
 
 def results(sample):
     return [message["content"] for message in sample["messages"] if message["role"] == "tool"]
+
+
+def note(text):
+    """From any process."""
+    with open("notes.txt", "a") as file:
+        print(text, file=file)
+
+
+def notes():
+    return Path("notes.txt").read_text().splitlines()
+
+
+def is_first(name):
+    """Whether no process has asked this before."""
+    try:
+        os.mkdir(name)
+    except FileExistsError:
+        return False
+    return True

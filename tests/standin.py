@@ -82,17 +82,15 @@ class Literals(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
-def one_step(family, path_name, static):
+def one_step(family, path, **backend):
     """The weights after sampling, the reference, a backward pass and AdamW."""
     policy = tiny_policy(family, device="cpu")
     for weight in policy.model.parameters():
         torch.utils.swap_tensors(weight, torch.nn.Parameter(weight.detach().to(DEVICE)))
     policy.model.to(DEVICE)
-    sampling.STATIC_DEVICES = (DEVICE.type,) if static else ()
-    path = getattr(paths, path_name)(policy)
-    episodes = sample(path.sampler, [(BOS, 4, 5), (BOS, *range(3, 20))], 2, 4)
-    objective, world = Objective(beta=0.1, entropy_coef=0.01), World()
-    learner = Learner(Replicas(policy, True, world), path.scorer, OptimizerSettings())
+    episodes = sample(path.runner(policy, **backend), [(BOS, 4, 5), (BOS, *range(3, 20))], 2, 4)
+    objective, reference = Objective(beta=0.1, entropy_coef=0.01), policy.frozen_copy()
+    learner = Learner(policy, reference, path.logprobs, OptimizerSettings(), World())
     batch = learner.prepare([group([0, 1], episodes[:2]), group([1, 0], episodes[2:])], objective)
     stats = learner.forward_backward(batch, objective.advantages([[0, 1], [1, 0]]).ravel())
     assert learner.optim_step(1e-2, TrustRegion()).grad_norm > 0
@@ -104,12 +102,11 @@ if __name__ == "__main__":
     import pytest
 
     from grpo import Objective
-    from grpo.inference import fast as sampling
-    from grpo.run import paths
+    from grpo.ops import backend_for
+    from grpo.ops.backend import Backend
+    from grpo.run.self_test import FAST_PATH, PLAIN_PATH
     from grpo.trainer.learner import Learner
-    from grpo.trainer.optimizer import OptimizerSettings
-    from grpo.trainer.placement import Replicas
-    from grpo.trainer.trust_region import TrustRegion
+    from grpo.trainer.optimizer import OptimizerSettings, TrustRegion
     from grpo.utils.distributed import World
     from tiny import BOS, group, sample, tiny_policy
 
@@ -121,6 +118,10 @@ if __name__ == "__main__":
             torch.ones(2, device=DEVICE) + torch.arange(2)
         with pytest.raises(TypeError, match="float64"):
             torch.ones(2, device=DEVICE).double()
-        one_step("llama", "fast_path", static=False)
-        one_step("gemma2", "fast_path", static=True)
-        one_step("llama", "plain_path", static=False)
+        assert backend_for(DEVICE, torch.float32).static_shapes
+        dynamic = Backend(DEVICE, torch.float32)
+        dynamic.static_shapes = False
+        one_step("llama", FAST_PATH, backend=dynamic)
+        one_step("llama", FAST_PATH)
+        one_step("gemma2", FAST_PATH)
+        one_step("llama", PLAIN_PATH)

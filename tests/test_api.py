@@ -164,7 +164,7 @@ def test_bad_input_raises_one_kind_of_error_and_leaves_nothing(settings, words):
 
 def test_a_run_gives_kept_memory_back_as_it_goes(monkeypatch):
     trims = []
-    monkeypatch.setattr("grpo.utils.allocator.trim_heap", lambda: trims.append(1))
+    monkeypatch.setattr("grpo.utils.process.trim_heap", lambda: trims.append(1))
     objects = {"model": tiny_model(), "tokenizer": tiny_tokenizer(), "data": ROWS, "reward": digits}
     grpo.train(**USUAL | objects | {"steps": 9})
     assert len(trims) == 2

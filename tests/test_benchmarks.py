@@ -12,16 +12,21 @@ import importlib, pathlib, sys
 from dataclasses import replace
 for file in pathlib.Path().glob("*.py"):
     importlib.import_module(file.stem)
-import floors
+import floors, techniques
 from trainers import WORKLOADS, Case, run_grpo
 floors.best_seconds = lambda work, **_: 1.0  # nothing is timed here
 case = Case("grpo", "learn", sys.argv[1], "cpu", "float32")
-print([step["answer_tokens"] > 0 for step in run_grpo(case, replace(WORKLOADS["learn"], steps=2))])
+workload = replace(WORKLOADS["learn"], steps=2, prompts_per_step=2, max_new_tokens=4)
+techniques.CASES["learn"] = case.model, workload
+techniques.measured = lambda work: work() or (1.0, 1.0)
+techniques.compare("learn", None, 1, "float32")
+for each in (case, replace(case, trainer="plain")):
+    print([step["answer_tokens"] > 0 for step in run_grpo(each, workload)])
 """
 
 
-def test_they_import_and_take_steps(tmp_path):
+def test_they_import_and_take_steps_with_each_technique_off(tmp_path):
     save_tiny(model := str(tmp_path / "tiny"))
     command = [sys.executable, "-c", SCRIPT, model]
     result = subprocess.run(command, cwd=FOLDER, capture_output=True, text=True)
-    assert result.stdout.strip() == "[True, True]", result.stderr
+    assert result.stdout.splitlines()[-2:] == ["[True, True]"] * 2, result.stderr

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from commands import SMALL, invoke, train
 from grpo.commands.cli import cli
 from grpo.config.settings import Config, flag
-from grpo.run import loop, setup
+from grpo.run import setup
+from grpo.trainer import loop
 from tiny import FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -124,7 +125,9 @@ def test_sigterm_saves_the_model_too():
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(monkeypatch):
-    monkeypatch.setattr(loop, "sample_groups", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        loop.Trainer, "sample_groups", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     assert "Out of memory. Use a smaller --model" in train().stderr
 
 

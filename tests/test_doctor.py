@@ -22,7 +22,7 @@ def test_a_sound_run_gets_its_figures_and_nothing_is_written():
     assert 3 < int(re.search(r"Groups with a signal: (\d+) of 16", result.stdout)[1]) < 13
     assert "Reward constant: mean 0.35, spread within groups 0\n" in result.stdout
     assert "Problem: The reward constant never varies" in result.stdout
-    assert float(re.search(r"scorer: (\S+) apart", result.stdout)[1]) < 1e-5
+    assert float(re.search(r"Engine and learner: (\S+) apart", result.stdout)[1]) < 1e-5
     assert re.search(r"Estimated time: \d.*\nEstimated memory: about \d", result.stdout)
     assert set(os.listdir()) - {"__pycache__"} == files
 

@@ -1,6 +1,8 @@
 import ast
+import json
 import subprocess
 import sys
+import threading
 from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -8,7 +10,10 @@ from pathlib import Path
 import pytest
 
 import grpo
+from commands import USUAL
+from grpo.utils import aio
 
+ROW_COUNT = 40
 ROOT = Path(grpo.__file__).parent
 # A part may import those before it.
 ORDER = [
@@ -84,3 +89,35 @@ def test_importing_grpo_needs_numpy_alone():
     )
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert set(output.split()) - {"numpy"} == {"grpo"}
+
+
+def test_only_the_cpu_backends_know_of_amx():
+    knowing = {module for module, source in SOURCES.items() if "amx" in source.lower()}
+    assert {m for m in knowing if not m.startswith("grpo.ops.cpu.")} <= {"grpo.ops.__init__"}
+
+
+def test_a_plain_step_with_its_logging_runs_code_in_at_most_30_files(workplace):
+    files = set()
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(ROOT)):
+            files.add(Path(frame.f_code.co_filename).relative_to(ROOT).as_posix())
+
+    def watch(profile):
+        async def on_the_event_loop():  # which has a thread of its own
+            sys.setprofile(profile)
+
+        aio.run(on_the_event_loop())
+        threading.setprofile(profile)
+        sys.setprofile(profile)
+
+    def watch_steps_3_and_4(metrics):
+        watch(note if 2 <= metrics["step"] < 4 else None)
+
+    try:
+        grpo.train(**USUAL | {"steps": 5, "max_new_tokens": 12}, callbacks=[watch_steps_3_and_4])
+    finally:
+        watch(None)
+    assert json.loads(Path("run/run.json").read_text())["path"] == "fast"
+    assert {"inference/engine.py", "trainer/learner.py", "run/logger.py"} <= files
+    assert len(files) <= 30, sorted(files)

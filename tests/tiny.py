@@ -10,13 +10,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from grpo.inference.sampler import sample_all
+from grpo.inference.engine import LocalEngine
 from grpo.models.loading import auto_class, load_policy
 from grpo.models.options import LoadOptions
 from grpo.models.policy import Policy
-from grpo.ops.fast import FastScorer
-from grpo.ops.plain import PlainScorer
-from grpo.records import Episode, Group, Request, Row, Turn
+from grpo.records import Episode, Group, Request, Row, SamplingParams, Turn
+from grpo.trainer.logprobs import TreeLogprobs
+from grpo.trainer.padded import PaddedLogprobs
+from grpo.utils import aio
 
 VOCABULARY = ["<s>", "</s>", "<unk>", *string.digits, *"abcdefgh +?:"]
 BOS, EOS = 0, 1
@@ -148,8 +149,8 @@ def tiny_model(family="llama", multimodal=False, **overrides):
     return model
 
 
-def tiny_policy(family="llama", temperature=1.0, dtype=torch.float32, device=None, **overrides):
-    return Policy(tiny_model(family, **overrides).to(device or DEVICE), (EOS,), temperature, dtype)
+def tiny_policy(family="llama", dtype=torch.float32, device=None, **overrides):
+    return Policy(tiny_model(family, **overrides).to(device or DEVICE), (EOS,), dtype)
 
 
 def tiny_tokenizer(template=TEMPLATE):
@@ -210,25 +211,39 @@ def episode(context_ids, sampled_ids, completion=""):
     return Episode((turn(context_ids, sampled_ids),), completion)
 
 
-def requests(contexts, group_size, max_new_tokens, greedy=False):
+def requests(contexts, group_size, max_tokens, greedy=False, stop_token_ids=(EOS,), **params):
+    common = SamplingParams(max_tokens, greedy=greedy, stop_token_ids=stop_token_ids, **params)
     return [
-        Request(context, max_new_tokens, seed, greedy)
-        for place, context in enumerate(contexts)
-        for seed in np.random.SeedSequence((0, place)).spawn(group_size)
+        Request(context, replace(common, seed=seed))
+        for index, context in enumerate(contexts)
+        for seed in np.random.SeedSequence((0, index)).spawn(group_size)
     ]
 
 
-def sample(sampler, *asked):
+def generate_all(engine, asked):
+    return aio.run(aio.gather(map(engine.generate, asked)))
+
+
+def sample(runner, *asked, tokenizer=None, **params):
     """One-turn episodes, group after group. It takes the arguments of `requests`."""
-    return [Episode((turn,)) for turn in sample_all(sampler, requests(*asked))]
+    engine = LocalEngine(runner.policy, runner, tokenizer)
+    asked = requests(*asked, stop_token_ids=runner.policy.end_ids, **params)
+    return [Episode((turn,)) for turn in generate_all(engine, asked)]
+
+
+def at_temperature(temperature, episodes):
+    return [
+        replace(each, turns=tuple(replace(turn, temperature=temperature) for turn in each.turns))
+        for each in episodes
+    ]
 
 
 def tree_logp(policy, episodes):
-    return FastScorer.score(policy, episodes).logp
+    return TreeLogprobs(policy)(episodes).logp
 
 
 def padded_logp(policy, episodes):
-    return PlainScorer.score(policy, episodes).logp
+    return PaddedLogprobs(policy)(episodes).logp
 
 
 def ragged_episodes():
@@ -280,4 +295,4 @@ def nudge(model, size=0.05):
 def load_tiny(model, **options):
     planned = {key: options.pop(key) for key in LoadOptions.__dataclass_fields__ if key in options}
     plan = LoadOptions(**{"device": torch.device(DEVICE), "dtype": torch.float32} | planned)
-    return load_policy(model, tiny_tokenizer(), plan, **{"temperature": 0.7} | options)
+    return load_policy(model, tiny_tokenizer(), plan, **options)

@@ -8,8 +8,7 @@ import sys
 from grpo.check import command
 from grpo.commands.api import require_train_extra
 from grpo.errors import UserError
-from grpo.utils.allocator import tune_allocator
-from grpo.utils.signals import handled
+from grpo.utils.process import handled, tune_allocator
 
 
 def main() -> None:

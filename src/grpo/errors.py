@@ -1,4 +1,4 @@
-"""The one exception that the command line shows without a traceback."""
+"""Our exceptions. The command line shows a UserError without a traceback."""
 
 
 class UserError(Exception):
@@ -7,6 +7,15 @@ class UserError(Exception):
 
 class WriteError(UserError):
     """A run's file could not be written. What was written before can be resumed."""
+
+
+class BadRequest(Exception):
+    """A call of the model that cannot be answered. `code` is as in OpenAI's errors."""
+
+    def __init__(self, message: str, code: str | None = None, of_messages: bool = False) -> None:
+        """`of_messages`: it is about the conversation, which a reply of the model can spoil."""
+        super().__init__(message)
+        self.code, self.of_messages = code, of_messages
 
 
 def describe(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """Plain data that passes between the parts.
 
-A Request goes to the sampler and comes back as a Turn. An Episode is the turns of one attempt at
+A Request goes to the engine and comes back as a Turn. An Episode is the turns of one attempt at
 a prompt, with its rewards. A Group holds the episodes of one prompt, and Rollouts those of a step.
 
 Shapes, here and everywhere: P prompts, G episodes per prompt, B = P * G, T sampled tokens,
@@ -22,7 +22,8 @@ Messages = list[dict[str, Any]]
 Content = str | list[dict[str, Any]] | None  # of a message
 Metrics = dict[str, float | None]  # one line of metrics.jsonl
 FinishReason = Literal["end_token", "stop_string", "length"]
-# Of an episode. The three in the middle are the limits that can cut it off.
+Stop = Literal["patience", "callback", "collapse"]  # what ended a run before its last step
+# Of an episode. The three in the middle are the limits that can truncate it.
 Ending = Literal["finished", "length", "context", "max_turns", "failed"]
 
 
@@ -37,7 +38,7 @@ class ImageRef:
 
     @property
     def key(self) -> int:
-        """Below 0. In a prompt's ids, it stands at each of this picture's placeholders."""
+        """Below 0. In a prompt's ids, it stands at each of this image's placeholders."""
         return -1 - int(self.digest[:15], 16)
 
 
@@ -82,14 +83,25 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int
+    seed: "SeedSequence | int" = 0  # it alone decides the draws, whatever else is being sampled
+    temperature: float = 1.0
+    # These three limit what is drawn. Log-probabilities stay those of the whole distribution.
+    top_p: float = 1.0
+    top_k: int = 0
+    greedy: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Request:
-    """Asks for one turn. Its seed alone decides the random draws, whatever else is sampled."""
+    """Asks the engine for one turn."""
 
     context_ids: TokenIds
-    max_new_tokens: int
-    seed: "SeedSequence"
-    greedy: bool = False
-    stops: Any = None  # StopStrings of its own, beside the policy's
+    params: SamplingParams
+    session: int | None = None  # its episode's, if more turns may follow
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,7 @@ class Turn:
     sampler_logp: tuple[float, ...]  # of each sampled token
     finish_reason: FinishReason
     policy_version: int = 0  # the number of finished steps when it was sampled
+    temperature: float = 1.0  # of the distribution that it was drawn from, and is scored under
 
     @property
     def truncated(self) -> bool:
@@ -133,7 +146,7 @@ class Reply:
     message: dict[str, Any]
     turn: Turn
     text: str  # as it was sampled, with any special tokens
-    fault: str = ""  # why a tool call in it could not be parsed
+    parse_error: str = ""  # of a tool call in it
     begun: str = ""  # as in Prompt
 
 
@@ -170,6 +183,7 @@ class Episode:
     begun: str = ""  # the start of its last reply, which the prompt wrote
     # (that start, the rest of the reply) for the built-in rewards: any thought is in <think> tags.
     tagged: tuple[str, str] | None = None
+    environment: Any = field(default=None, compare=False)  # until the rewards have read it
 
     @property
     def sampled_ids(self) -> TokenIds:
@@ -207,7 +221,7 @@ class Group:
     replaced: bool = False  # by another prompt's group, so it is logged and not trained on
 
     @property
-    def tied(self) -> bool:
+    def is_zero_variance(self) -> bool:
         """No episode beats another, so the group carries no signal."""
         return not varies(episode.reward for episode in self.episodes)
 

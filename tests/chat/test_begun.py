@@ -16,7 +16,7 @@ from grpo.records import Chat, Row, TrainerState, Turn
 from grpo.rewards.calling import Rewards
 from grpo.rewards.classifier import _joined
 from grpo.rewards.loading import load_rewards
-from grpo.rollout import wire
+from grpo.rollout import openai_protocol
 from scripted import TEMPLATE, call
 from tiny import RESPONSE_TEMPLATE, chat_tokenizer, tiny_model
 
@@ -183,7 +183,9 @@ def test_an_agent_gets_the_same_message_whoever_opened_the_thought(text, special
         reply_to(renderer_of("<think>", special), text)[0],
         reply_to(renderer_of("", special), f"<think>{text}")[0],
     ]
-    first, second = (wire.completion(reply)["choices"][0]["message"] for reply in replies)
+    first, second = (
+        openai_protocol.completion(reply)["choices"][0]["message"] for reply in replies
+    )
     assert first == second
     assert first["content"] == ("" if text == "maybe 7" else "<think>not 3</think>7")
 
@@ -193,8 +195,10 @@ def test_an_agent_gets_the_same_message_whoever_opened_the_thought(text, special
 def test_a_later_turn_reads_the_thought_with_its_start(parser, special):
     renderer = renderer_of("<think>", special, parser)
     reply, history = reply_to(renderer, "not 3</think>7</s>")
-    said = wire.completion(reply)["choices"][0]["message"]
-    chat = wire.chat_of(wire.read_body(json.dumps({"messages": [USER, said, USER]}).encode()), {})
+    said = openai_protocol.completion(reply)["choices"][0]["message"]
+    chat = openai_protocol.chat_of(
+        openai_protocol.read_body(json.dumps({"messages": [USER, said, USER]}).encode()), {}
+    )
     earlier = reply.turn.context_ids + reply.turn.text_ids
     assert history.context_ids(chat)[: len(earlier)] == earlier
 

@@ -72,7 +72,7 @@ def test_a_call_as_the_template_writes_it_is_read_and_the_next_turn_is_the_templ
         )
     history = History(parser)
     reply = answer(parser, history, chat, parser.encode(written, False))
-    assert (reply.message["tool_calls"], reply.fault) == (CALLS, "")
+    assert (reply.message["tool_calls"], reply.parse_error) == (CALLS, "")
     later = history.context_ids(Chat([USER, reply.message, result], TOOLS))
     assert later == parser.encode(whole, True)
 
@@ -123,7 +123,7 @@ def test_a_tokenizers_own_response_template_is_used():
     chat, texts = Chat([USER], TOOLS), ['<call>{"name": "order"}</call>', "<call>{order</call>"]
     good, bad = (answer(parser, History(parser), chat, parser.encode(t, False)) for t in texts)
     assert good.message["tool_calls"] == [tool_call("order", {})]
-    assert bad.fault
+    assert bad.parse_error
     assert "tool_calls" not in bad.message
 
 

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import grpo
-from grpo.rollout import collector as collect
+from grpo.inference.engine import LocalEngine
+from grpo.rollout.collector import Collector
 from grpo.run import setup
 from grpo.utils.distributed import World
 from tiny import RESPONSE_TEMPLATE, TURNS, chat_tokenizer, read_jsonl, tiny_model
@@ -112,10 +113,15 @@ def test_every_process_takes_the_time_of_the_first(monkeypatch):
 
 
 def test_repeated_rows_are_sampled_once_and_mentioned(monkeypatch, capsys):
-    counts, sample_all = [], collect.sample_all
-    monkeypatch.setattr(
-        collect, "sample_all", lambda s, r: counts.append(len(r)) or sample_all(s, r)
-    )
+    counts, collect, generate = [], Collector.collect, LocalEngine.generate
+
+    def counted(engine, request):
+        if request.params.stop_token_ids:  # not the self-test
+            counts[-1] += 1
+        return generate(engine, request)
+
+    monkeypatch.setattr(Collector, "collect", lambda *given: counts.append(0) or collect(*given))
+    monkeypatch.setattr(LocalEngine, "generate", counted)
     tokenizer = save_reciter(response_template=RESPONSE_TEMPLATE)
     rows = [*ROWS[:2] * 100, ROWS[0] | {"answer": 8}]
     result = grpo.evaluate(model="reciter", tokenizer=tokenizer, data=rows, group_size=3)

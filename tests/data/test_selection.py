@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.data import hold_out, prompt_key, row_order
+from grpo.data import hold_out, prompt_key
 from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.records import Row
@@ -26,13 +26,6 @@ def test_no_prompt_is_on_both_sides_whatever_the_order(prompts):
     assert 0 < len(held) == len(rows) - len(train) < len(rows)
     assert not set(map(prompt_key, train)) & set(map(prompt_key, held))
     assert hold_out(rows[::-1])[1] == held[::-1]
-
-
-@given(st.integers(1, 9), st.integers(1, 12), st.integers(0, 99))
-def test_each_epoch_visits_every_row_once(rows, size, seed):
-    seen = [i for n in range(rows) for i in row_order(rows, seed, range(n * size, (n + 1) * size))]
-    for epoch in range(size):
-        assert sorted(seen[epoch * rows : (epoch + 1) * rows]) == list(range(rows))
 
 
 def test_held_out_sums_are_never_trained_on_in_either_order():

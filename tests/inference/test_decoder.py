@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from grpo.inference import decoder
-from grpo.inference.fast import FastSampler
-from grpo.inference.linears import Linears
-from grpo.ops.scorer import sampler_gap
-from grpo.run.paths import choose_path
+from grpo.inference.runner import PagedRunner
+from grpo.ops.forward import Forward
+from grpo.run.self_test import choose_path
+from grpo.trainer.logprobs import sampler_gap
 from tiny import BOS, load_tiny, nudge, padded_logp, sample, tiny_model, tiny_policy
 
 PROMPTS = [(BOS, 4, 5), (BOS, 4, *range(3, 20))]
@@ -13,11 +12,11 @@ YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}  # it scales co
 
 
 def fits(policy):
-    return decoder.fits(policy.model.base_model, Linears(policy))
+    return Forward(policy)._is_restated()
 
 
 def gap(policy):
-    episodes = sample(FastSampler(policy), PROMPTS, 3, 8)
+    episodes = sample(PagedRunner(policy), PROMPTS, 3, 8)
     return sampler_gap(padded_logp(policy, episodes), episodes).max()
 
 
@@ -49,7 +48,9 @@ def test_an_adapter_runs_apart_in_bfloat16_where_merging_would_round_it_away():
     layer.lora_A.default.weight.data.fill_(2**-8)
     layer.lora_B.default.weight.data.fill_(2**-8)
     assert fits(policy)
-    assert Linears(policy).fused(layer)(inputs).unique().tolist() == [16 * 2 * 32 * 2**-16]
+    assert Forward(policy)._linears.for_decoding(layer)(inputs).unique().tolist() == [
+        16 * 2 * 32 * 2**-16
+    ]
 
 
 @pytest.mark.parametrize("part", ["", "mlp", "mlp.up_proj", "mlp.act_fn", "input_layernorm"])

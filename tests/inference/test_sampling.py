@@ -5,13 +5,13 @@ import torch
 from torch.testing import assert_close
 
 from grpo.errors import UserError
-from grpo.inference import linears
-from grpo.inference.draws import Draws
-from grpo.inference.fast import FastSampler
-from grpo.inference.plain import PlainSampler
-from grpo.inference.sampler import Wave
-from grpo.ops.scorer import sampler_gap
-from grpo.run.paths import choose_path
+from grpo.inference import sampling
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
+from grpo.ops.cpu import backend
+from grpo.ops.linear import Linears
+from grpo.run.self_test import choose_path
+from grpo.trainer.logprobs import sampler_gap
 from tiny import (
     BOS,
     EOS,
@@ -29,17 +29,17 @@ PROMPTS = [(BOS, 4, 5), (BOS, 4, EOS, *range(3, 20), *range(3, 23)), (BOS,), (BO
 ASKED = PROMPTS, 5, 14  # five answers to each, of up to 14 tokens
 
 
-def answers(sampler, asked=ASKED):
-    return [episode.sampled_ids for episode in sample(sampler, *asked)]
+def answers(runner, asked=ASKED, **params):
+    return [episode.sampled_ids for episode in sample(runner, *asked, **params)]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("temperature", [0.3, 2.5])
-def test_sampler_and_scorer_agree(family, temperature):
-    policy = tiny_policy(family, temperature)
+def test_engine_and_learner_agree(family, temperature):
+    policy = tiny_policy(family)
     path, _ = choose_path(policy, longest=60)
-    episodes = sample(path.sampler, *ASKED)
-    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).max() < 2e-4
+    episodes = sample(path.runner(policy), *ASKED, temperature=temperature)
+    assert sampler_gap(path.logprobs(policy)(episodes).logp, episodes).max() < 2e-4
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
 
 
@@ -47,22 +47,23 @@ def test_sampler_and_scorer_agree(family, temperature):
 @pytest.mark.parametrize("asked", [ASKED, (PROMPTS, 1, 9, True), (PROMPTS, 2, 1)])
 @pytest.mark.parametrize("temperature", [0.2, 1.0])  # answers part late, or at once
 def test_fast_and_plain_draw_the_same_answers(family, asked, temperature):
-    policy = tiny_policy(family, temperature)
-    assert answers(FastSampler(policy), asked) == answers(PlainSampler(policy), asked)
+    runners = PagedRunner(policy := tiny_policy(family)), PaddedRunner(policy)
+    fast, plain = (answers(runner, asked, temperature=temperature) for runner in runners)
+    assert fast == plain
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma2", "mamba"])
-def test_sampler_and_scorer_agree_in_bfloat16(family):
-    policy = tiny_policy(family, temperature=0.6, dtype=torch.bfloat16)
+def test_engine_and_learner_agree_in_bfloat16(family):
+    policy = tiny_policy(family, dtype=torch.bfloat16)
     path, _ = choose_path(policy, longest=60)
-    episodes = sample(path.sampler, *ASKED)
-    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).mean() < 0.02
+    episodes = sample(path.runner(policy), *ASKED, temperature=0.6)
+    assert sampler_gap(path.logprobs(policy)(episodes).logp, episodes).mean() < 0.02
 
 
 def test_an_offset_shared_by_all_logits_costs_bfloat16_no_digits():
-    policy = tiny_policy("qwen2", temperature=0.6, dtype=torch.bfloat16)
+    policy = tiny_policy("qwen2", dtype=torch.bfloat16)
     policy.model.lm_head.weight.data += 20
-    episodes = sample(FastSampler(policy), *ASKED)
+    episodes = sample(PagedRunner(policy), *ASKED, temperature=0.6)
     exact = padded_logp(replace(policy, dtype=torch.float32), episodes)
     assert sampler_gap(exact, episodes).mean() < 0.02
     assert (tree_logp(policy, episodes) - exact).abs().mean() < 0.02
@@ -70,11 +71,11 @@ def test_an_offset_shared_by_all_logits_costs_bfloat16_no_digits():
 
 def test_sampling_is_the_same_if_torch_drops_its_private_operators(monkeypatch):
     policy = tiny_policy("qwen2")
-    expected = answers(FastSampler(policy))
+    expected = answers(PagedRunner(policy))
     monkeypatch.setattr(torch.ops, "mkldnn", object())
-    monkeypatch.setattr(linears, "packing_works", linears.packing_works.__wrapped__)
-    assert not linears.packing_works(torch.float32)
-    assert answers(FastSampler(policy)) == expected
+    monkeypatch.setattr(backend, "packing_works", backend.packing_works.__wrapped__)
+    assert not backend.packing_works(torch.float32)
+    assert answers(PagedRunner(policy)) == expected
 
 
 def test_answers_end_at_the_first_end_token_and_each_opening_is_computed_once():
@@ -82,7 +83,7 @@ def test_answers_end_at_the_first_end_token_and_each_opening_is_computed_once():
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: read.append(inputs[0].numel())
     )
-    episodes = sample(FastSampler(policy), *ASKED)
+    episodes = sample(PagedRunner(policy), *ASKED)
     assert {episode.truncated for episode in episodes} == {True, False}
     for episode in episodes:
         *body, last = episode.sampled_ids
@@ -97,47 +98,49 @@ def test_answers_end_at_the_first_end_token_and_each_opening_is_computed_once():
     assert sum(read[1:]) == len(set(openings)) < len(openings)
 
 
-def test_answers_depend_on_the_seed_and_not_on_the_wave():
+def test_answers_depend_on_the_seed_and_not_on_the_batch():
     policy = tiny_policy()
-    together = answers(FastSampler(policy))
-    assert answers(FastSampler(policy, max_groups=1)) == together
-    assert answers(FastSampler(replace(policy, memory_budget=1))) == together  # groups are cut
+    together = answers(PagedRunner(policy))
+    assert answers(PaddedRunner(policy, max_prompts=1)) == together
+    assert answers(PagedRunner(replace(policy, memory_budget=1))) == together  # groups are cut
     assert together[:5] != together[15:]  # the same prompt, with other seeds
     assert len(set(together[:5])) > 1
 
 
-def test_the_weights_are_prepared_once_for_all_waves_and_anew_for_each_step(monkeypatch):
-    policy, fused, own = tiny_policy(), [], linears.Linears.fused
-    monkeypatch.setattr(linears.Linears, "fused", lambda *layers: fused.append(1) or own(*layers))
-    sampler = FastSampler(policy, max_groups=1)
-    sample(sampler, *ASKED)
+def test_the_weights_are_prepared_once_for_all_requests_and_anew_for_each_step(monkeypatch):
+    policy, fused, own = tiny_policy(), [], Linears.for_decoding
+    monkeypatch.setattr(Linears, "for_decoding", lambda *layers: fused.append(1) or own(*layers))
+    runner = PagedRunner(policy)
+    runner.max_rows = 5
+    sample(runner, *ASKED)
     assert len(fused) == 8  # four in each layer
     nudge(policy.model)
-    episodes = sample(sampler, *ASKED)
+    episodes = sample(runner, *ASKED)
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
 
 
 def test_a_models_own_generation_defaults_are_ignored():
     policy = tiny_policy()
-    expected = answers(PlainSampler(policy))
+    expected = answers(PaddedRunner(policy))
     policy.model.generation_config.update(
         do_sample=True, top_k=2, repetition_penalty=3.0, min_new_tokens=9, suppress_tokens=[5]
     )
-    assert answers(PlainSampler(policy)) == expected
+    assert answers(PaddedRunner(policy)) == expected
     assert policy.model.generation_config.top_k == 2
 
 
 def test_draws_follow_the_tempered_distribution():
     logits = torch.tensor([-torch.inf, 1.0, -torch.inf, 0.0, 2.0, -torch.inf])
-    draws = Draws(tiny_policy(temperature=2.0, device="cpu"), Wave(requests(PROMPTS, 4000, 1), 0))
-    tokens = draws.draw(logits.expand(16_000, -1), torch.arange(16_000), 0)
+    drawing = list(map(sampling.Generation, requests(PROMPTS, 4000, 1, temperature=2.0)))
+    sampling.sample(logits[None], [0] * len(drawing), drawing)
+    tokens = torch.tensor([each.tokens[-1] for each in drawing])
     assert set(tokens.tolist()) == {1, 3, 4}
     assert_close(tokens.bincount(minlength=6) / 16_000, (logits / 2).softmax(0), atol=0.012, rtol=0)
 
 
-@pytest.mark.parametrize("sampler", [FastSampler, PlainSampler])
-def test_broken_weights_are_reported_and_not_sampled_from(sampler):
+@pytest.mark.parametrize("runner", [PagedRunner, PaddedRunner])
+def test_broken_weights_are_reported_and_not_sampled_from(runner):
     policy = tiny_policy()
     policy.model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(UserError, match="not finite"):
-        answers(sampler(policy))
+        answers(runner(policy))

@@ -1,4 +1,4 @@
-"""The decoder for CUDA, on any device."""
+"""Decoding in static shapes, as CUDA's graphs need, on any device."""
 
 from dataclasses import replace
 
@@ -7,12 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from grpo.inference import fast as fast_sampling
-from grpo.inference.fast import FastSampler
-from grpo.inference.plain import PlainSampler
-from grpo.models import amx, kernels
-from grpo.models.stops import StopStrings
-from grpo.ops.scorer import sampler_gap
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
+from grpo.ops.backend import Backend
+from grpo.trainer.logprobs import sampler_gap
 from tiny import (
     BOS,
     FAST,
@@ -67,15 +65,19 @@ def imitation_graph(step, device):
     return replay
 
 
-@pytest.fixture(autouse=True)
-def static(monkeypatch):
-    monkeypatch.setattr(fast_sampling, "STATIC_DEVICES", ("cpu", "cuda"))
-    monkeypatch.setattr(kernels, "work", lambda *_: False)
-    monkeypatch.setattr(amx, "works", lambda *_: False)
+def static_runner(policy, graphs=None):
+    """With a list, it records each shape's step, and notes that there."""
+    backend = Backend(policy.device, policy.dtype)
+    if graphs is not None:
+        backend.graphed = lambda step: graphs.append(1) or imitation_graph(step, policy.device)
+    runner = PagedRunner(policy, backend)
+    runner.capacity = 1000
+    return runner
 
 
-def assert_samples_as_the_plain_path(policy, length=20):
-    fast, plain = (sample(kind(policy), PROMPTS, 3, length) for kind in (FastSampler, PlainSampler))
+def assert_samples_as_the_plain_path(policy, length=20, graphs=None, **params):
+    runners = static_runner(policy, graphs), PaddedRunner(policy)
+    fast, plain = (sample(runner, PROMPTS, 3, length, **params) for runner in runners)
     assert [replace(e.turns[0], sampler_logp=()) for e in fast] == [
         replace(e.turns[0], sampler_logp=()) for e in plain
     ]
@@ -84,34 +86,20 @@ def assert_samples_as_the_plain_path(policy, length=20):
 
 @pytest.mark.parametrize("family", FAST)
 def test_it_draws_the_plain_paths_answers(family):
-    assert_samples_as_the_plain_path(tiny_policy(family, temperature=0.8))
+    assert_samples_as_the_plain_path(tiny_policy(family), temperature=0.8)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2"])
-def test_one_recorded_step_serves_every_token(family, monkeypatch):
-    monkeypatch.setattr(fast_sampling, "as_cuda_graph", imitation_graph)
-    assert_samples_as_the_plain_path(tiny_policy(family), length=6)
+def test_one_recorded_step_serves_every_token_of_a_batch_size(family):
+    assert_samples_as_the_plain_path(replace(tiny_policy(family), end_ids=()), 12, graphs := [])
+    assert 1 <= len(graphs) <= 3
 
 
-def test_an_adapter_in_bfloat16_can_be_recorded(monkeypatch):
-    monkeypatch.setattr(fast_sampling, "as_cuda_graph", imitation_graph)
+def test_an_adapter_in_bfloat16_can_be_recorded():
     policy = load_tiny(tiny_adapter(tiny_model()), dtype=torch.bfloat16)
-    episodes = sample(FastSampler(policy), PROMPTS, 3, 6)
+    episodes = sample(static_runner(policy, []), PROMPTS, 3, 6)
     assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < 0.03
 
 
 def test_stop_strings_end_answers():
-    assert_samples_as_the_plain_path(
-        replace(tiny_policy(), stops=StopStrings(["a", "12"], tiny_tokenizer()))
-    )
-
-
-def test_the_host_waits_once_in_16_tokens_and_then_sees_that_all_have_ended():
-    def waits(end_ids, length):
-        policy = replace(tiny_policy(), end_ids=end_ids)
-        with Recording() as recording:
-            sample(FastSampler(policy), PROMPTS, 3, length)
-        return len(recording.waits())
-
-    assert waits((), 33) - waits((), 2) == 2
-    assert waits(tuple(range(20)), 100) - waits((), 2) == 1
+    assert_samples_as_the_plain_path(tiny_policy(), stop=("a", "12"), tokenizer=tiny_tokenizer())

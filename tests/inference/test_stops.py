@@ -6,12 +6,13 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from grpo.config.settings import Config
 from grpo.errors import UserError
-from grpo.inference.fast import FastSampler
-from grpo.inference.plain import PlainSampler
-from grpo.models.stops import StopStrings, StopWatcher
-from grpo.ops.scorer import sampler_gap
-from grpo.run.paths import choose_path
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
+from grpo.models.stops import StopStrings, StopWatcher, split_stops
+from grpo.run.self_test import choose_path
+from grpo.trainer.logprobs import sampler_gap
 from tiny import BOS, EOS, load_tiny, sample, tiny_model, tiny_tokenizer
 
 PROMPTS = [(BOS, 4, 5), (BOS, 6, 7, 8)]  # "12" and "345"
@@ -74,15 +75,17 @@ def test_the_work_for_a_token_does_not_grow_with_the_answer(monkeypatch):
     assert len(decoded) == 201
 
 
-@pytest.mark.parametrize("sampler", [FastSampler, PlainSampler])
+@pytest.mark.parametrize("runner", [PagedRunner, PaddedRunner])
 @pytest.mark.parametrize("end_ids", [(EOS,), (EOS, 9), ()])
-def test_stopped_answers_are_the_unstopped_ones_cut_after_the_string(sampler, end_ids):
+def test_stopped_answers_are_the_unstopped_ones_cut_after_the_string(runner, end_ids):
     tokenizer = tiny_tokenizer()
     # The first prompt ends in "12". The end token 9 reads "6", but is no part of the text.
     strings = ["12", "6", "e", *(f"2{character}" for character in "0345789abcd")]
-    policy = replace(load_tiny(tiny_model(), stop=strings, temperature=3.0), end_ids=end_ids)
-    free = sample(FastSampler(replace(policy, stops=None)), PROMPTS, 40, 8)
-    episodes = sample(sampler(policy), PROMPTS, 40, 8)
+    policy, params = replace(load_tiny(tiny_model()), end_ids=end_ids), {"temperature": 3.0}
+    free = sample(PagedRunner(policy), PROMPTS, 40, 8, **params)
+    episodes = sample(
+        runner(policy), PROMPTS, 40, 8, **params, stop=(*strings,), tokenizer=tokenizer
+    )
     for got, whole in zip(episodes, free, strict=True):
         ids = whole.turns[0].text_ids
         texts = [tokenizer.decode(ids[:n], skip_special_tokens=True) for n in range(len(ids) + 1)]
@@ -94,29 +97,27 @@ def test_stopped_answers_are_the_unstopped_ones_cut_after_the_string(sampler, en
     assert {e.turns[0].finish_reason for e in episodes if e.length == 8} > {"stop_string"}
     path, reason = choose_path(policy, longest=20)
     assert reason is None
-    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).max() < 2e-4
+    assert sampler_gap(path.logprobs(policy)(episodes).logp, episodes).max() < 2e-4
 
 
-@pytest.mark.parametrize("sampler", [FastSampler, PlainSampler])
-def test_sampling_ends_once_every_answer_has_stopped(sampler):
-    policy, calls = load_tiny(tiny_model(), stop=[*"0123456789abcdefgh +?:"]), []
+@pytest.mark.parametrize("runner", [PagedRunner, PaddedRunner])
+def test_sampling_ends_once_every_answer_has_stopped(runner):
+    policy, calls = load_tiny(tiny_model()), []
     policy.model.model.register_forward_hook(lambda *_: calls.append(1))
-    episodes = sample(sampler(policy), PROMPTS, 4, 50)
+    stops = {"stop": (*"0123456789abcdefgh +?:",), "tokenizer": tiny_tokenizer()}
+    episodes = sample(runner(policy), PROMPTS, 4, 50, temperature=0.7, **stops)
     assert len(calls) == max(episode.length for episode in episodes) < 5
 
 
 @pytest.mark.parametrize("stop", ["", "a" * 1001, "<unk></s>", "a</s>"])
 def test_a_string_that_could_not_work_is_refused(stop):
     with pytest.raises(UserError, match="stop string"):
-        load_tiny(tiny_model(), stop=["</s>", stop])
+        split_stops(["</s>", stop], tiny_tokenizer())
 
 
 def test_a_special_token_as_a_stop_string_is_an_end_token():
-    policy = load_tiny(tiny_model(), stop=["</s>", "<unk>"])
-    assert (policy.end_ids, policy.stops) == ((EOS, 2), None)
+    assert split_stops(["</s>", "<unk>"], tiny_tokenizer()) == ({EOS, 2}, ())
 
 
 def test_one_string_is_not_read_as_its_characters():
-    stops = load_tiny(tiny_model(), stop="ab").stops
-    assert stops.found_in("cab")
-    assert not stops.found_in("ba")
+    assert Config(stop="ab").stop == ["ab"]

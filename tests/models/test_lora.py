@@ -11,16 +11,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import grpo
 from commands import USUAL, metrics
 from grpo.errors import UserError
-from grpo.inference.fast import FastSampler
-from grpo.inference.plain import PlainSampler
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
 from grpo.models.hub import Source
+from grpo.models.policy import with_views
 from grpo.models.saving import save_policy
-from grpo.ops.scorer import sampler_gap
-from grpo.run.paths import choose_path
-from grpo.trainer.placement import with_views
+from grpo.run.self_test import choose_path
+from grpo.trainer.logprobs import sampler_gap
 from tiny import (
     BOS,
     VOCABULARY,
+    at_temperature,
     load_tiny,
     nudge,
     padded_logp,
@@ -35,7 +36,7 @@ from tiny import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-ASKED = [(BOS, 4, 5), (BOS, *range(3, 20))], 4, 8
+EPISODES = at_temperature(0.7, ragged_episodes())
 IDS = torch.tensor([[BOS, 4, 5, 9, 12]])
 TIED = {
     name: options | {"ensure_weight_tying": True}
@@ -87,8 +88,12 @@ def adapter_folder(base, tmp_path):
     return tmp_path / "adapter"
 
 
-def gradient(scorer, policy):
-    logp = scorer(policy, ragged_episodes()[10:])
+def sampled(runner):
+    return sample(runner, [(BOS, 4, 5), (BOS, *range(3, 20))], 4, 8, temperature=0.7)
+
+
+def gradient(logp_of, policy):
+    logp = logp_of(policy, EPISODES[10:])
     weights = torch.randn(logp.shape, generator=torch.Generator().manual_seed(0))
     gradients = torch.autograd.grad((weights * logp).sum(), list(policy.trainable().values()))
     return torch.cat([part.flatten() for part in gradients])
@@ -108,9 +113,9 @@ def test_each_kind_of_adapter_agrees_with_peft_and_the_plain_path_and_reloads(ki
     assert (reason is None) == fast
 
     before = {name: p.clone() for name, p in policy.model.named_parameters()}
-    episodes, plain = sample(path.sampler, *ASKED), sample(PlainSampler(policy), *ASKED)
+    episodes, plain = sampled(path.runner(policy)), sampled(PaddedRunner(policy))
     assert [r.sampled_ids for r in episodes] == [r.sampled_ids for r in plain]
-    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).max() < 2e-4
+    assert sampler_gap(path.logprobs(policy)(episodes).logp, episodes).max() < 2e-4
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
     expected = gradient(padded_logp, policy)
     assert (
@@ -156,7 +161,7 @@ def test_a_fresh_adapter_follows_the_seed_and_leaves_the_global_generator_alone(
 
 
 def test_the_reference_is_the_starting_adapter_and_shares_the_base(base, adapter_folder):
-    policy, episodes = load_tiny(adapter_folder), ragged_episodes()[12:]
+    policy, episodes = load_tiny(adapter_folder), EPISODES[12:]
     reference, start = policy.frozen_copy(), tree_logp(policy, episodes)
     assert (start - tree_logp(load_tiny(base), episodes)).abs().max() > 0.1
     nudge(policy.model)
@@ -170,7 +175,7 @@ def test_the_reference_is_the_starting_adapter_and_shares_the_base(base, adapter
 
 @pytest.mark.parametrize("kind", TIED)
 def test_a_tied_adapters_reference_is_its_start_and_never_moves(kind):
-    adapter, episodes = tiny_adapter(tiny_model(), **TIED[kind]), ragged_episodes()[12:]
+    adapter, episodes = tiny_adapter(tiny_model(), **TIED[kind]), EPISODES[12:]
     logits = adapter.eval()(IDS).logits
     policy = load_tiny(adapter)
     assert_close(policy.model(IDS).logits, logits)
@@ -232,10 +237,10 @@ def test_a_tied_adapter_whose_halves_have_parted_is_refused():
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "dora"])
-def test_sampler_and_scorer_agree_in_bfloat16(kind):
+def test_sampling_and_scoring_agree_in_bfloat16(kind):
     family, options, _ = KINDS[kind]
     policy = load_tiny(tiny_adapter(tiny_model(family), **options), dtype=torch.bfloat16)
-    episodes = sample(FastSampler(policy), *ASKED)
+    episodes = sampled(PagedRunner(policy))
     assert sampler_gap(tree_logp(policy, episodes), episodes).mean() < 0.03
     exact = gradient(padded_logp, replace(policy, dtype=torch.float32))
     assert (gradient(tree_logp, policy) - exact).norm() < 0.1 * exact.norm()
@@ -243,7 +248,7 @@ def test_sampler_and_scorer_agree_in_bfloat16(kind):
 
 def test_a_frozen_output_layer_gets_no_weight_gradient_computed():
     def computed(policy):
-        logp = tree_logp(policy, ragged_episodes()[12:])
+        logp = tree_logp(policy, EPISODES[12:])
         with torch.profiler.profile(record_shapes=True) as profile:
             logp.sum().backward()
         products = [event for event in profile.events() if event.name == "aten::addmm_"]

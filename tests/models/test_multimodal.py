@@ -13,7 +13,7 @@ import grpo
 from commands import USUAL
 from grpo.models.families import unused_by_text
 from grpo.models.saving import save_policy
-from grpo.run.paths import choose_path
+from grpo.run.self_test import choose_path
 from tiny import BOS, FAST, MULTIMODAL, load_tiny, nudge, save_tiny, tiny_adapter, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

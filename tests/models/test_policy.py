@@ -5,11 +5,12 @@ from transformers import AutoModelForCausalLM
 
 from grpo.errors import UserError
 from grpo.models.saving import save_policy
-from grpo.ops.scorer import sampler_gap
-from grpo.run.paths import choose_path
+from grpo.run.self_test import choose_path
+from grpo.trainer.logprobs import sampler_gap
 from tiny import (
     BOS,
     EOS,
+    at_temperature,
     episode,
     load_tiny,
     nudge,
@@ -68,13 +69,11 @@ def test_objects_that_cannot_be_trained_are_refused():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_the_reference_has_the_policys_temperature(family):
-    policy = load_tiny(tiny_model(family), temperature=0.6)
+def test_the_reference_scores_at_the_turns_temperature(family):
+    policy = load_tiny(tiny_model(family))
     path, _ = choose_path(policy, longest=20)
-    episodes = sample(path.sampler, [(BOS, 4)], 4, 6)
-    assert (
-        sampler_gap(path.scorer.score(policy.frozen_copy(), episodes).logp, episodes).max() < 2e-4
-    )
+    episodes = sample(path.runner(policy), [(BOS, 4)], 4, 6, temperature=0.6)
+    assert sampler_gap(path.logprobs(policy.frozen_copy())(episodes).logp, episodes).max() < 2e-4
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
@@ -82,11 +81,12 @@ def test_an_end_token_that_is_also_the_padding_is_scored_and_attended_to(family)
     policy = load_tiny(tiny_model(family, pad_token_id=EOS))
     path, _ = choose_path(policy, longest=50)
     rows = [episode([BOS, EOS, 4], [5, 9, EOS]), episode([BOS, *[7] * 39], [5] * 6)]
-    logp = path.scorer.score(policy, rows).logp[0]
+    logp = path.logprobs(policy)(at_temperature(0.7, rows)).logp[0]
     assert (logp != 0).tolist() == [True] * 3 + [False] * 3
     alone = (
         policy.model(torch.tensor([rows[0].turns[0].input_ids])).logits[0, 2:] / 0.7
     ).log_softmax(-1)
     assert_close(logp[:3], alone[range(3), [5, 9, EOS]], atol=1e-4, rtol=0)
-    episodes = sample(path.sampler, [row.turns[0].context_ids for row in rows], 2, 4)[:2]
-    assert sampler_gap(path.scorer.score(policy, episodes).logp, episodes).max() < 2e-4
+    contexts = [row.turns[0].context_ids for row in rows]
+    episodes = sample(path.runner(policy), contexts, 2, 4, temperature=0.7)[:2]
+    assert sampler_gap(path.logprobs(policy)(episodes).logp, episodes).max() < 2e-4

@@ -16,16 +16,17 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import grpo
 from commands import USUAL
 from grpo.errors import UserError
-from grpo.inference.fast import FastSampler
-from grpo.inference.plain import PlainSampler
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
 from grpo.models import options as plan
 from grpo.models import quantization
 from grpo.models.saving import save_policy
-from grpo.ops.scorer import sampler_gap
-from grpo.run.paths import choose_path
+from grpo.run.self_test import choose_path
+from grpo.trainer.logprobs import sampler_gap
 from held import Held
 from tiny import (
     BOS,
+    at_temperature,
     load_tiny,
     nudge,
     padded_logp,
@@ -40,10 +41,14 @@ from tiny import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
-ASKED = [(BOS, 4, 5), (BOS, *range(3, 20))], 3, 6
+EPISODES = at_temperature(0.7, ragged_episodes())
 WIDE = {"hidden_size": 64, "intermediate_size": 128}  # a block of 4-bit weights has 64
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 F32, BF16 = torch.float32, torch.bfloat16
+
+
+def sampled(runner):
+    return sample(runner, [(BOS, 4, 5), (BOS, *range(3, 20))], 3, 6, temperature=0.7)
 
 
 def saved(folder, family="llama", dtype=BF16, **settings):
@@ -73,8 +78,8 @@ def float32_twin(policy, folder):
     return twin
 
 
-def logp_and_gradient(scorer, policy):
-    logp = scorer(policy, ragged_episodes()[10:])
+def logp_and_gradient(logp_of, policy):
+    logp = logp_of(policy, EPISODES[10:])
     weights = torch.randn(logp.shape, generator=torch.Generator().manual_seed(0)).to(logp)
     gradients = torch.autograd.grad((weights * logp).sum(), list(policy.trainable().values()))
     return logp, torch.cat([gradient.flatten() for gradient in gradients])
@@ -82,7 +87,7 @@ def logp_and_gradient(scorer, policy):
 
 @pytest.mark.parametrize("form", ["bfloat16", "nf4"])
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt-neox", "granite4", "cohere"])
-def test_narrow_weights_compute_what_float32_ones_of_those_values_do(
+def test_low_precision_weights_compute_what_float32_ones_of_those_values_do(
     form, family, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(quantization, "PIECE_VALUES", 500)
@@ -92,13 +97,13 @@ def test_narrow_weights_compute_what_float32_ones_of_those_values_do(
     assert choose_path(policy, longest=200)[1] is None
     twin = float32_twin(policy, tmp_path)
     logp, gradient = logp_and_gradient(padded_logp, twin)
-    for scorer in (tree_logp, padded_logp):
+    for logp_of in (tree_logp, padded_logp):
         for own in (policy, replace(policy, gradient_checkpointing=True)):
-            found_logp, found_gradient = logp_and_gradient(scorer, own)
+            found_logp, found_gradient = logp_and_gradient(logp_of, own)
             assert_close(found_logp, logp, atol=2e-4, rtol=0)
             assert (found_gradient - gradient).norm() < 1e-4 * gradient.norm()
-    for sampler in (FastSampler, PlainSampler):
-        episodes = sample(sampler(policy), *ASKED)
+    for runner in (PagedRunner, PaddedRunner):
+        episodes = sampled(runner(policy))
         assert sampler_gap(padded_logp(twin, episodes), episodes).max() < 2e-4
 
 
@@ -111,8 +116,8 @@ def test_every_adapter_matrix_learns_after_sampling(form, dtype, family, tmp_pat
     policy = load_tiny(folder, lora_rank=2, base_precision=form, dtype=dtype)
     path, _ = choose_path(policy, longest=40)
     assert path.name == ("plain" if family == "qwen3.5" else "fast")
-    episodes = sample(path.sampler, *ASKED)
-    logp = path.scorer.score(policy, episodes).logp
+    episodes = sampled(path.runner(policy))
+    logp = path.logprobs(policy)(episodes).logp
     assert sampler_gap(logp, episodes).mean() < 0.02
     logp.sum().backward()
     assert {weight.dtype for weight in policy.trainable().values()} == {F32}
@@ -125,7 +130,7 @@ def test_the_frozen_weights_are_held_once(form, dtype, tmp_path, monkeypatch):
     monkeypatch.setattr(quantization, "PIECE_VALUES", 2**12)
     folder, largest = saved(tmp_path, vocab_size=8000), []
     policy = load_tiny(folder, lora_rank=2, base_precision=form, dtype=dtype)
-    reference, episodes = policy.frozen_copy(), ragged_episodes()[12:14]
+    reference, episodes = policy.frozen_copy(), EPISODES[12:14]
     for name, weight in policy.model.named_parameters():
         assert (reference.model.get_parameter(name) is weight) != weight.requires_grad
 
@@ -138,10 +143,10 @@ def test_the_frozen_weights_are_held_once(form, dtype, tmp_path, monkeypatch):
 
     with Watch():
         tree_logp(policy, episodes).sum().backward()
-        sample(FastSampler(policy), *ASKED)
+        sampled(PagedRunner(policy))
     assert max(largest) < 8000 * 64 / 4
     with Held(policy) as held:
-        logp = tree_logp(policy, [replace(episodes[0], turns=ragged_episodes()[15].turns)])
+        logp = tree_logp(policy, [replace(episodes[0], turns=EPISODES[15].turns)])
     assert logp.requires_grad
     assert held.total() < 4 * 8000 + 2 * 64 * 128 * 4  # a row of logits, and less than two matrices
 
@@ -150,7 +155,7 @@ def test_an_offset_shared_by_all_logits_costs_a_stored_output_layer_no_digits():
     model = tiny_model("qwen2")
     model.lm_head.weight.data += 20
     policy = load_tiny(model.bfloat16(), lora_rank=2, dtype=BF16)
-    episodes = sample(FastSampler(policy), *ASKED)
+    episodes = sampled(PagedRunner(policy))
     exact = padded_logp(replace(policy, dtype=F32), episodes)
     assert sampler_gap(exact, episodes).mean() < 0.025
     assert (tree_logp(policy, episodes) - exact).abs().mean() < 0.025
@@ -197,7 +202,7 @@ def test_a_quantised_model_keeps_its_form(settings, as_object, tmp_path):
     assert choose_path(policy, longest=20)[1] is None
 
 
-def test_whole_layers_in_an_adapter_are_not_rounded_on_a_narrow_base(tmp_path):
+def test_whole_layers_in_an_adapter_are_not_rounded_on_a_bf16_base(tmp_path):
     base = AutoModelForCausalLM.from_pretrained(saved(tmp_path / "base"), dtype=F32)
     adapter = tiny_adapter(base, modules_to_save=["norm"])
     expected = copy.deepcopy(load_tiny(adapter).trainable())
@@ -258,7 +263,7 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "nf4"])
-def test_a_narrow_run_resumes_exactly_and_gives_a_model_to_use(form, workplace):
+def test_a_low_precision_run_resumes_exactly_and_gives_a_model_to_use(form, workplace):
     settings = USUAL | {"model": str(saved(Path("wide"))), "lora_rank": 2, "precision": "float32"}
     whole = grpo.train(**settings | {"base_precision": form, "steps": 3, "out": "whole"})
     grpo.train(**settings | {"base_precision": form, "steps": 1, "out": "parts"})

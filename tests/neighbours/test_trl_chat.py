@@ -9,7 +9,7 @@ import re
 import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,14 +24,13 @@ from grpo.chat.demonstrations import demonstrated
 from grpo.chat.renderer import Renderer
 from grpo.chat.tool_parser import ToolParser
 from grpo.errors import UserError
-from grpo.records import Row, TrainerState, Turn
+from grpo.records import Row, SamplingParams, TrainerState, Turn
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
-from grpo.rollout.collect import EpisodeCollector
-from grpo.rollout.collector import Collector, Order
-from grpo.rollout.environments import Environments
-from grpo.rollout.session import Limits
+from grpo.rollout.collector import Collector, MultiTurn, RolloutOptions
+from grpo.rollout.session import SessionSettings
 from grpo.rollout.tools import ToolLoop
+from grpo.rollout.workers import Workers
 from grpo.utils.distributed import World
 from tiny import tiny_model
 
@@ -146,40 +145,37 @@ def in_trl(model, parses, replies, environment=None, **returns):
     return played
 
 
-class ScriptedSampler:
-    keeping = nullcontext
+class ScriptedEngine:
+    session = nullcontext
 
     def __init__(self, replies, ends, played):
         self._script, self._ends, self._contexts = iter(replies), ends, played.contexts
 
-    def submit(self, request):
+    async def generate(self, request):
         self._contexts.append(request.context_ids)
-        return 0
-
-    def advance(self):
         ids = tuple(next(self._script))
         ending = "end_token" if ids[-1] in self._ends else "length"
-        return {0: Turn(self._contexts[-1], ids, (), ending)}
+        return Turn(request.context_ids, ids, (), ending)
 
 
 def in_grpo(model, parses, replies, environment=None, **returns):
     tokenizer, row = model.with_parser if parses else model.tokenizer, Row(CHAT, COLUMNS, "row 1")
     played, loop = Recorder.start(**returns), None
     if len(replies) > 1:
-        loop = ToolLoop([order], environment and Environments(environment, 10))
+        threads = partial(Workers, constants=[row], timeout=10, isolated=False)
+        loop = ToolLoop([order], environment, [row], threads)
     renderer = Renderer(tokenizer, True, options=model.options, tools_for=loop and loop.tools_for)
     prompt = renderer.encode(row)
     played.ends = {*model.listed_ends, tokenizer.eos_token_id, *renderer.end_of_turn_ids([prompt])}
     functions = load_rewards([reward, "exact", "number", "think"])
     rewards = Rewards(functions, [row], with_environments=bool(environment))
-    sampler = ScriptedSampler(replies, played.ends, played)
-    parts = sampler, renderer, rewards, (), None, ROOM, 0, World()
+    engine, multi_turn = ScriptedEngine(replies, played.ends, played), None
     if loop:
-        (dialect := ToolParser(renderer, played.ends)).require_tools()
-        collector = EpisodeCollector(*parts, loop, dialect, Limits(5, ROOM, None, 10), 1)
-    else:
-        collector = Collector(*parts)
-    (group,) = collector.collect([prompt], Order(1, TrainerState(0, 1, 0))).groups
+        (parser := ToolParser(renderer, played.ends)).require_tools()
+        multi_turn = MultiTurn(loop, SessionSettings(parser, tokenizer, 5, None), 1)
+    params = SamplingParams(ROOM, stop_token_ids=tuple(played.ends))
+    collector = Collector(engine, renderer, params, rewards, (), None, World(), multi_turn)
+    (group,) = collector.collect([prompt], RolloutOptions(1, TrainerState(0, 1, 0))).groups
     (episode,) = group.episodes
     assert not episode.failure
     played.trained, played.scores = list(episode.sampled_ids), episode.rewards
@@ -375,7 +371,7 @@ def test_a_warm_start(name, thinking, calls, thinks):
     policy = SimpleNamespace(end_ids=tuple(sorted(model.ends)), text_config=MODEL.config)
     is_closed = re.search(rf"({EMPTY_THOUGHT.pattern})\s*\Z", asked)
     try:
-        (group,) = demonstrated([prompt], {0: [message]}, renderer, policy)
+        (group,) = demonstrated([prompt], {0: [message]}, renderer, policy, 1.0)
     except UserError:
         documented("A demonstrated thought with no place")
         assert thinks

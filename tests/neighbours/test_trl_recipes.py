@@ -24,7 +24,7 @@ from trl.scripts.grpo import GRPOScriptArguments
 from grpo import UserError, from_trl
 from grpo.config.settings import resolve
 from grpo.config.trl_options import REFUSED
-from grpo.run.schedule import rate_shares
+from grpo.run.schedule import rate_schedule
 from tiny import tiny_model, tiny_tokenizer
 
 KINDS = GRPOConfig, ModelConfig, GRPOScriptArguments, DatasetMixtureConfig
@@ -180,7 +180,7 @@ def assert_as_in_trl(ours, options):
     assert ours.shuffle == bool(theirs.shuffle_dataset)
     if theirs.max_steps > 0:
         assert ours.steps * ours.mini_batches * ours.updates_per_batch == theirs.max_steps
-        rates = [ours.lr * x for step in range(ours.steps) for x in rate_shares(ours, step + 1)]
+        rates = [ours.lr * rate_schedule(ours).share(done) for done in range(theirs.max_steps)]
         assert rates == pytest.approx(list(rates_in_trl(theirs)), rel=1e-9, abs=1e-18)
 
 

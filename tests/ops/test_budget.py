@@ -9,14 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from grpo.inference.fast import FastSampler
-from grpo.inference.plain import PlainSampler
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
+from grpo.inference.sampling import Generation
+from grpo.inference.scheduler import Scheduler
 from grpo.models.memory import LEAST_GROWTH, BatchSize
-from grpo.ops import attention, blockwise
-from grpo.ops.attention import TreeAttention
-from grpo.ops.scorer import sampler_gap
-from grpo.ops.tree import build_tree
-from grpo.run.paths import fast_path, plain_path
+from grpo.ops import attention, padded
+from grpo.ops.attention import TreeAttention, build_tree
+from grpo.run.self_test import FAST_PATH, PLAIN_PATH
+from grpo.trainer.logprobs import sampler_gap
 from held import Held
 from tiny import (
     episode,
@@ -43,18 +44,16 @@ def prompts(lengths):
 
 
 def peaks(path, policy, lengths, group_size, new_tokens):
-    """The bytes of the first wave, and of the larger of the first and the last micro-batch."""
-    path, asked = path(policy), requests(prompts(lengths), group_size, new_tokens)
-    for request in asked:
-        path.sampler.submit(request)
+    """The bytes of sampling, and of the larger of the first and the last micro-batch."""
     with Held(policy) as sampling:
-        path.sampler.advance()
+        sample(path.runner(policy), prompts(lengths), group_size, new_tokens)
+    asked = requests(prompts(lengths), group_size, new_tokens)
     answers = prompts([new_tokens] * len(asked))
     episodes = [episode(r.context_ids, ids) for r, ids in zip(asked, answers, strict=True)]
-    parts = path.scorer.split(episodes)
+    parts = path.logprobs(policy).split(episodes)
     with Held(policy) as scoring:
         for part in parts[:1] + parts[1:][-1:]:
-            sum(path.scorer.score(policy, [episodes[i] for i in part], True)).sum().backward()
+            sum(path.logprobs(policy)([episodes[i] for i in part], True)).sum().backward()
     gradients = sum(weight.nbytes for weight in policy.model.parameters())
     return sampling.peak, scoring.peak - gradients
 
@@ -72,29 +71,29 @@ BATCHES = {
 @pytest.mark.parametrize(
     ("path", "family", "batch", "more"),
     [
-        *((path, "llama", name, {}) for path in (fast_path, plain_path) for name in BATCHES),
-        (plain_path, "mistral", "long prompts", {}),
-        (plain_path, "gemma2", "long prompts", {}),
-        (plain_path, "llama", "evaluation", EAGER),
+        *((path, "llama", name, {}) for path in (FAST_PATH, PLAIN_PATH) for name in BATCHES),
+        (PLAIN_PATH, "mistral", "long prompts", {}),
+        (PLAIN_PATH, "gemma2", "long prompts", {}),
+        (PLAIN_PATH, "llama", "evaluation", EAGER),
     ],
 )
-def test_a_wave_and_a_pass_stay_within_the_budget_and_their_estimates(path, family, batch, more):
+def test_sampling_and_a_pass_stay_within_the_budget_and_their_estimates(path, family, batch, more):
     lengths, group_size, new_tokens, settings = BATCHES[batch]
     policy = budgeted(family, **settings | more)
-    wave, one_pass = peaks(path, policy, lengths, group_size, new_tokens)
+    sampling, one_pass = peaks(path, policy, lengths, group_size, new_tokens)
     size = BatchSize(len(lengths), group_size, max(lengths), new_tokens)
-    assert wave < path(policy).sampler.peak_bytes(size) <= BUDGET
-    assert one_pass < path(policy).scorer.pass_bytes(policy, size) <= BUDGET
+    assert sampling < path.runner(policy).peak_bytes(size) <= BUDGET
+    assert one_pass < path.logprobs(policy).pass_bytes(size) <= BUDGET
 
 
 @pytest.mark.parametrize(
     ("path", "family", "checkpointing"),
     [
-        (fast_path, "llama", False),
-        (fast_path, "llama", True),
-        (plain_path, "llama", False),
-        (plain_path, "mistral", False),
-        (plain_path, "gemma2", True),
+        (FAST_PATH, "llama", False),
+        (FAST_PATH, "llama", True),
+        (PLAIN_PATH, "llama", False),
+        (PLAIN_PATH, "mistral", False),
+        (PLAIN_PATH, "gemma2", True),
     ],
 )
 def test_a_sequence_beyond_the_budget_takes_memory_linear_in_its_length(
@@ -105,12 +104,12 @@ def test_a_sequence_beyond_the_budget_takes_memory_linear_in_its_length(
     assert long[0] < 3.2 * short[0]
     assert long[1] < 3.2 * short[1]
     size = BatchSize(1, 1, 1536, 2)
-    assert long[0] < path(policy).sampler.peak_bytes(size)
-    assert long[1] < path(policy).scorer.pass_bytes(policy, size)
+    assert long[0] < path.runner(policy).peak_bytes(size)
+    assert long[1] < path.logprobs(policy).pass_bytes(size)
 
 
-def logp_and_gradient(scorer, policy):
-    logp = scorer(policy, ragged_episodes()[6:])
+def logp_and_gradient(logp_of, policy):
+    logp = logp_of(policy, ragged_episodes()[6:])
     gradients = torch.autograd.grad(logp.sum(), list(policy.model.parameters()))
     return logp, torch.cat([gradient.flatten() for gradient in gradients])
 
@@ -121,12 +120,14 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_lean_tree_attention_gives_the_plain_paths_gradient_and_answers(checkpointing, monkeypatch):
-    monkeypatch.setattr(attention, "LEAN_BLOCK_NODES", 64)
+def test_low_memory_attention_gives_the_plain_paths_gradient_and_answers(
+    checkpointing, monkeypatch
+):
+    monkeypatch.setattr(attention, "LOW_MEMORY_BLOCK_NODES", 64)
     policy = replace(budgeted("qwen2", 10**6), gradient_checkpointing=checkpointing)
-    assert TreeAttention(policy, build_tree(prompts([150])))._lean
+    assert TreeAttention(policy, build_tree(prompts([150])), None, None, 64).low_memory
     assert_same(logp_and_gradient(tree_logp, policy), logp_and_gradient(padded_logp, policy))
-    episodes = sample(FastSampler(policy), prompts([150, 140]), 2, 3)
+    episodes = sample(PagedRunner(policy), prompts([150, 140]), 2, 3)
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
 
 
@@ -141,14 +142,14 @@ def test_attention_in_blocks_gives_the_models_own_gradient_and_answers(
     family, settings, monkeypatch
 ):
     def answers():
-        episodes = sample(PlainSampler(policy), prompts([150, 3, 90]), 2, 4)
+        episodes = sample(PaddedRunner(policy), prompts([150, 3, 90]), 2, 4)
         assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
         return [episode.sampled_ids for episode in episodes]
 
     policy = budgeted(family, None, **settings)
     own = policy.model.config._attn_implementation
     expected, expected_answers = logp_and_gradient(padded_logp, policy), answers()
-    monkeypatch.setattr(blockwise, "BLOCK_QUERIES", 64)
+    monkeypatch.setattr(padded, "BLOCK_QUERIES", 64)
     for checkpointing in (False, True):
         changed = replace(policy, gradient_checkpointing=checkpointing)
         assert_same(logp_and_gradient(padded_logp, changed), expected)
@@ -157,44 +158,69 @@ def test_attention_in_blocks_gives_the_models_own_gradient_and_answers(
 
 
 def test_a_model_whose_attention_cannot_be_replaced_has_its_tables_counted(monkeypatch):
-    monkeypatch.setattr(blockwise, "attention_is_replaceable", lambda model: False)
-    assert max(peaks(plain_path, budgeted(**EAGER), range(300, 292, -1), 4, 2)) < BUDGET
+    monkeypatch.setattr(padded, "attention_is_replaceable", lambda model: False)
+    assert max(peaks(PLAIN_PATH, budgeted(**EAGER), range(300, 292, -1), 4, 2)) < BUDGET
 
 
 def test_a_state_space_models_states_are_counted():
     policy = budgeted("mamba", state_size=32, num_attention_heads=0)
-    assert max(peaks(plain_path, policy, [20] * 8, 16, 2)) < BUDGET
+    assert max(peaks(PLAIN_PATH, policy, [20] * 8, 16, 2)) < BUDGET
 
 
-def waves(sampler, lengths, sizes):
-    """The requests of each wave, without decoding them."""
-    for first, (length, size) in enumerate(zip(lengths, sizes, strict=True)):
-        for request in requests([(first,) * length], size, 8):
-            sampler.submit(request)
-    while sampler._queue:
-        yield list(sampler.take_wave().values())
+def generations(lengths, sizes):
+    return [
+        Generation(request)
+        for first, (length, size) in enumerate(zip(lengths, sizes, strict=True))
+        for request in requests([(first,) * length], size, 8, stop_token_ids=())
+    ]
 
 
-def test_one_long_prompt_does_not_shrink_the_waves_of_the_others():
-    found = waves(FastSampler(budgeted()), [*[10] * 100, 8000], [1] * 101)
-    assert len(list(found)) <= 3
+def passes(runner, asked):
+    """Each of the scheduler's, without a model. No two answers share a token."""
+    scheduler = Scheduler(runner.capacity, runner.max_rows, runner.token_budget)
+    left = {generation: token for token, generation in enumerate(asked)}
+    for generation in asked:
+        scheduler.add(generation)
+    while left:
+        chunks, is_prefill = scheduler.schedule()
+        yield chunks, is_prefill
+        for generation, slots, _, end in chunks:
+            if end == len(slots):
+                generation.append(left[generation], 0.0)
+            if generation.finish_reason:
+                scheduler.finish(generation)
+                del left[generation]
+
+
+def test_one_long_prompt_does_not_shrink_the_batches_of_the_others():
+    found = passes(PagedRunner(budgeted()), generations([*[10] * 100, 8000], [1] * 101))
+    assert sum(not is_prefill for _, is_prefill in found) <= 3 * 7
 
 
 POLICY = budgeted(budget=2 * 10**6)
+GROUPS = st.lists(st.tuples(st.integers(1, 900), st.integers(1, 40)), min_size=1, max_size=6)
 
 
-@given(
-    st.sampled_from([FastSampler, PlainSampler]),
-    st.lists(st.tuples(st.integers(1, 900), st.integers(1, 40)), min_size=1, max_size=6),
-)
-def test_every_request_is_in_one_wave_and_only_a_single_prompts_wave_exceeds(kind, groups):
-    sampler, taken = kind(POLICY), 0
-    for wave in waves(sampler, *zip(*groups, strict=True)):
-        contexts = [request.context_ids for request in wave]
-        widest, longest = max(map(contexts.count, contexts)), max(map(len, contexts))
-        size = sampler.wave_bytes(BatchSize(len(set(contexts)), widest, longest, 8))
-        alone = sampler.wave_bytes(BatchSize(1, 1, longest, 8))
+@given(GROUPS)
+def test_every_request_is_answered_and_the_cache_exceeds_only_for_a_long_sequence(groups):
+    runner, asked = PagedRunner(POLICY), generations(*zip(*groups, strict=True))
+    allowed = max(runner.capacity, LEAST_GROWTH * (max(groups)[0] + 8))
+    for chunks, is_prefill in passes(runner, asked):
+        assert max(max(chunk.slots) for chunk in chunks) <= allowed
+        assert len(chunks) <= runner.max_rows
+        assert not is_prefill or sum(c.end - c.start for c in chunks) <= runner.token_budget
+    assert all(len(generation.logp) == 8 for generation in asked)
+
+
+@given(GROUPS)
+def test_every_request_is_in_one_padded_batch_and_only_a_single_prompts_batch_exceeds(groups):
+    runner = PaddedRunner(POLICY, waiting=generations(*zip(*groups, strict=True)))
+    taken = 0
+    while runner.waiting:
+        contexts = [generation.request.context_ids for generation in runner.take_batch()]
+        size = runner.batch_bytes(BatchSize(1, len(contexts), max(map(len, contexts)), 8))
+        alone = runner.batch_bytes(BatchSize(1, 1, len(contexts[0]), 8))
         allowed = LEAST_GROWTH * alone if len(set(contexts)) == 1 else 0
         assert size <= max(POLICY.budget_bytes, allowed)
-        taken += len(wave)
+        taken += len(contexts)
     assert taken == sum(size for _, size in groups)

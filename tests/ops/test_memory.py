@@ -6,12 +6,21 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo.errors import UserError
+from grpo.inference.sampling import Generation
 from grpo.models import memory
-from grpo.ops import fast as fast_scoring
 from grpo.run.estimate import estimate_bytes
-from grpo.run.paths import fast_path, plain_path
+from grpo.run.self_test import FAST_PATH, PLAIN_PATH
 from held import Held
-from tiny import BOS, episode, load_tiny, ragged_episodes, requests, tiny_adapter, tiny_model
+from tiny import (
+    BOS,
+    at_temperature,
+    episode,
+    load_tiny,
+    ragged_episodes,
+    requests,
+    tiny_adapter,
+    tiny_model,
+)
 
 CPU = torch.device("cpu")
 
@@ -19,7 +28,7 @@ CPU = torch.device("cpu")
 def gradient_and_saved_bytes(path, policy):
     episodes = [episode([BOS, *range(3, 20)], [5, token, 7, 8]) for token in range(3, 7)]
     with Held(policy) as held:
-        logp, entropy = path(policy).scorer.score(policy, episodes, with_entropy=True)
+        logp, entropy = path.logprobs(policy)(at_temperature(0.7, episodes), with_entropy=True)
     activations = held.total()
     gradients = torch.autograd.grad((logp + entropy).sum(), list(policy.trainable().values()))
     return torch.cat([gradient.flatten() for gradient in gradients]), activations
@@ -28,11 +37,11 @@ def gradient_and_saved_bytes(path, policy):
 @pytest.mark.parametrize(
     ("path", "family", "adapted", "dtype"),
     [
-        *((path, "llama", a, torch.float32) for path in (fast_path, plain_path) for a in (0, 1)),
-        (fast_path, "gpt2", False, torch.float32),
-        (fast_path, "qwen3", True, torch.bfloat16),
-        (plain_path, "gemma2", False, torch.bfloat16),
-        (plain_path, "mamba", False, torch.float32),
+        *((path, "llama", a, torch.float32) for path in (FAST_PATH, PLAIN_PATH) for a in (0, 1)),
+        (FAST_PATH, "gpt2", False, torch.float32),
+        (FAST_PATH, "qwen3", True, torch.bfloat16),
+        (PLAIN_PATH, "gemma2", False, torch.bfloat16),
+        (PLAIN_PATH, "mamba", False, torch.float32),
     ],
 )
 def test_checkpointing_keeps_the_gradient_and_saves_far_less(path, family, adapted, dtype):
@@ -50,28 +59,31 @@ def test_checkpointing_keeps_the_gradient_and_saves_far_less(path, family, adapt
     assert not any("forward" in vars(module) for module in policy.model.modules())
 
 
-@pytest.mark.parametrize("path", [fast_path, plain_path])
+@pytest.mark.parametrize("path", [FAST_PATH, PLAIN_PATH])
 def test_checkpointing_lets_a_pass_hold_more_tokens(path):
     policy = load_tiny(tiny_model(num_hidden_layers=12))
     checkpointing = replace(policy, gradient_checkpointing=True)
-    assert path(checkpointing).scorer.token_budget > 3 * path(policy).scorer.token_budget
+    assert path.logprobs(checkpointing).token_budget > 3 * path.logprobs(policy).token_budget
 
 
-@pytest.mark.parametrize("path", [fast_path, plain_path])
-def test_a_small_budget_cuts_passes_and_waves(path):
-    def passes_and_waves(budget):
-        cut = path(load_tiny(tiny_model(), memory_budget=budget))
-        for request in requests([(BOS, 4), (BOS, 5), (BOS, 6)], 2, 4):
-            cut.sampler.submit(request)
-        return len(cut.scorer.split(ragged_episodes())), len(list(iter(cut.sampler.advance, {})))
+@pytest.mark.parametrize("path", [FAST_PATH, PLAIN_PATH])
+def test_a_small_budget_cuts_micro_batches_and_sampling(path):
+    def micro_batches_and_batches(budget):
+        policy = load_tiny(tiny_model(), memory_budget=budget)
+        decoding, ended = path.runner(policy).begin(), []
+        for request in requests([(BOS, 4), (BOS, 5), (BOS, 6)], 2, 4, stop_token_ids=()):
+            decoding.add(Generation(request))
+        while sum(ended) < 6:  # answers are equally long, so those of one batch end together
+            ended.append(len(decoding.step()))
+        return len(path.logprobs(policy).split(ragged_episodes())), sum(map(bool, ended))
 
-    assert passes_and_waves(None) == (1, 1)
-    passes, waves = passes_and_waves(1)
-    assert passes > 1
-    assert waves >= 3
+    assert micro_batches_and_batches(None) == (1, 1)
+    micro_batches, batches = micro_batches_and_batches(1)
+    assert micro_batches > 1
+    assert batches >= 3
 
 
-@pytest.mark.parametrize("path", [fast_path, plain_path])
+@pytest.mark.parametrize("path", [FAST_PATH, PLAIN_PATH])
 @pytest.mark.parametrize(
     ("family", "adapter"),
     [("llama", None), ("qwen3", {}), ("gpt2", None), ("llama", {"use_dora": True})],
@@ -81,9 +93,9 @@ def test_a_full_pass_holds_much_of_its_budget_and_no_more(path, family, adapter)
     model = model if adapter is None else tiny_adapter(model, **adapter)
     policy = load_tiny(model, memory_budget=2**22)
     episodes = [episode([BOS, first], [second] * 9) for first in range(9) for second in range(9)]
-    first, _, *_ = path(policy).scorer.split(episodes)
+    first, _, *_ = path.logprobs(policy).split(episodes)
     with Held(policy) as held:
-        logp = path(policy).scorer.score(policy, [episodes[i] for i in first]).logp
+        logp = path.logprobs(policy)(at_temperature(0.7, [episodes[i] for i in first])).logp
     assert logp.requires_grad
     assert 0.4 < held.total() / policy.budget_bytes < 1
 
@@ -93,7 +105,7 @@ def test_a_pass_does_not_hold_a_long_prompts_keys_once_for_each_block():
     prompt = [BOS, *[4] * 383]
     episodes = [episode(prompt, [first] * 64) for first in range(3, 19)]
     with Held(policy) as held:
-        logp = fast_path(policy).scorer.score(policy, episodes).logp
+        logp = FAST_PATH.logprobs(policy)(at_temperature(0.7, episodes)).logp
     assert logp.requires_grad
     assert held.total() < (384 + 16 * 63) * policy.activation_bytes(recompute=True)
 
@@ -105,10 +117,10 @@ def test_checkpointing_is_refused_where_it_would_do_nothing():
         load_tiny(model, gradient_checkpointing=True)
 
 
-def test_no_tensor_of_logits_is_larger_than_a_chunk(monkeypatch):
+def test_no_tensor_of_logits_is_larger_than_a_chunk():
     vocabulary, rows = 1009, []
-    monkeypatch.setattr(fast_scoring, "chunk_rows", lambda _: 5)
-    policy = load_tiny(tiny_model(vocab_size=vocabulary))
+    logprobs = FAST_PATH.logprobs(load_tiny(tiny_model(vocab_size=vocabulary)))
+    logprobs.chunk_rows = 5
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -119,31 +131,29 @@ def test_no_tensor_of_logits_is_larger_than_a_chunk(monkeypatch):
             return result
 
     with Watch():
-        sum(
-            fast_path(policy).scorer.score(policy, ragged_episodes(), with_entropy=True)
-        ).sum().backward()
+        sum(logprobs(at_temperature(0.7, ragged_episodes()), with_entropy=True)).sum().backward()
     assert max(rows) == 5
 
 
 def test_the_plain_path_counts_logits_when_it_cuts_passes():
     policy = load_tiny(tiny_model(vocab_size=152_000, hidden_size=8))
     episodes = [episode([BOS], [token] * 1024) for token in range(16)]
-    assert [len(part) for part in plain_path(policy).scorer.split(episodes)] == [1] * 16
+    assert [len(part) for part in PLAIN_PATH.logprobs(policy).split(episodes)] == [1] * 16
 
 
 def test_the_estimate_follows_what_is_trained_and_the_longest_sequence():
     def estimate(policy, with_reference=False, longest=1):
         size = memory.BatchSize(1, 1, longest, 1)
-        return estimate_bytes(policy, fast_path(policy), with_reference, size, size)
+        return estimate_bytes(policy, FAST_PATH, with_reference, size, size)
 
     full, adapted = load_tiny(tiny_model()), load_tiny(tiny_model(), lora_rank=1)
     weights, added = (sum(p.numel() for p in x.trainable().values()) for x in (full, adapted))
     assert estimate(full, with_reference=True) - estimate(full) == 4 * weights
     assert estimate(adapted, with_reference=True) - estimate(adapted) == 4 * added
     assert estimate(full) - estimate(adapted) > 7 * weights
-    narrow = load_tiny(tiny_model(), lora_rank=1, base_precision="bfloat16")
-    assert estimate(adapted) - estimate(narrow) > 2 * weights
-    longest = 3 * fast_path(full).scorer.token_budget
+    bf16 = load_tiny(tiny_model(), lora_rank=1, base_precision="bfloat16")
+    assert estimate(adapted) - estimate(bf16) > 2 * weights
+    longest = 3 * FAST_PATH.logprobs(full).token_budget
     assert estimate(full, longest=longest) - estimate(full) > 1.5 * memory.HOST_BUDGET_BYTES
 
 

@@ -5,9 +5,9 @@ import torch
 from torch.nn.functional import gelu, silu
 from torch.testing import assert_close
 
-from grpo.ops import attention
-from grpo.ops.recompute import GatherRows, recomputing
-from grpo.ops.tree import build_tree
+from grpo.ops.attention import GatherRows, Rule, TreeAttention, build_tree
+from grpo.ops.backend import Backend
+from grpo.ops.forward import recomputing
 from tiny import nudge, padded_logp, ragged_episodes, tiny_policy, tree_logp
 
 
@@ -59,14 +59,16 @@ def test_a_cheap_tensor_is_freed_and_any_other_kept_with_the_same_gradient(name)
 
 @pytest.mark.parametrize(("prompt", "answer", "count"), [(2000, 30, 8), (70, 600, 8), (70, 60, 80)])
 @pytest.mark.parametrize("window", [None, 600])
-def test_attention_computes_few_pairs_beyond_the_visible_ones(
-    prompt, answer, count, window, monkeypatch
-):
+def test_attention_computes_few_pairs_beyond_the_visible_ones(prompt, answer, count, window):
     tree = build_tree([(0,) * prompt + (row,) * answer for row in range(1, count + 1)])
     computed, parts = [], torch.zeros(3, len(tree.tokens), 1, 1)
-    monkeypatch.setattr(attention, "_attend", lambda _, q, *rest: computed.append(rest[2]) or q)
-    attend = attention.TreeAttention(tiny_policy(device="cpu"), tree)
-    attend(attention.Rule(0, 1.0, window), parts[0][..., None], *parts[1:])
+
+    def sdpa(query, key, value, mask, *_):
+        computed.append(mask)
+        return query
+
+    attend = TreeAttention(tiny_policy(device="cpu"), tree, None, sdpa, Backend.least_block)
+    attend(Rule(0, 1.0, window), parts[0][..., None], *parts[1:])
     visible = (tree.depths + 1).clip(max=window).sum()
     assert sum((mask == 0).sum() for mask in computed) == visible
     assert sum(mask.numel() for mask in computed) < 1.8 * visible

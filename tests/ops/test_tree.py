@@ -1,12 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.ops.fast import FastScorer
-from grpo.ops.plain import PlainScorer
-from grpo.ops.tree import build_tree, count_nodes, split_by_nodes
+from grpo.ops.attention import build_tree, count_nodes, split_by_nodes
 from grpo.records import Episode
-from tiny import turn
+from grpo.trainer.logprobs import TreeLogprobs
+from grpo.trainer.padded import PaddedLogprobs
+from tiny import tiny_policy, turn
 
+POLICY = tiny_policy()
 sequences = st.lists(st.integers(0, 2), min_size=1, max_size=6).map(tuple)
 
 
@@ -36,11 +37,11 @@ def test_micro_batches_hold_each_episode_once_and_whole_within_the_budget(turn_l
         rows = [ids for i in part for ids in turn_lists[i]]
         return len(rows) * max(map(len, rows))
 
-    for scorer, size, slack in [
-        (FastScorer(budget), nodes, 1.5),
-        (PlainScorer(budget, float), area, 1),
-    ]:
-        parts = scorer.split(episodes)
+    tree, padded = TreeLogprobs(POLICY), PaddedLogprobs(POLICY)
+    tree.token_budget = padded.token_budget = budget
+    padded.row_tokens = float  # attention's tables are not counted here
+    for logprobs, size, slack in [(tree, nodes, 1.5), (padded, area, 1)]:
+        parts = logprobs.split(episodes)
         assert sorted(i for part in parts for i in part) == list(range(len(episodes)))
         assert all(size(part) <= max(budget, slack * size(part[:1])) for part in parts)
         if all(len(turns) == 1 for turns in turn_lists):

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from grpo.evaluation.comparison import compare
 from grpo.records import Group
-from grpo.rewards.failures import is_outage, with_failure_rewards, with_failures_last
+from grpo.rewards.errors import is_outage
+from grpo.rewards.failures import with_failure_rewards, with_failures_last
 from tiny import group
 
 SCORES = st.none() | st.floats(-1e6, 1e6).map(lambda score: round(score, 3))

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing
 import os
 import signal
 import threading
@@ -23,6 +24,7 @@ from scripted import (
     call,
     digit,
     in_turn,
+    is_first,
     last_digit,
     sampled_tokens,
     samples,
@@ -37,6 +39,10 @@ LOOK = {"type": "function", "function": {"name": "look", "parameters": {"type": 
 
 def client(base_url):
     return openai.OpenAI(base_url=base_url, api_key="none", max_retries=0, http_client=HTTP)
+
+
+with contextlib.suppress(TypeError):  # imported once, and not again in every episode's process
+    client("").chat.completions.create()
 
 
 def ask(base_url, *texts, **options):
@@ -126,7 +132,7 @@ def test_stop_and_max_tokens_are_honoured(speak):
 
 
 def test_a_reply_that_the_client_gave_up_on_is_no_turn(speak, capsys):
-    gave_up = threading.Event()
+    gave_up = multiprocessing.get_context("fork").Event()
     speak(lambda context, rng: str(int(gave_up.wait(20))))
 
     def agent(prompt, base_url):
@@ -159,7 +165,7 @@ def test_what_cannot_be_honoured_or_has_a_wrong_address_is_refused(speak):
 
     def agent(prompt, base_url):
         assert base_url.startswith("http://127.0.0.1:")
-        if len(earlier) == 2:
+        if len(earlier) == 2 and is_first("checked"):
             for given in options:
                 with pytest.raises(openai.BadRequestError, match="cannot be honoured"):
                     ask(base_url, prompt, **given)
@@ -225,13 +231,36 @@ def test_only_a_failure_that_no_reply_can_have_caused_is_unscored(
         return fault(base_url) if prompt == "a" else simple(prompt, base_url)
 
     rows = {"data": [{"prompt": "a"}, {"prompt": "b"}], "eval_data": [{"prompt": "c"}]}
-    found = train(agent=agent, reward=last_digit, **rows, tool_timeout=4, max_turns=2)
+    found = train(agent=agent, reward=last_digit, **rows, tool_timeout=2, max_turns=2)
     lowest = min(sample["reward"] for sample in found if sample["prompt"] == "b")
     for sample in found:
         assert sample["ending"] == (ending if sample["prompt"] == "a" else "finished")
         if sample["prompt"] == "a":
             assert sample["reward"] < lowest if scored else sample["reward"] is None
     assert words in warnings()
+
+
+def test_agents_that_wait_for_each_others_resource_go_on(speak):
+    speak(digit)
+    pool = multiprocessing.get_context("fork").Semaphore(2)
+
+    def agent(prompt, base_url):
+        with pool:
+            return simple(prompt, base_url)
+
+    found = train(agent=agent, tool_timeout=8, prompts_per_step=1, eval_data=[{"prompt": "a"}])
+    assert [sample["ending"] for sample in found] == ["finished"] * 3
+
+
+def test_an_agent_that_holds_the_interpreter_is_stopped(speak):
+    speak(digit)
+
+    def agent(prompt, base_url):
+        return simple(prompt, base_url) + (prompt == "a" and sum(range(10**13)))
+
+    rows = {"data": [{"prompt": "a"}, {"prompt": "b"}], "eval_data": [{"prompt": "c"}]}
+    found = train(agent=agent, **rows, tool_timeout=2, group_size=2)
+    assert {(s["prompt"], s["ending"]) for s in found} == {("a", "failed"), ("b", "finished")}
 
 
 def parses(prompt, base_url):
@@ -251,7 +280,7 @@ def test_a_reply_that_crashes_the_agent_ranks_below_a_wrong_one(method, speak):
         assert advantage["oops"] < advantage["2"] < advantage["1"]
 
 
-def test_a_reply_that_is_cut_off_and_crashes_the_agent_counts_as_cut_off(speak):
+def test_a_reply_that_is_truncated_and_crashes_the_agent_counts_as_truncated(speak):
     speak(one_of("1", "x" * 20))
     found = train(agent=parses, group_size=6, max_new_tokens=8)
     assert {("failure" in s, s["truncated"]) for s in found} == {(True, True), (False, False)}
@@ -320,12 +349,12 @@ def test_a_stop_in_a_later_step_keeps_the_finished_ones(interrupted, speak):
     speak(digit)
     if threading.current_thread() is not threading.main_thread():
         pytest.skip("signals reach only the main thread")
-    once = threading.Lock()
+    trainer = os.getpid()
 
     def agent(prompt, base_url):
         if os.path.exists("run/metrics.jsonl"):
-            if interrupted and once.acquire(blocking=False):
-                os.kill(os.getpid(), signal.SIGINT)
+            if interrupted and is_first("signal"):
+                os.kill(trainer, signal.SIGINT)
             time.sleep(interrupted)
             raise OSError("the service is down")
         return simple(prompt, base_url)

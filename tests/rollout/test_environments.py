@@ -1,16 +1,31 @@
+import contextlib
 import json
+import multiprocessing
+import os
 import random
 import sqlite3
-import threading
 import time
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 import grpo
 from commands import metrics, outcome
-from scripted import call, digit, in_turn, last_digit, results, train, warnings
+from scripted import (
+    call,
+    digit,
+    in_turn,
+    is_first,
+    last_digit,
+    note,
+    notes,
+    results,
+    train,
+    warnings,
+)
 
 
 class Counter:
@@ -121,7 +136,7 @@ def test_a_failure_is_unscored_in_reset_and_ranks_last_after_a_reply(method, fau
             return fault() if self.row["answer"] == 1 else super().get_reward()
 
     data = [{"prompt": f"{n}?", "answer": n} for n in range(3)]
-    settings = {"data": data[:2], "eval_data": data[2:], "tool_timeout": 0.3, "group_size": 2}
+    settings = {"data": data[:2], "eval_data": data[2:], "tool_timeout": 1, "group_size": 2}
     method_needs_all_rows = {"objective": {"entropy_quantile": 0.5}}
     found = train(environment=Flaky, reward=last_digit, **settings, **method_needs_all_rows)
     for sample in found:
@@ -136,17 +151,79 @@ def test_a_failure_is_unscored_in_reset_and_ranks_last_after_a_reply(method, fau
     assert metrics()[0]["grad_norm"] > 0
 
 
-def test_one_time_out_does_not_spoil_the_other_instances():
-    once = threading.Lock()
-
+@pytest.mark.parametrize("isolation", ["process", "thread"])
+def test_every_instance_is_closed_and_a_time_out_spoils_no_other(isolation):
     class Slow(Counter):
+        def __init__(self):
+            self._database = sqlite3.connect(":memory:", check_same_thread=isolation == "process")
+            note("built")
+
         def add(self, amount: int):
-            time.sleep(30 * once.acquire(blocking=False))
+            if os.path.exists("run/checkpoint") and is_first("hung"):
+                time.sleep(30)
             return super().add(amount)
 
         add.__doc__ = Counter.add.__doc__
 
-    assert not any(sample["tool_errors"] for sample in train(environment=Slow, tool_timeout=0.3))
+        def get_reward(self):
+            return self._database.execute("select ?", (self.total,)).fetchone()[0]
+
+        def close(self):
+            note("closed")
+
+    found = train(environment=Slow, tool_timeout=1, steps=2, tool_isolation=isolation)
+    assert sorted(sample["tool_errors"] for sample in found) == [0] * 11 + [1]
+    assert {sample["ending"] for sample in found} == {"finished"}
+    assert notes().count("built") == notes().count("closed") == 7
+    assert max(accumulate(1 if line == "built" else -1 for line in notes())) == 6
+
+
+def test_resets_that_draw_random_numbers_run_side_by_side():
+    barrier = multiprocessing.get_context("fork").Barrier(6)
+
+    class Meeting(Counter):
+        def reset(self, **row):
+            if row["answer"] > 0:
+                barrier.wait(20)
+            return super().reset(**row) + f" {np.random.random()} {torch.rand(1).item()}"
+
+    found = train(environment=Meeting, eval_data=[{"prompt": "held out", "answer": 0}])
+    assert len({sample["opening"][0]["content"] for sample in found}) == 2
+
+
+def test_a_reward_reaches_what_cannot_be_copied_out_of_an_environment():
+    class Busy(Counter):
+        async def doubled(self):
+            return 2 * self.total
+
+        _doubled, doubled = doubled, None
+
+    async def reads(environments):
+        assert all(isinstance(each, Busy) and not hasattr(each, "x") for each in environments)
+        assert all("total" in vars(each) for each in environments)
+        sevens = [[*each._database.execute("select 7")] for each in environments]
+        assert sevens == [[(7,)]] * len(environments)
+        return [await each._doubled() for each in environments]
+
+    for sample in train(environment=Busy, reward=reads):
+        assert sample["reward/reads"] == 2 * int(results(sample)[-1])
+
+
+def test_an_environment_that_must_be_killed_fails_its_episode_alone():
+    class Stubborn(Counter):
+        def add(self, amount: int):
+            if os.path.exists("run/checkpoint") and is_first("hung"):
+                while True:
+                    with contextlib.suppress(BaseException):
+                        time.sleep(30)
+            return super().add(amount)
+
+        add.__doc__ = Counter.add.__doc__
+
+    found = train(environment=Stubborn, tool_timeout=1)
+    (failed,) = [sample for sample in found if sample["ending"] == "failed"]
+    assert "no result within 1 seconds" in failed["failure"]
+    assert failed["reward"] == min(sample["reward"] for sample in found)
 
 
 def test_a_refill_whose_episodes_all_fail_does_not_stop_the_run():

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 import grpo
-from grpo.rollout.results import NotText, result_text
+from grpo.rollout.tool_results import NotText, result_text
 from scripted import TOKENIZER, call, digit, in_turn, last_digit, results, train
 
 PICTURE = Image.new("RGB", (4, 4))

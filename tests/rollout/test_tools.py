@@ -1,11 +1,13 @@
 import asyncio
 import contextlib
 import io
+import multiprocessing
+import os
+import queue
 import random
 import signal
 import sqlite3
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -13,7 +15,6 @@ import pytest
 
 import grpo
 from commands import invoke, metrics, outcome
-from grpo.rollout import stage
 from scripted import (
     SETTINGS,
     TOKENIZER,
@@ -115,10 +116,10 @@ def spin(key):
         (call("look", key="a"), lambda key: 1 / 0, "{'error': 'division by zero'}"),
         (call("look", key="a"), lambda key: sys.exit("bye"), "{'error': 'bye'}"),
         (call("look", key="a"), lambda key: next(iter([])), "StopIteration"),
-        (call("look", key="a"), lambda key: time.sleep(30), "no result within 0.2 seconds"),
-        (call("look", key="a"), lambda key: asyncio.sleep(30), "no result within 0.2 seconds"),
+        (call("look", key="a"), lambda key: time.sleep(30), "no result within 0.5 seconds"),
+        (call("look", key="a"), lambda key: asyncio.sleep(30), "no result within 0.5 seconds"),
         (call("look", key="a"), cancelled, "{'error': 'gone'}"),
-        (call("look", key="a"), spin, "no result within 0.2 seconds"),
+        (call("look", key="a"), spin, "no result within 0.5 seconds"),
         (call("look", key="a"), lambda key: "x" * 10**7, "has 10000000 characters"),
         (call("peek", key="a"), str, "Tool peek not found"),
         (call("look", lock="a"), str, "unexpected keyword argument 'lock'"),
@@ -129,7 +130,7 @@ def spin(key):
 )
 def test_the_model_reads_its_own_errors_and_they_are_counted(reply, body, words, speak):
     speak(in_turn(reply, digit))
-    found = train(tools=tool(body), reward=last_digit, tool_timeout=0.2, prompts_per_step=1)
+    found = train(tools=tool(body), reward=last_digit, tool_timeout=0.5, prompts_per_step=1)
     assert all(words in results(sample)[0] and sample["reward"] is not None for sample in found)
     assert (metrics()[0]["turns"], metrics()[0]["tool_errors"]) == (2, 1)
     assert "Every tool call ended in an error" in warnings()
@@ -144,7 +145,7 @@ def test_the_model_reads_its_own_errors_and_they_are_counted(reply, body, words,
         ("7", {"max_new_tokens": 5}, "length", 1),
     ],
 )
-def test_an_episode_at_a_limit_is_cut_off_and_keeps_its_reason_and_its_reward(
+def test_an_episode_at_a_limit_is_truncated_and_keeps_its_reason_and_its_reward(
     result, settings, ending, turns, speak
 ):
     speak(some_call)
@@ -156,39 +157,39 @@ def test_an_episode_at_a_limit_is_cut_off_and_keeps_its_reason_and_its_reward(
         assert sample["messages"][-1]["role"] == "assistant"  # a result is never read as the answer
 
 
-def test_a_slow_tool_holds_up_no_other_episode(speak, monkeypatch):
-    monkeypatch.setattr(stage, "LEAST_PATIENCE", 0.05)
-    speak(in_turn(call("look", key="first"), call("look", key="second"), digit))
-    stuck, seconds = threading.Lock(), threading.Semaphore(0)
-
-    def body(key):
-        if key == "second":
-            return seconds.release()
-        return not stuck.acquire(blocking=False) or seconds.acquire(timeout=20)
-
-    assert {results(s)[0] for s in train(tools=tool(body), reward=last_digit)} == {"True"}
-    assert stuck.locked()
-
-
-def test_tools_that_wait_run_together_and_async_rewards_share_their_loop(speak):
+def test_tools_that_wait_run_together_and_an_async_reward_gets_each_group(speak):
     speak(ONE_CALL)
-    barrier, loops, steps = threading.Barrier(6), set(), []
+    barrier, sizes = multiprocessing.get_context("fork").Barrier(6), []
 
-    async def noted(value):
-        loops.add(asyncio.get_running_loop())
-        return value
-
-    async def judge(completions, trainer_state):
-        steps.append(len(completions))
-        return await noted(last_digit(completions))
+    async def judge(completions):
+        sizes.append(len(completions))
+        return last_digit(completions)
 
     def body(key):
-        return noted(barrier.wait(20) if len(steps) == 2 else -1)  # after the first evaluation
+        return barrier.wait(20) if len(sizes) == 2 else -1  # after the first evaluation
 
     found = train(tools=tool(body), reward=[judge, "number"])
     assert sorted(results(sample)[0] for sample in found) == list("012345")
     assert all(s["reward/judge"] == last_digit([s["messages"]])[0] for s in found)
+    assert set(sizes) == {1, 3}
+
+
+def test_on_threads_tools_share_everything_with_the_trainer_and_its_async_rewards(speak):
+    speak(ONE_CALL)
+    loops, own = set(), queue.SimpleQueue()
+
+    async def noted(value):
+        loops.add(asyncio.get_running_loop())
+        own.put(os.getpid())
+        return value
+
+    async def judge(completions):
+        return await noted(last_digit(completions))
+
+    found = train(tools=tool(noted), reward=judge, tool_isolation="thread")
+    assert all(results(sample)[0].isdigit() for sample in found)
     assert len(loops) == 1
+    assert {own.get() for _ in range(own.qsize())} == {os.getpid()}
 
 
 def test_tools_that_need_the_main_thread_get_it(speak):
@@ -203,13 +204,11 @@ def test_tools_that_need_the_main_thread_get_it(speak):
         return key
 
     query = tool(lambda key: database.execute(f"select {key}").fetchall(), "query")
-    if threading.current_thread() is not threading.main_thread():
-        pytest.skip("the test itself is not on the main thread")
     found = train(tools=[query, tool(guarded, "guarded")], reward=last_digit)
     assert all(results(sample) == ["[(7,)]", "8"] for sample in found)
 
 
-def test_tools_that_capture_standard_output_take_turns(speak):
+def test_tools_that_capture_standard_output_each_get_their_own(speak):
     speak(ONE_CALL)
 
     def look(key: str):
@@ -224,19 +223,6 @@ def test_tools_that_capture_standard_output_take_turns(speak):
         assert results(sample) == [made["function"]["arguments"]["key"]]
 
 
-def test_an_async_tool_that_blocks_its_loop_stops_the_run(speak, monkeypatch):
-    monkeypatch.setattr(stage, "STUCK_SECONDS", 0.1)
-    speak(ONE_CALL)
-    released = threading.Event()
-
-    async def blocking(key):
-        released.wait(20)
-
-    with pytest.raises(grpo.UserError, match="blocking the event loop"):
-        train(tools=tool(blocking), reward=last_digit, tool_timeout=0.1)
-    released.set()
-
-
 def test_the_order_in_which_tools_finish_changes_nothing_and_resuming_is_exact(speak):
     speak(in_turn(some_call, lambda *given: random_reply(*given), digit))
     jitter = random.SystemRandom()
@@ -244,7 +230,7 @@ def test_the_order_in_which_tools_finish_changes_nothing_and_resuming_is_exact(s
     def random_reply(context, rng):
         return some_call(context, rng) if rng.random() < 0.5 else digit(context, rng)
 
-    slow = tool(lambda key: time.sleep(jitter.random() / 20) or key * 2)
+    slow = tool(lambda key: time.sleep(jitter.random() / 5) or key * 2)
     settings = {"tools": slow, "reward": last_digit, "eval_every": 2}
     train(**settings, steps=3, out="whole")
     train(**settings, steps=1, out="parts")

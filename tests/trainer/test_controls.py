@@ -1,4 +1,4 @@
-"""The optimiser's and the sampler's controls."""
+"""The optimiser's and the engine's controls."""
 
 import json
 from pathlib import Path
@@ -14,12 +14,11 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper, get_scheduler
 import grpo
 from commands import USUAL, metrics, outcome, train
 from grpo.config.settings import Config
-from grpo.inference.draws import most_likely
-from grpo.ops.plain import PlainScorer
-from grpo.run.schedule import rate_shares
+from grpo.inference.sampling import most_likely
+from grpo.run.schedule import rate_schedule
 from grpo.trainer.learner import Learner
 from grpo.trainer.optimizer import OptimizerSettings
-from grpo.trainer.placement import Replicas
+from grpo.trainer.padded import PaddedLogprobs
 from grpo.utils.distributed import World
 from tiny import group, padded_logp, ragged_episodes, read_jsonl, tiny_policy
 
@@ -36,7 +35,7 @@ def test_the_rates_are_those_of_transformers(schedule, warmup, each, rising):
     config = Config(lr=0.1, steps=7, lr_schedule=schedule, warmup_steps=warmup, mini_batches=each)
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=0.1)
     scheduler = get_scheduler(THEIRS[schedule], optimizer, rising, 7 * each)
-    for lr in [0.1 * share for step in range(1, 8) for share in rate_shares(config, step)]:
+    for lr in [0.1 * rate_schedule(config).share(done) for done in range(7 * each)]:
         assert lr == pytest.approx(scheduler.get_last_lr()[0], abs=1e-15)
         optimizer.step()
         scheduler.step()
@@ -63,8 +62,7 @@ def test_mini_batches_are_optimiser_steps_on_whole_groups_against_the_sampling_p
     rewards, episodes = [[1, 0, 3, 0.5], [0, 2, 2, 2], [0, 0, 1, 0]], ragged_episodes()
     groups = [group(r, episodes[4 * i : 4 * i + 4]) for i, r in enumerate(rewards)]
     objective, oracle = grpo.Objective(beta=0, aggregation="token_mean"), tiny_policy()
-    placement = Replicas(tiny_policy(), False, World())
-    learner = Learner(placement, PlainScorer.within_budget(oracle), OptimizerSettings())
+    learner = Learner(tiny_policy(), None, PaddedLogprobs, OptimizerSettings(), World())
     advantages, stats = objective.advantages(rewards), []
     for part, rows in learner.prepare(groups, objective, mini_batches=2).mini_batches():
         stats.append(learner.forward_backward(part, advantages.ravel()[rows]))

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,20 +6,36 @@ import torch
 
 from grpo import Objective, group_advantages, grpo_objective
 from grpo.core.settings import PRESETS
+from grpo.inference.engine import LocalEngine
+from grpo.inference.runner import PagedRunner
 from grpo.models.families import unused_by_text
-from grpo.ops.fast import FastScorer
-from grpo.ops.plain import PlainScorer
+from grpo.ops import backend_for
+from grpo.ops.linear import Linears
 from grpo.records import Episode
-from grpo.run.paths import choose_path
+from grpo.run.self_test import choose_path
 from grpo.trainer.learner import Learner
-from grpo.trainer.method import WholeLoss, rewards_and_lengths
-from grpo.trainer.optimizer import OptimizerSettings
-from grpo.trainer.placement import Replicas
-from grpo.trainer.trust_region import MAX_KL, TrustRegion
+from grpo.trainer.logprobs import TreeLogprobs
+from grpo.trainer.method import WholeLoss
+from grpo.trainer.optimizer import MAX_KL, OptimizerSettings, TrustRegion
+from grpo.trainer.padded import PaddedLogprobs
+from grpo.utils import aio
 from grpo.utils.distributed import World
-from tiny import BOS, EOS, group, padded_logp, ragged_episodes, sample, tiny_policy, turn
+from tiny import (
+    BOS,
+    EOS,
+    at_temperature,
+    generate_all,
+    group,
+    padded_logp,
+    ragged_episodes,
+    requests,
+    sample,
+    tiny_policy,
+    turn,
+)
 
-EPISODES = ragged_episodes()
+TEMPERATURE = 0.8
+EPISODES = at_temperature(TEMPERATURE, ragged_episodes())
 REWARDS = [[1, 0, 0.5, 0.5], [2, 2, 2, 2], [0, 0, 1, 0], [0, 3, 1, 1]]
 GROUPS = [group(rewards, EPISODES[4 * i : 4 * i + 4]) for i, rewards in enumerate(REWARDS)]
 ADVANTAGES = group_advantages(REWARDS).ravel()
@@ -29,23 +44,29 @@ MASK = np.arange(23) < np.array([[len(episode.sampled_ids)] for episode in EPISO
 
 
 def learner_for(
-    family="llama", beta=0.04, budget=10_000, lr=1e-3, dtype=torch.float32, objective=None
+    family="llama", beta=0.04, lr=1e-3, dtype=torch.float32, objective=None, logprobs=None
 ):
-    policy = tiny_policy(family, temperature=0.8, dtype=dtype)
+    policy = tiny_policy(family, dtype=dtype)
     for weight in unused_by_text(policy.model):
         weight.requires_grad_(False)
-    path, _ = choose_path(policy, longest=200)
+    logprobs = logprobs or choose_path(policy, longest=200)[0].logprobs
     objective = objective or Objective(beta=beta)
-    placement = Replicas(policy, objective.beta > 0, World())
-    scorer = replace(path.scorer, token_budget=budget)
-    learner = Learner(placement, scorer, OptimizerSettings())
+    reference = policy.frozen_copy() if objective.beta else None
+    learner = Learner(policy, reference, logprobs, OptimizerSettings(), World())
+    with_budget(learner, 10_000)
     learner.objective, learner.lr = objective, lr  # for the helpers below
     return learner
 
 
+def with_budget(learner, budget):
+    learner._logprobs.token_budget = budget
+    return learner._logprobs
+
+
 def prepare(learner, groups, policy_version=0):
     batch = learner.prepare(groups, learner.objective, policy_version)
-    rewards, lengths = rewards_and_lengths(groups)
+    rewards = [[episode.reward for episode in each.episodes] for each in groups]
+    lengths = np.array([[episode.length for episode in each.episodes] for each in groups])
     kl = None if batch.kl is None else batch.kl.reshape(lengths.shape)
     advantages = learner.objective.advantages(rewards, lengths=lengths, max_length=LIMIT, kl=kl)
     return batch, advantages.ravel()
@@ -76,7 +97,7 @@ def take_gradient(learner):
 
 
 def backward(learner, prepared, budget=10_000):
-    learner.scorer = replace(learner.scorer, token_budget=budget)
+    with_budget(learner, budget)
     return learner.forward_backward(*prepared), take_gradient(learner)
 
 
@@ -84,13 +105,13 @@ def after_a_first_pass(learner, budgets):
     """By budget: the batch and its advantages, once old_logp is known."""
     found = {}
     for budget in budgets:
-        learner.scorer = replace(learner.scorer, token_budget=budget)
+        with_budget(learner, budget)
         found[budget] = prepare(learner, GROUPS)
         backward(learner, found[budget], budget)
     return found
 
 
-# The update knows nothing of families. tests/scoring holds each of them to the plain path.
+# The update knows nothing of families. test_logprobs.py holds each of them to the plain path.
 SOME_FAMILIES = ["llama", "gpt2", "gemma2", "qwen3-moe", "qwen3-vl", "stablelm", "lfm2"]
 
 
@@ -103,7 +124,7 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
     nudge(learner, 1)
     old_logp = padded_logp(learner.policy, EPISODES).detach()
     batches = after_a_first_pass(learner, (1, 180, 10_000))
-    cuts = [len(replace(learner.scorer, token_budget=b).split(EPISODES)) for b in batches]
+    cuts = [len(with_budget(learner, b).split(EPISODES)) for b in batches]
     assert cuts[0] >= cuts[1] > cuts[2] == 1
     nudge(learner, 2)
 
@@ -127,8 +148,9 @@ def test_off_policy_loss_and_gradient_are_the_objectives_for_any_budget(family, 
 @pytest.mark.parametrize("family", SOME_FAMILIES)
 def test_ratio_is_1_and_kl_is_0_before_the_first_update(family):
     learner = learner_for(family)
-    sampler = choose_path(learner.policy, longest=200)[0].sampler
-    sampled = sample(sampler, [episode.turns[0].context_ids for episode in EPISODES[::4]], 4, 8)
+    runner = choose_path(learner.policy, longest=200)[0].runner(learner.policy)
+    contexts = [episode.turns[0].context_ids for episode in EPISODES[::4]]
+    sampled = sample(runner, contexts, 4, 8, temperature=TEMPERATURE)
     prepared = prepare(learner, [group(r, sampled[4 * i :][:4]) for i, r in enumerate(REWARDS)])
     first, _ = backward(learner, prepared)
     assert first.sampler_gap < 1e-5 * first.scored_tokens
@@ -139,28 +161,27 @@ def test_ratio_is_1_and_kl_is_0_before_the_first_update(family):
     assert gradient.norm() > 0.01
 
 
-def count_passes(learner, groups, updates=1):
-    calls, scorer = [], learner.scorer
+def count_passes(beta, groups, updates=1):
+    calls = []
 
-    def counted(policy, episodes, with_entropy):
-        calls.append(("policy" if policy is learner.policy else "reference", len(episodes)))
-        return scorer.score(policy, episodes, with_entropy)
+    class Counted(TreeLogprobs):
+        def __call__(self, episodes, with_entropy):
+            calls.append(("policy" if self._policy.trainable() else "reference", len(episodes)))
+            return super().__call__(episodes, with_entropy)
 
-    learner.scorer = SimpleNamespace(split=scorer.split, score=counted)
-    learn(learner, groups, updates)
+    learn(learner_for(beta=beta, logprobs=Counted), groups, updates)
     return calls
 
 
 def test_no_pass_runs_whose_result_is_known():
-    assert count_passes(learner_for(beta=0), GROUPS) == [("policy", np.count_nonzero(ADVANTAGES))]
-    assert count_passes(learner_for(beta=0), GROUPS[1:2]) == []
-    assert count_passes(learner_for(), GROUPS, 2) == [("reference", 16), *[("policy", 16)] * 2]
+    assert count_passes(0, GROUPS) == [("policy", np.count_nonzero(ADVANTAGES))]
+    assert count_passes(0, GROUPS[1:2]) == []
+    assert count_passes(0.04, GROUPS, 2) == [("reference", 16), *[("policy", 16)] * 2]
 
 
-def test_skipping_a_tied_batch_leaves_the_optimiser_as_computing_it_would():
-    skipping, computing = learner_for(beta=0), learner_for(beta=1e-30)
+def test_skipping_a_zero_variance_batch_leaves_the_optimiser_as_computing_it_would():
+    skipping, computing = (learner_for(beta=b, logprobs=PaddedLogprobs) for b in (0, 1e-30))
     for learner in (skipping, computing):
-        learner.scorer = PlainScorer(10_000, float)
         for groups in (GROUPS[2:], GROUPS[1:2], GROUPS[2:]):
             learn(learner, groups, 1)
     torch.testing.assert_close(weights(skipping), weights(computing))
@@ -214,7 +235,7 @@ def test_any_objective_gets_the_whole_batchs_gradient_from_any_passes(name):
     ref_logp = padded_logp(learner.policy, EPISODES).detach().double()
     nudge(learner, 1)
     with torch.no_grad():
-        old_logp, old_entropy = PlainScorer.score(learner.policy, EPISODES, with_entropy=True)
+        old_logp, old_entropy = PaddedLogprobs(learner.policy)(EPISODES, with_entropy=True)
     batches = after_a_first_pass(learner, (1, 10_000))
     nudge(learner, 2)
 
@@ -222,7 +243,7 @@ def test_any_objective_gets_the_whole_batchs_gradient_from_any_passes(name):
     advantages = objective.advantages(REWARDS, lengths=lengths, max_length=LIMIT, kl=kl.numpy())
     truncated = [episode.truncated for episode in EPISODES]
     shares = objective.weights(MASK, truncated=truncated, entropy=old_entropy.numpy(), group_size=4)
-    logp, entropy = PlainScorer.score(learner.policy, EPISODES, with_entropy=True)
+    logp, entropy = PaddedLogprobs(learner.policy)(EPISODES, with_entropy=True)
     extras = {"truncated": truncated, "entropy": entropy, "sampler_logp": 0 * old_logp}
     inputs = logp.double(), old_logp, ref_logp, advantages.ravel(), MASK
     objective.loss(*inputs, weights=shares, **extras).backward()
@@ -268,25 +289,27 @@ def three_turns(first_reply):
     return Episode((first, second, third))
 
 
-SEVERAL_TURNS = [three_turns([5, 6, 7, EOS]), three_turns([5, 8, EOS]), EPISODES[12]]
+SEVERAL_TURNS = at_temperature(
+    TEMPERATURE, [three_turns([5, 6, 7, EOS]), three_turns([5, 8, EOS]), EPISODES[12]]
+)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
-@pytest.mark.parametrize("scorer", [FastScorer, PlainScorer])
+@pytest.mark.parametrize("logprobs", [TreeLogprobs, PaddedLogprobs])
 @pytest.mark.parametrize("budget", [1, 10_000])
 def test_an_episode_of_three_turns_counts_once_and_each_turn_sees_its_own_context(
-    family, scorer, budget
+    family, logprobs, budget
 ):
     """Held to the paper's loss, with each turn alone through the model's own forward."""
-    learner, rewards = learner_for(family, beta=0.5), [1, 0, 0.25]
-    learner.scorer = replace(scorer.within_budget(learner.policy), token_budget=budget)
+    learner, rewards = learner_for(family, beta=0.5, logprobs=logprobs), [1, 0, 0.25]
+    with_budget(learner, budget)
     nudge(learner, 1)
 
     def logp_of(policy, episode):
         parts = []
         for each in episode.turns:
             logits = policy.model(policy.tensor([each.context_ids + each.sampled_ids])).logits[0]
-            table = (logits[len(each.context_ids) - 1 : -1] / 0.8).log_softmax(-1)
+            table = (logits[len(each.context_ids) - 1 : -1] / TEMPERATURE).log_softmax(-1)
             parts.append(table[range(len(table)), each.sampled_ids])
         return torch.cat(parts)
 
@@ -307,24 +330,24 @@ def test_the_tree_computes_what_turns_share_once_and_forks_at_rewritten_history(
     policy.model.get_input_embeddings().register_forward_hook(
         lambda _, inputs, __: read.append(inputs[0].numel())
     )
-    FastScorer.score(policy, SEVERAL_TURNS[:1])
+    TreeLogprobs(policy)(SEVERAL_TURNS[:1])
     assert read == [18 + (4 + 2 + 2) + (1 + 3 + 1 + 4)]  # the prompt, and the two branches
 
 
-def test_a_turn_from_older_weights_is_weighed_against_what_its_sampler_recorded():
+def test_a_turn_from_older_weights_is_weighed_against_what_the_engine_recorded():
     learner = learner_for(beta=0)
-    sampler = choose_path(learner.policy, longest=20)[0].sampler
-    old = sample(sampler, [(BOS, 4)], 2, 5)
+    engine = LocalEngine(learner.policy, PagedRunner(learner.policy))
+    old = generate_all(engine, requests([(BOS, 4)], 2, 5, temperature=TEMPERATURE))
     nudge(learner, 1)
-    sampler.sync(1)
-    new = sample(sampler, [(BOS, 5)], 2, 5)
-    mixed = [Episode(a.turns + b.turns) for a, b in zip(old, new, strict=True)]
+    aio.run(engine.update_weights(learner.policy.trainable().items(), 1))
+    new = generate_all(engine, requests([(BOS, 5)], 2, 5, temperature=TEMPERATURE))
+    mixed = [Episode(turns) for turns in zip(old, new, strict=True)]
     prepared = prepare(learner, [group([0, 1], mixed)], policy_version=1)
     stats, _ = backward(learner, prepared)
     now = padded_logp(learner.policy, mixed).detach()
-    for row, episode in enumerate(old):
-        old_logp, n = prepared[0].old_logp[row], episode.length
-        assert tuple(old_logp[:n].tolist()) == episode.sampler_logp
+    for row, first in enumerate(old):
+        old_logp, n = prepared[0].old_logp[row], len(first.sampled_ids)
+        assert tuple(old_logp[:n].tolist()) == first.sampler_logp
         assert (old_logp[:n] - now[row, :n]).abs().max() > 0.01
         assert (old_logp[n:] - now[row, n:]).abs().max() < 1e-4
     assert stats.ratio_max - stats.ratio_min > 0.01
@@ -332,11 +355,12 @@ def test_a_turn_from_older_weights_is_weighed_against_what_its_sampler_recorded(
 
 def test_weights_are_cast_once_for_an_update_and_never_outlive_it():
     learner = learner_for(dtype=torch.bfloat16, lr=0.05)
-    policy, layers = learner.policy, [learner.policy.model.model.layers[0].mlp.down_proj]
-    kept = policy.working.joined(layers)
+    policy, layers = learner.policy, (learner.policy.model.model.layers[0].mlp.down_proj,)
+    cast = Linears(policy, backend_for(policy.device, policy.dtype), True)._cast
+    kept = cast(layers)
     learner.forward_backward(*prepare(learner, GROUPS))
-    assert policy.working.joined(layers) is kept
+    assert cast(layers) is kept
     learn(learner, GROUPS, 1)
     fresh = replace(policy)  # which keeps no copies
-    assert torch.equal(*(FastScorer.score(each, EPISODES).logp for each in (policy, fresh)))
-    assert not torch.equal(policy.working.joined(layers), kept)
+    assert torch.equal(*(TreeLogprobs(each)(EPISODES).logp for each in (policy, fresh)))
+    assert not torch.equal(cast(layers), kept)

@@ -15,8 +15,7 @@ import grpo
 from commands import USUAL, metrics, outcome
 from grpo.run import setup
 from grpo.run.health import collapse
-from grpo.trainer.optimizer import take_back
-from grpo.trainer.trust_region import MAX_KL, TrustRegion
+from grpo.trainer.optimizer import MAX_KL, TrustRegion, take_back
 
 pytestmark = pytest.mark.usefixtures("workplace")
 ROW_COUNT = 40

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 CODE = """
-from grpo.utils.allocator import tune_allocator
+from grpo.utils.process import tune_allocator
 tune_allocator()
 pages = lambda: int(open("/proc/self/statm").read().split()[1])
 before = pages()

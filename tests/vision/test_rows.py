@@ -18,6 +18,8 @@ from transformers import AutoModelForSequenceClassification
 from grpo.data import fingerprint
 from grpo.data.images import checked, for_users, pixels, with_image_parts
 from grpo.errors import UserError
+from grpo.rollout.environments import _offered
+from grpo.rollout.harness import call_with
 from tiny import save_tiny, tiny_model, tiny_tokenizer, write_jsonl
 from tiny_vision import noise
 
@@ -246,9 +248,8 @@ def test_an_environment_gets_a_data_set_s_images_as_bytes(task_of):
 
     table = datasets.Dataset.from_list([{"prompt": "?", "image": noise(0)}])
     task = task_of(table, environment=Room, image_column="none")
-    assert (
-        task.harness.environments._offered(task.held_out[0])["image"] == table.to_list()[0]["image"]
-    )
+    found = call_with(lambda image: image, _offered(task.held_out[0], None))
+    assert found == table.to_list()[0]["image"]
 
 
 def test_a_model_of_text_refuses_images(task_of):

@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import grpo
 from commands import invoke, outcome
-from grpo.models.tower import Tower
+from grpo.ops.vision import Tower
 from tiny import read_jsonl, write_jsonl
 from tiny_vision import noise
 
@@ -40,7 +40,7 @@ def test_each_picture_goes_through_the_frozen_tower_once_in_a_step(
     kind, usual, folder_of, monkeypatch
 ):
     monkeypatch.setattr(
-        "grpo.models.tower.BUDGET_SHARE", 0
+        "grpo.ops.vision.BUDGET_SHARE", 0
     )  # so that nothing older than a step is kept
     model, counts = AutoModelForImageTextToText.from_pretrained(folder_of(kind)), [0]
     start = {name: weight.clone() for name, weight in model.named_parameters()}

@@ -24,6 +24,7 @@ def demonstrated(
     cells: Mapping[int, str | Messages],
     renderer: Renderer,
     policy: Policy,
+    temperature: float = 1.0,
 ) -> list[Group]:
     """A group of one episode for each cell. Only the assistant's messages count as sampled."""
     if not cells:
@@ -51,6 +52,7 @@ def demonstrated(
                 f"{prompt.row.source}: with its demonstration it has {length} tokens, and the "
                 f"model's context has {limit}. Shorten it, or empty that cell."
             )
+        turns = [replace(turn, temperature=temperature) for turn in turns]
         groups.append(Group(prompt.row, [Episode(tuple(turns), rewards={"shown": 1.0})]))
     return groups
 

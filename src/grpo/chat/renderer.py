@@ -32,6 +32,7 @@ class Renderer:
         tokenizer: PreTrainedTokenizerBase,
         chat: bool,
         system_prompt: str | None = None,
+        *,
         options: Mapping[str, Any] | None = None,
         time: datetime | None = None,
         conventions: Conventions | None = None,

@@ -12,7 +12,7 @@ from grpo.chat.renderer import Renderer, with_system
 from grpo.chat.template import as_text, shared_start
 from grpo.chat.tool_formats import FORMATS, CallFormat, tool_call, tool_calls_of
 from grpo.errors import UserError, describe
-from grpo.models.stops import StopStrings, special_tokens
+from grpo.models.stops import special_tokens
 from grpo.records import Chat, Messages, Reply, TokenIds, Turn
 
 # Goes inside the spelling of a control token. Text is cut there before it is encoded, so the
@@ -51,7 +51,6 @@ class ToolParser:
         written = [t.content for t in added.values() if t.special or t.content in source]
         self._control = any_of([text for text in written + self._ends if len(text.strip()) > 1])
         self.encode = lru_cache(256)(self._encode)  # every episode repeats the long opening
-        self.stop_strings = lru_cache(16)(lambda strings: StopStrings(strings, self._tokenizer))
 
     def render(self, chat: Chat, count: int | None = None, closed: bool = False) -> str:
         """The prompt after the first `count` messages. Nothing in them can end or forge a turn.

@@ -14,25 +14,25 @@ from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.errors import UserError
 from grpo.models.memory import device_bytes
 from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
-from grpo.rewards.failures import with_failures_last
 from grpo.rewards.relative import describe_relative
-from grpo.rollout.collector import Order, require_some_played
+from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.run import health
 from grpo.run.estimate import estimate_run_bytes
 from grpo.run.evaluator import Evaluator
+from grpo.run.logger import sample_metrics, update_metrics
 from grpo.run.setup import Setup
-from grpo.trainer.learner import Learner
-from grpo.trainer.method import Method, Table, rewards_and_lengths
-from grpo.trainer.metrics import OptimStats, UpdateStats, sample_metrics, update_metrics
+from grpo.trainer.learner import OptimStats, UpdateStats
+from grpo.trainer.loop import Trainer
+from grpo.trainer.method import Method, Table
 
 SECONDS = 40  # after which no further groups are begun
-WAVE, ENOUGH, MOST = 4, 16, 64  # groups: at a time; in all; in all while none has a signal
+AT_ONCE, ENOUGH, MOST = 4, 16, 64  # groups: at a time; in all; in all while none has a signal
 SHOWN_ANSWERS = 4
 NO_SIGNAL = ("no signal", "spread/", "no calls")  # the problems that a warm start is for
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Sample:
     rollouts: Rollouts
     with_signal: int  # groups
     metrics: Metrics
@@ -40,34 +40,34 @@ class _Trial:
 
 
 def diagnose(setup: Setup) -> DoctorResult:
-    learner = setup.make_learner()
+    trainer = setup.make_trainer()
     with (
-        emptied_at_error(*setup.weight_owners, learner, learner.placement),
+        emptied_at_error(setup.policy, setup.collector.engine, trainer.learner),
         setup.display.working("Sampling and scoring a few groups"),
     ):
-        trial = _try(setup, learner)
+        sample = _try(setup, trainer)
     peak = estimate_run_bytes(setup)
     memory = device_bytes(setup.policy.device)
 
     found = dict(
         [
-            *health.episode_problems(trial.rollouts.groups, setup.config),
-            *health.lasting_problems([trial.metrics], 1),
-            *health.step_problems(trial.metrics),
+            *health.episode_problems(sample.rollouts.groups, setup.config),
+            *health.lasting_problems([sample.metrics], 1),
+            *health.step_problems(sample.metrics),
         ]
     )
-    is_scored = trial.metrics["reward"] is not None
-    awaits_warm_start = bool(setup.demonstrations and is_scored and not trial.with_signal)
+    is_scored = sample.metrics["reward"] is not None
+    awaits_warm_start = bool(setup.demonstrations and is_scored and not sample.with_signal)
     audit, is_known = _audit(setup.method)
     if awaits_warm_start:
         found = {kind: text for kind, text in found.items() if not kind.startswith(NO_SIGNAL)}
     problems = [*setup.warnings, *found.values()]
     problems += [] if is_known else audit
-    if relative := [name for name, found in trial.rollouts.relative.items() if found]:
+    if relative := [name for name, found in sample.rollouts.relative.items() if found]:
         problems.append(describe_relative(relative))
-    if not (trial.with_signal or awaits_warm_start) and not {"no signal", "masked"} & found.keys():
+    if not (sample.with_signal or awaits_warm_start) and not {"no signal", "masked"} & found.keys():
         problems.append(
-            "No answer that counts in the loss has an advantage. If this method masks cut-off "
+            "No answer that counts in the loss has an advantage. If this method masks truncated "
             "answers, raise --max-new-tokens; otherwise try --method grpo."
         )
     if not setup.peak_lr:
@@ -77,10 +77,10 @@ def diagnose(setup: Setup) -> DoctorResult:
             f"Training may need {peak / 1e9:.1f} GB, and there are {memory / 1e9:.1f}. Use "
             "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
-    sound = not trial.metrics["skipped_updates"]
-    can_learn = bool((trial.with_signal or awaits_warm_start) and setup.peak_lr and sound)
+    sound = not sample.metrics["skipped_updates"]
+    can_learn = bool((sample.with_signal or awaits_warm_start) and setup.peak_lr and sound)
 
-    lines = _findings(setup, trial) + (audit if is_known else [])
+    lines = _findings(setup, sample) + (audit if is_known else [])
     if setup.demonstrations:
         count = len(setup.demonstrations)
         lines.append(f"Warm start: {count} demonstrations. The figures above are from before it.")
@@ -89,7 +89,7 @@ def diagnose(setup: Setup) -> DoctorResult:
         + (f" of {memory / 1e9:.1f}" if memory else "")
     )
     lines += ["", *(f"Problem: {problem}" for problem in problems)]
-    lines.append(_conclusion(setup, trial) if can_learn else "This run cannot learn as it is.")
+    lines.append(_conclusion(setup, sample) if can_learn else "This run cannot learn as it is.")
     return DoctorResult("\n".join(lines), can_learn, tuple(problems))
 
 
@@ -99,23 +99,23 @@ def _audit(method: Method) -> tuple[list[str], bool]:
         return [], True
     try:
         return [f"Audit of {loss.name}: {check_loss(loss.function)}"], True
-    except (LossFault, UserError) as fault:
+    except (LossFault, UserError) as error:
         return [
-            f"The audit of {loss.name} found this, which a new method may intend. {fault}"
+            f"The audit of {loss.name} found this, which a new method may intend. {error}"
         ], False
 
 
-def _conclusion(setup: Setup, trial: _Trial) -> str:
+def _conclusion(setup: Setup, sample: _Sample) -> str:
     """A reward for the format alone is enough for a signal, and teaches nothing but the format."""
-    if not trial.with_signal:
+    if not sample.with_signal:
         return "No group has a signal yet, so GRPO can learn only if the warm start gives it one."
-    groups = [group for group in trial.rollouts.groups if not group.tied]
-    masks_cut_offs = setup.method.objective.mask_truncated
-    groups = [g for g in groups if not (masks_cut_offs and all(e.truncated for e in g.episodes))]
+    groups = [group for group in sample.rollouts.groups if not group.is_zero_variance]
+    masks_truncated = setup.method.objective.mask_truncated
+    groups = [g for g in groups if not (masks_truncated and all(e.truncated for e in g.episodes))]
     first = groups[0].episodes[0]
     weights = zip(first.rewards, first.reward_weights or repeat(1), strict=False)
     wanted = [name for name, weight in weights if weight]
-    if setup.config.agent and trial.metrics["reward/agent"] is None:  # it leaves that to others
+    if setup.config.agent and sample.metrics["reward/agent"] is None:  # it leaves that to others
         wanted.remove("agent")
     learned = [n for n in wanted if any(varies(e.rewards[n] for e in g.episodes) for g in groups)]
     if learned == wanted:
@@ -127,27 +127,27 @@ def _conclusion(setup: Setup, trial: _Trial) -> str:
     )
 
 
-def _try(setup: Setup, learner: Learner) -> _Trial:
+def _try(setup: Setup, trainer: Trainer) -> _Sample:
     config, method, start = setup.config, setup.method, time.perf_counter()
-    rollouts, with_signal, wave = Rollouts([]), 0, min(WAVE, config.prompts_per_step)
+    rollouts, with_signal, at_once = Rollouts([]), 0, min(AT_ONCE, config.prompts_per_step)
     while (first := len(rollouts.groups)) < (ENOUGH if with_signal else MOST):
-        prompts = setup.take_prompts(first, wave)
-        untested = Evaluator(setup, learner.placement, rollouts.relative).untested
-        order = Order(config.group_size, setup.state(0, 0), first, test=untested)
-        rollouts += setup.collector.collect(prompts, order)
+        prompts = trainer.take(first, at_once)
+        untested = Evaluator(setup, rollouts.relative).untested
+        options = RolloutOptions(config.group_size, setup.first_state, first, test=untested)
+        rollouts += setup.collector.collect(prompts, options)
         require_some_played(rollouts.groups)
-        with_signal = sum(signals := _signals(setup, rollouts.groups))
-        if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= WAVE:
+        with_signal = sum(signals := _signals(trainer, rollouts.groups))
+        if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= AT_ONCE:
             break
     sampling_seconds = (time.perf_counter() - start) / len(rollouts.groups)
     if config.eval_reward:
-        Evaluator(setup, learner.placement, rollouts.relative).test_rewards()
+        Evaluator(setup, rollouts.relative).test_rewards()
 
     start = time.perf_counter()
-    places = sorted(range(len(signals)), key=lambda place: not signals[place])
-    timed = [rollouts.groups[place] for place in places[:wave]]
-    stats = _gradient_stats(setup, learner, timed)
-    update_seconds = (time.perf_counter() - start) / wave * config.updates_per_batch
+    indices = sorted(range(len(signals)), key=lambda index: not signals[index])
+    timed = [rollouts.groups[index] for index in indices[:at_once]]
+    stats = _gradient_stats(trainer, timed)
+    update_seconds = (time.perf_counter() - start) / at_once * config.updates_per_batch
 
     metrics = (
         {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], method.needs_reference)
@@ -156,49 +156,48 @@ def _try(setup: Setup, learner: Learner) -> _Trial:
     rounds = sum(tied**n for n in range(method.objective.resample_rounds + 1))  # on average
     with_pass = 1 if method.needs_reference else (1 - tied) * rounds
     per_group = sampling_seconds * rounds + update_seconds * with_pass
-    return _Trial(rollouts, with_signal, metrics, per_group * config.prompts_per_step)
+    return _Sample(rollouts, with_signal, metrics, per_group * config.prompts_per_step)
 
 
-def _signals(setup: Setup, groups: list[Group]) -> list[bool]:
+def _signals(trainer: Trainer, groups: list[Group]) -> list[bool]:
     """For each group: whether the rewards give an advantage to an episode that is in the loss."""
-    masks = setup.method.objective.mask_truncated
+    masks = trainer.method.objective.mask_truncated
     return [
-        not group.tied
+        not group.is_zero_variance
         and any(a and not (masks and e.truncated) for a, e in zip(row, group.episodes, strict=True))
-        for group, row in zip(groups, _advantages(setup, groups), strict=True)
+        for group, row in zip(groups, _advantages(trainer, groups), strict=True)
     ]
 
 
-def _advantages(setup: Setup, groups: list[Group]) -> Table:
+def _advantages(trainer: Trainer, groups: list[Group]) -> Table:
     """Without any KL cost. They may depend on the whole batch, so each has the run's size."""
-    size, (rewards, lengths) = setup.config.prompts_per_step, rewards_and_lengths(groups)
-    starts = range(0, len(groups), size)
-    batches = [np.arange(start, start + size) % len(groups) for start in starts]
-    no_kl = np.zeros((size, lengths.shape[1]))
-    found = [setup.method.advantages(rewards[own], lengths[own], no_kl) for own in batches]
-    return with_failures_last(np.concatenate(found)[: len(groups)], groups)
+    size, count = trainer.config.prompts_per_step, len(groups)
+    no_kl = np.zeros(size * trainer.config.group_size)
+    batches = [[groups[(i + n) % count] for n in range(size)] for i in range(0, count, size)]
+    return np.concatenate([trainer.advantages(batch, no_kl) for batch in batches])[:count]
 
 
-def _gradient_stats(setup: Setup, learner: Learner, groups: list[Group]) -> UpdateStats:
+def _gradient_stats(trainer: Trainer, groups: list[Group]) -> UpdateStats:
     """Take the gradient with no row skipped, and drop it."""
-    batch = learner.prepare(groups, setup.method.objective, loss_fn=setup.method.whole_loss)
-    stats = learner.forward_backward(batch, _advantages(setup, groups).ravel(), skip_zeros=False)
+    learner, method = trainer.learner, trainer.method
+    batch = learner.prepare(groups, method.objective, loss_fn=method.whole_loss)
+    stats = learner.forward_backward(batch, _advantages(trainer, groups).ravel(), skip_zeros=False)
     stats.optim = OptimStats(learner.clip_gradient())
     learner.optimizer.zero_grad()
     return stats
 
 
-def _findings(setup: Setup, trial: _Trial) -> list[str]:
-    metrics, groups, config = trial.metrics, trial.rollouts.groups, setup.config
-    example = min(groups, key=lambda group: group.tied)
+def _findings(setup: Setup, sample: _Sample) -> list[str]:
+    metrics, groups, config = sample.metrics, sample.rollouts.groups, setup.config
+    example = min(groups, key=lambda group: group.is_zero_variance)
     ranked = sorted(example.episodes, key=lambda a: (a.reward is None, -(a.reward or 0)))
     del ranked[SHOWN_ANSWERS // 2 : -SHOWN_ANSWERS // 2]
     lines = [
         prompt_line(example),
         *answer_lines(replace(example, episodes=ranked)),
         "",
-        f"Groups with a signal: {trial.with_signal} of {len(groups)} "
-        f"({trial.with_signal / len(groups):.0%}), at {config.group_size} answers each",
+        f"Groups with a signal: {sample.with_signal} of {len(groups)} "
+        f"({sample.with_signal / len(groups):.0%}), at {config.group_size} answers each",
     ]
     for name in example.episodes[0].rewards:
         level, spread = metrics[f"reward/{name}"], metrics[f"spread/{name}"]
@@ -209,14 +208,14 @@ def _findings(setup: Setup, trial: _Trial) -> list[str]:
     if config.has_episodes:
         lines += _episode_lines(groups)
     gap = metrics["sampler_gap"]
-    minutes = trial.step_seconds * config.steps / 60
+    minutes = sample.step_seconds * config.steps / 60
     return [
         *lines,
-        f"Cut off (truncated): {metrics['truncated_fraction']:.0%} of answers, at "
+        f"Truncated: {metrics['truncated_fraction']:.0%} of answers, at "
         f"{config.max_new_tokens} tokens; the mean length is {metrics['answer_tokens']:.1f}",
-        "Sampler and scorer: "
+        "Engine and learner: "
         + ("not compared" if gap is None else f"{gap:.1g} apart in log-probability, on average"),
-        f"Estimated time: {trial.step_seconds:.1f} s for each step and {minutes:.1f} min for "
+        f"Estimated time: {sample.step_seconds:.1f} s for each step and {minutes:.1f} min for "
         f"{config.steps}, without evaluation",
     ]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from grpo.rewards.relative import describe_relative
 from grpo.run.job import Job, evaluation_task, make_job
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
-from grpo.utils.workdir import back_in
+from grpo.utils.process import back_in
 
 if TYPE_CHECKING:
     from grpo.run.setup import Setup
@@ -34,15 +35,14 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
         as_it_is["base_precision"] = "auto"
     job = replace(job, config=job.config.model_copy(update=as_it_is), warnings=[])
     whole_data = settings.get("data") is not None and settings.get("eval_data") is None
-    task = evaluation_task(job, whole_data)
-    with torch_session():
+    with closing(evaluation_task(job, whole_data)) as task, torch_session():
         from grpo.run.setup import load, on_a_copy
 
         with back_in(job.folder):
             setup = load(on_a_copy(job), task, display, World())
         for warning in setup.warnings:
             display.warn(warning)
-        with emptied_at_error(*setup.weight_owners):
+        with emptied_at_error(setup.policy, setup.collector.engine):
             return _measure(setup, pass_reward)
 
 
@@ -55,16 +55,17 @@ def _is_another_model(job: Job, settings: Mapping[str, Any]) -> bool:
 
 
 def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
-    from grpo.rollout.collector import Order
+    from grpo.rollout.collector import RolloutOptions
     from grpo.run.evaluator import Evaluator
-    from grpo.trainer.placement import Replicas
 
-    config, size, state = setup.config, setup.config.group_size, setup.state(0, 0)
+    config, size, state = setup.config, setup.config.group_size, setup.first_state
     collector = setup.eval_collector
     with setup.display.working(f"Sampling {size} answers for each of {len(setup.held_out)} rows"):
-        order = Order(size, state, evaluates=True, test=collector.rewards.may_be_relative)
-        rollouts = collector.collect(setup.held_out, order)
-    evaluator = Evaluator(setup, Replicas(setup.policy, False, setup.world), rollouts.relative)
+        options = RolloutOptions(
+            size, state, evaluates=True, test=collector.rewards.may_be_relative
+        )
+        rollouts = collector.collect(setup.held_out, options)
+    evaluator = Evaluator(setup, rollouts.relative)
     greedy = evaluator.answer()
     if evaluator.left_out and not evaluator.has_a_judge:
         raise UserError(describe_relative(evaluator.left_out))
@@ -106,9 +107,9 @@ def _part_lines(greedy: Sequence[Group], columns: Sequence[str]) -> list[str]:
     names = list(greedy[0].episodes[0].rewards)
     means = {name: mean_of_function(greedy, name) for name in names if len(names) > 1}
     for column in columns:
-        for value, places in indices_by_value([group.row for group in greedy], column).items():
-            label = f"{column} = {value:.60} ({len(places)} rows)"
-            means[label] = mean_reward([greedy[place] for place in places])
+        for value, indices in indices_by_value([group.row for group in greedy], column).items():
+            label = f"{column} = {value:.60} ({len(indices)} rows)"
+            means[label] = mean_reward([greedy[index] for index in indices])
     lines = [f"  {name}: {mean:.3f}" for name, mean in means.items() if mean is not None]
     return ["The greedy answers, in parts:", *lines] if lines else []
 
@@ -119,7 +120,7 @@ def _summary(reward: float | None, groups: Sequence[Group]) -> str:
     failed = fmean(episode.at_fault for episode in episodes)
     return (
         f"{'none' if reward is None else f'{reward:.3f}'}  "
-        f"({fmean(episode.truncated for episode in episodes):.0%} cut off"
+        f"({fmean(episode.truncated for episode in episodes):.0%} truncated"
         + (f", {failed:.0%} failed" if failed else "")
         + (f", {unscored:.0%} unscored and left out)" if unscored else ")")
     )

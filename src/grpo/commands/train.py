@@ -1,11 +1,11 @@
 """`grpo train`: check the job, load the model, run the loop, and give the verdict."""
 
 import os
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpo.commands.common import emptied_at_error, torch_session, training_job
 from grpo.commands.results import TrainResult
@@ -19,7 +19,10 @@ from grpo.storage.folder import claim
 from grpo.storage.schema import Comparison, NoVerdict, Progress
 from grpo.utils.display import Display
 from grpo.utils.distributed import World, joined
-from grpo.utils.workdir import back_in
+from grpo.utils.process import back_in
+
+if TYPE_CHECKING:
+    from grpo.trainer.learner import Learner
 
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
@@ -27,6 +30,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
     with (
         joined(job.config.device) as world,
         world.enter_on_rank_zero(lambda: claim(job.portable_config())) as named,
+        ExitStack() as cleanup,
     ):
         folder = named.absolute()  # now, since users' code may change the working directory
         progress = world.on_rank_zero(lambda: read_progress(folder))
@@ -34,7 +38,9 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
             stored = {"image_column": progress.origin.settings.get("image_column")}
             job = replace(job, config=job.config.model_copy(update=stored))
         earlier_code = progress.origin.reward_code if progress else None
-        task = world.everywhere(lambda: training_task(job, earlier_code))
+        task = world.everywhere(
+            lambda: cleanup.enter_context(closing(training_task(job, earlier_code)))
+        )
         job = job.for_task(task)
         changes = world.on_rank_zero(lambda: _changes_since(progress, job, task))
         if progress:
@@ -59,7 +65,7 @@ def _train(
     job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
 ) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
     """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
-    from grpo.run import loop, start
+    from grpo.run import start
     from grpo.run.setup import load
 
     display = Display()
@@ -67,12 +73,12 @@ def _train(
         display.note(f"{folder} has no checkpoint past its start, so it begins at step 1.")
     with back_in(job.folder):
         setup = world.everywhere(lambda: load(job, task, display, world, progress))
-    config, origin = setup.config, start.origin_of(setup, task)
+    config, origin = setup.config, start.fingerprint_of(setup, task)
     if config.shard and world.size > 1:
         start.require_shared(setup, folder)
     elif config.shard:
         display.note("--shard does nothing in one process. Start several with torchrun.")
-    learner = setup.make_learner()
+    trainer = setup.make_trainer()
     display.note(
         f"{len(setup.prompts)} rows to train on, {len(setup.held_out)} held out. "
         f"Method {config.method} at beta {config.beta:g} and lr "
@@ -81,21 +87,32 @@ def _train(
         + (f", on {world.size} processes." if world.size > 1 else ".")
     )
     with (
-        emptied_at_error(*setup.weight_owners, learner, learner.placement),
+        emptied_at_error(setup.policy, setup.collector.engine, trainer.learner),
         setup.interrupts.installed(),
-        learner.placement.keeping_full_weights_at_error(),
+        _whole_at_error(trainer.learner),
     ):
         if progress:
-            run = start.resume(setup, learner, folder, origin, progress)
+            run = start.resume(setup, trainer, folder, origin, progress)
             run.warn(changes)
         else:
-            run = start.begin(setup, learner, folder, origin)
+            run = start.begin(setup, trainer, folder, origin)
         with closing(run), run.saving_at_any_stop():
             with display.working("Training", config.steps, run.progress.step):
-                stopped_by = loop.train(setup, learner, run)
+                stopped_by = trainer.train(run)
             change, after = run.finish(stopped_by)
     model, tokenizer = (
         setup.policy.adapter or setup.policy.model,
         setup.collector.renderer.tokenizer,
     )
     return (change, run.baseline.before, after), {"model": model, "tokenizer": tokenizer}
+
+
+@contextmanager
+def _whole_at_error(learner: "Learner") -> Iterator[None]:
+    """The model may be the caller's own object, which sharding must not leave empty."""
+    try:
+        yield
+    except BaseException as stop:
+        if learner.world.all_raised(stop):
+            learner.keep_full_weights()
+        raise

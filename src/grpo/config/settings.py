@@ -104,6 +104,9 @@ class Config(BaseModel):
     )
     max_turns: int = Field(8, ge=1, le=1_000, description="Calls of the model in an episode.")
     tool_timeout: float = Field(60.0, gt=0, le=1e6, description="Seconds for one tool call.")
+    tool_isolation: Literal["auto", "process", "thread"] = Field(
+        "auto", description="Where each episode's tools run. auto: a process on Linux."
+    )
     out: str | None = Field(None, description="The run directory. Without it: runs/DATE-TIME.")
     steps: int = Field(100, ge=1, description="Batches to sample and learn from.")
     epochs: float | None = Field(
@@ -112,7 +115,7 @@ class Config(BaseModel):
     shuffle: bool = Field(True, description="Take the rows in a new order in each epoch.")
     prompts_per_step: int = Field(4, ge=1, le=65_536, description="Prompts in each batch.")
     group_size: int = Field(8, ge=1, le=4_096, description="Answers sampled for each prompt.")
-    max_new_tokens: int = Field(256, ge=1, le=262_144, description="A turn is cut off here.")
+    max_new_tokens: int = Field(256, ge=1, le=262_144, description="A turn is truncated here.")
     stop: list[str] = Field([], description="A string that ends an answer. Repeatable.")
     temperature: float = Field(1.0, ge=1e-3, le=1e3, description="Sampling temperature.")
     top_p: float = Field(1.0, gt=0, le=1, description="Sample within this share of probability.")
@@ -355,7 +358,7 @@ def _require_consistent_episodes(config: Config) -> None:
         raise UserError("An --agent runs its own tools. Leave out --tool and --environment.")
     if not (config.reward or config.agent or config.environment):
         raise UserError("The list of rewards is empty. Give a --reward.")
-    for key in () if config.has_episodes else ("max_turns", "tool_timeout"):
+    for key in () if config.has_episodes else ("max_turns", "tool_timeout", "tool_isolation"):
         if getattr(config, key) != Config.model_fields[key].default:
             raise UserError(f"{flag(key)} needs --tool, --environment or --agent. Leave it out.")
 

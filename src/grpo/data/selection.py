@@ -3,8 +3,6 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from grpo.data.identity import prompt_key
 from grpo.errors import UserError
 from grpo.records import Row
@@ -34,10 +32,3 @@ def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
 def in_hash_order(keys: Iterable[str]) -> list[str]:
     """The distinct ones, in an order that depends on neither the seed nor the order in the file."""
     return sorted(set(keys), key=lambda key: hashlib.sha256(key.encode()).digest())
-
-
-def row_order(row_count: int, seed: int, cursors: range) -> list[int]:
-    """The row index at each cursor. Each epoch visits every row once, in a new order."""
-    epochs = {cursor // row_count for cursor in cursors}
-    orders = {e: np.random.default_rng([seed, e]).permutation(row_count) for e in epochs}
-    return [int(orders[cursor // row_count][cursor % row_count]) for cursor in cursors]

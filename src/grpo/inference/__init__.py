@@ -1,1 +1,1 @@
-"""Requests in, turns out. `sampler.py` has the protocol; `fast.py` and `plain.py` follow it."""
+"""Sampling: the Engine protocol, and the engine that runs in this process."""

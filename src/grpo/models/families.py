@@ -144,7 +144,7 @@ def is_unmodified(module: nn.Module, config: Any) -> bool:
 
 
 def attention_is_replaceable(model: Any) -> bool:
-    """Whether ops/blockwise.py can run this model's attention.
+    """Whether ops/padded.py can run this model's attention.
 
     Its layers must hand their mask to transformers' AttentionInterface without reading it.
     """

@@ -43,10 +43,10 @@ def replaced_attention(config: Any, name: str) -> Iterator[None]:
         config._attn_implementation = own
 
 
-def copy_with(owner: T, stand_ins: dict[int, Any]) -> T:
-    """A deep copy of a model, or of what holds one. `stand_ins` replaces weights, by their id."""
+def copy_with(owner: T, replacements: dict[int, Any]) -> T:
+    """A deep copy of a model, or of what holds one. `replacements` are for weights, by id."""
     with _DetachComputed():
-        return copy.deepcopy(owner, stand_ins)
+        return copy.deepcopy(owner, replacements)
 
 
 class _DetachComputed(TorchFunctionMode):

@@ -1,6 +1,5 @@
 """Load a model, an adapter or a model object as a Policy."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -24,8 +23,8 @@ from grpo.models.hub import TOKENIZER_FILES, Source, is_missing_folder
 from grpo.models.layers import blocks
 from grpo.models.options import BASE_FORMS, LoadOptions, quantisation, read_base_form, require_fit
 from grpo.models.policy import Policy, Published
-from grpo.models.stops import endings
-from grpo.utils.allocator import trim_heap
+from grpo.models.stops import end_tokens
+from grpo.utils.process import trim_heap
 
 
 def load_policy(
@@ -33,10 +32,8 @@ def load_policy(
     tokenizer: PreTrainedTokenizerBase,
     plan: LoadOptions,
     *,
-    temperature: float,
     seed: int = 0,
     gradient_checkpointing: bool = False,
-    stop: Sequence[str] = (),
     memory_budget: int | None = None,
 ) -> Policy:
     """From the Hub name or folder of a model or an adapter, or from an object, in place."""
@@ -59,7 +56,7 @@ def load_policy(
                 f"{type(inner).__name__} has no layers that can be checkpointed. "
                 "Leave out --gradient-checkpointing."
             )
-        end_ids, stops = endings(inner, tokenizer, stop)
+        end_ids = end_tokens(inner, tokenizer)
         starting_dtype = (source.base().config().dtype or torch.float32) if source else inner.dtype
         if source is None:
             _convert_object(inner, plan, adapter)
@@ -72,12 +69,13 @@ def load_policy(
     if inner.device.type != plan.device.type or not quantization.is_quantised(inner):
         inner.to(plan.device)
     (adapter or inner).eval().zero_grad()  # an old gradient would join the first update
-    limits = gradient_checkpointing, memory_budget
     start = Source(inner.name_or_path or "", plan.trust_remote_code).local()
     published = Published(starting_dtype, _processor_files(inner), start)
     if adapter is not None and start:
         _carry_if_resized(adapter, start)
-    return Policy(inner, end_ids, temperature, plan.dtype, adapter, stops, *limits, published)
+    return Policy(
+        inner, end_ids, plan.dtype, adapter, gradient_checkpointing, memory_budget, published
+    )
 
 
 def load_base(adapter: Source, plan: LoadOptions) -> PreTrainedModel:

@@ -15,7 +15,7 @@ HOST_BUDGET_BYTES = 2 * 2**30
 CUDA_BUDGET_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
 HEAP_GAPS = 1.25  # short-lived tensors leave gaps between the few that are kept
 NARROW_SHARE = 0.8  # of what a float32 pass keeps; under autocast, the norms stay float32
-# A pass or a wave may always take this many times what its first sequence does. Otherwise a prompt
+# A pass or a batch may always take this many times what its first sequence does. Otherwise a prompt
 # that fills the budget would be computed again for every answer, to save little memory.
 LEAST_GROWTH = 1.5
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -74,7 +74,7 @@ def _cgroup_limits() -> list[int]:
 def activation_bytes(
     config: Any, checkpointing: bool = False, recompute: bool = False, narrow: bool = False
 ) -> int:
-    """What a training pass holds for one token. `recompute` is for ops/recompute.py."""
+    """What a training pass holds for one token. `recompute` is for the fast path."""
     s, one_layer = sizes_of(config), working_bytes(config)
     if checkpointing:  # each layer's input, and one whole layer with its gradients
         return min(4 * s.layers * s.hidden + 2 * one_layer, s.layers * one_layer)
@@ -90,10 +90,10 @@ def working_bytes(config: Any) -> int:
     return 4 * (6 * s.hidden + 6 * s.queries + 5 * s.inner + 6 * s.state)
 
 
-def cache_bytes(config: Any) -> int:
+def cache_bytes(config: Any, dtype: torch.dtype = torch.float32) -> int:
     """One token's keys and values."""
     s = sizes_of(config)
-    return 4 * s.layers * 2 * s.keys
+    return dtype.itemsize * s.layers * 2 * s.keys
 
 
 def logit_bytes(config: Any) -> int:

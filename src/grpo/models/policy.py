@@ -1,10 +1,10 @@
-"""The policy: a language model, and all else that decides its distribution over tokens."""
+"""The policy: a language model, with the precision and the memory that it computes in."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,11 +15,11 @@ from grpo.models.hub import Source
 from grpo.models.layers import copy_with
 from grpo.models.memory import activation_bytes, automatic_budget
 from grpo.models.quantization import Dequantizer, quantised_data
-from grpo.models.stops import StopStrings
-from grpo.models.working import WorkingCopies
 
 if TYPE_CHECKING:
     from peft import PeftModel
+
+T = TypeVar("T")
 
 # Not cuDNN's, which builds a plan for each new shape. Every step has new shapes.
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -34,23 +34,40 @@ class Published:
     source: Source | None = None  # its folder
 
 
+class WeightCache:
+    """Keeps what is made from a policy's weights, such as their bfloat16 copies.
+
+    It keeps nothing until whoever changes the weights has called `clear` once, which is their
+    promise to call it at every change.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Any] | None = None
+
+    def clear(self) -> None:
+        self._kept = {}
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        kept = {} if self._kept is None else self._kept
+        if key not in kept:
+            with torch.inference_mode(False), torch.no_grad():  # a backward pass may save it
+                kept[key] = make()
+        found: T = kept[key]
+        return found
+
+
 @dataclass(frozen=True)
 class Policy:
-    """Samplers and scorers take all that shapes the distribution from here, so they agree."""
+    """The engine and the learner both compute with this, so they agree."""
 
     model: PreTrainedModel  # in eval mode even to train, which turns dropout off
-    end_ids: tuple[int, ...]
-    temperature: float = 1.0
+    end_ids: tuple[int, ...]  # with which it ends a turn
     dtype: torch.dtype = torch.float32  # of the matrix work
     adapter: "PeftModel | None" = None  # peft's wrapper around `model`, which holds its layers
-    stops: StopStrings | None = None
     gradient_checkpointing: bool = False
     memory_budget: int | None = None  # in bytes, in place of the automatic one
     published: Published = field(default_factory=Published)
-    # These two limit what is drawn. Log-probabilities stay those of the whole distribution.
-    top_p: float = 1.0
-    top_k: int = 0
-    tower: Any = None  # the Tower of tower.py, if the prompts have images
+    tower: Any = None  # the Tower of ops/vision.py, if the prompts have images
 
     @property
     def is_adapter(self) -> bool:
@@ -60,9 +77,9 @@ class Policy:
     def device(self) -> torch.device:
         return self.model.device
 
-    @property
+    @cached_property
     def budget_bytes(self) -> int:
-        """What one micro-batch, or one wave of sampling, may take."""
+        """What one micro-batch may take, and what the engine may, with its KV cache."""
         return self.memory_budget or automatic_budget(self.device)
 
     @property
@@ -70,7 +87,7 @@ class Policy:
         return self.model.config.get_text_config()
 
     def activation_bytes(self, recompute: bool = False) -> int:
-        """What a training pass holds for one token. `recompute` is for the fast scorer."""
+        """What a training pass holds for one token. `recompute` is for the fast path."""
         narrow = self.dtype == torch.bfloat16
         usual = activation_bytes(self.text_config, self.gradient_checkpointing, recompute, narrow)
         settings = self.adapter.active_peft_config if self.adapter else None
@@ -78,19 +95,20 @@ class Policy:
         return 2 * usual if dora else usual
 
     @cached_property
-    def dequantizer(self) -> Dequantizer:
-        return Dequantizer(self.model, self.dtype)
+    def dequantizer(self) -> Dequantizer | None:
+        """If any weights are stored in 16 bits or fewer."""
+        return Dequantizer(self.model, self.dtype) or None
 
     @cached_property
-    def working(self) -> WorkingCopies:
-        return WorkingCopies(self.dtype)
+    def weight_cache(self) -> WeightCache:
+        return WeightCache()
 
     @contextmanager
     def computing(self) -> Iterator[None]:
         """Within this, the model computes at the policy's precision, however it is stored."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
-        kernels = sdpa_kernel(ATTENTION_KERNELS) if self.device.type == "cuda" else nullcontext()
-        with autocast, kernels, self.dequantizer.applied():
+        dequantizing = nullcontext() if self.dequantizer is None else self.dequantizer.applied()
+        with autocast, attention_kernels(self.device), dequantizing:
             yield
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:
@@ -107,6 +125,10 @@ class Policy:
         return replace(self, model=model.requires_grad_(False), adapter=adapter)
 
 
+def attention_kernels(device: torch.device) -> AbstractContextManager[Any]:
+    return sdpa_kernel(ATTENTION_KERNELS) if device.type == "cuda" else nullcontext()
+
+
 @contextmanager
 def blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
     """Within this, the model has none of its own settings for `generate`."""
@@ -116,3 +138,16 @@ def blank_generation_config(model: PreTrainedModel) -> Iterator[None]:
         yield
     finally:
         model.generation_config = own
+
+
+def with_views(owner: T, model: nn.Module, trained: bool | None = None) -> T:
+    """A copy of `owner`, which is `model` or holds it, whose weights are views of the model's.
+
+    It takes no memory. Converting, moving or adapting it leaves the model as it was, but a change
+    in place reaches both. `trained` says whether its weights want gradients, if not as before.
+    """
+    views = {}
+    for weight in model.parameters():
+        wanted = weight.requires_grad if trained is None else trained
+        views[id(weight)] = nn.Parameter(weight.detach(), wanted and weight.is_floating_point())
+    return copy_with(owner, views | quantised_data(model))

@@ -91,7 +91,7 @@ class Dequantizer:
         for path, module in model.named_modules():
             weights = dict(module.named_parameters(recurse=False))
             narrow = [name for name, weight in weights.items() if is_narrow(weight)]
-            if linear := stand_in(module, dtype):
+            if linear := dequantizing(module, dtype):
                 self._forwards[module] = linear
             elif narrow and isinstance(module, nn.Embedding):
                 self._forwards[module] = partial(_in_float32, module.forward)
@@ -137,7 +137,7 @@ def quantised_data(model: nn.Module) -> dict[int, Any]:
     return {id(part): part for part in parts if part is not None}
 
 
-def stand_in(layer: Any, dtype: torch.dtype) -> Linear | None:
+def dequantizing(layer: Any, dtype: torch.dtype) -> Linear | None:
     """A linear layer with narrow or 4-bit weights, computing in `dtype`. None for other modules."""
     if "forward" in vars(layer):
         return None

@@ -13,17 +13,21 @@ _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
 _CHARACTER_BYTES = 4
 
 
-def endings(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop: Sequence[str]
-) -> tuple[tuple[int, ...], "StopStrings | None"]:
-    """The end tokens and the stop strings. A special token in `stop` counts as an end token."""
-    stop = [stop] if isinstance(stop, str) else stop
-    special = special_tokens(tokenizer)
-    # Chat models often end a turn with a token that only one of these two lists.
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
+    """Chat models often end a turn with a token that only one of these two lists."""
     ids = {*_listed(tokenizer.eos_token_id), *_listed(model.generation_config.eos_token_id)}
-    ids.update(special[string] for string in stop if string in special)
-    strings = [string for string in stop if string not in special]
-    return tuple(sorted(ids)), StopStrings(strings, tokenizer) if strings else None
+    return tuple(sorted(ids))
+
+
+def split_stops(
+    stop: Sequence[str], tokenizer: PreTrainedTokenizerBase
+) -> tuple[set[int], tuple[str, ...]]:
+    """(end tokens, stop strings). A special token in `stop` counts as an end token."""
+    special = special_tokens(tokenizer)
+    strings = tuple(string for string in stop if string not in special)
+    if strings:
+        StopStrings(strings, tokenizer)  # it refuses those that could never match
+    return {special[string] for string in stop if string in special}, strings
 
 
 def add_end_tokens(model: PreTrainedModel, ids: Collection[int]) -> None:

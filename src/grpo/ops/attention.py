@@ -1,26 +1,30 @@
-"""Attention over shared prefixes, plugged into a model through transformers' AttentionInterface.
+"""Attention over shared prefixes: a prefix tree for many tokens, and a KV cache for one more.
 
 The model sees one row of tokens with their positions. An `Attend` decides what each token sees.
-Query heads that share a key head lie along an axis of their own, the fold.
+Shapes: K key heads, F query heads for each key head, D head size, R rows being decoded.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from torch.utils.checkpoint import checkpoint
 
-from grpo.models import amx, kernels
-from grpo.models.families import family_of, text_model
-from grpo.models.layers import replaced_attention
+from grpo.models.memory import LEAST_GROWTH
 from grpo.models.policy import Policy
-from grpo.ops.recompute import GatherRows, without_keeping
-from grpo.ops.tree import Indices, PrefixTree
+from grpo.records import TokenIds
+
+Indices = NDArray[np.int64]
+
+LOW_MEMORY_BLOCK_NODES = 256
+MASK_SHARE = 1 / 32  # of the memory budget, for the masks that all layers share
+KEY_ALIGNMENT = 16  # CUDA's fused kernel would copy a mask of another width, in every layer
 
 
 class Rule(NamedTuple):
@@ -32,58 +36,72 @@ class Rule(NamedTuple):
     cap: float | None = None  # scores become cap * tanh(score / cap)
 
 
-# (rule, query [N, key heads, fold, D], key and value [N, key heads, D]) -> as query
+# (rule, query [N, K, F, D], key and value [N, K, D]) -> as query
 Attend = Callable[[Rule, Tensor, Tensor, Tensor], Tensor]
 
-BLOCK_NODES = 64
-CUDA_BLOCK_NODES = 1024  # there a call costs more than the masked pairs of a larger block
-LEAN_BLOCK_NODES = 256
-SMALL_BLOCK_SCORES = 2**21
-MASK_SHARE = 1 / 32  # of the memory budget, for the masks that all layers share
-AMX_BLOCK_ROWS = 192  # of queries, with their fold
-KEY_ALIGNMENT = 16  # CUDA's fused kernel would copy a mask of another width, in every layer
-_IMPLEMENTATION = "grpo_shared_prefix"
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """Nodes are in depth-first order, so node i sees node j exactly when j <= i < ends[j]."""
+
+    tokens: Indices  # [N], with an image's key at its placeholders
+    depths: Indices  # [N]
+    ends: Indices  # [N], one past the node's last descendant
+    paths: list[Indices]  # for each sequence, the node of each of its tokens
 
 
-@contextmanager
-def shared_prefix_attention(policy: Policy) -> Iterator[None]:
-    """Within this, `hidden_states` works, at the policy's precision."""
-    AttentionInterface.register(_IMPLEMENTATION, _dispatch)
-    with replaced_attention(policy.text_config, _IMPLEMENTATION), policy.computing():
-        yield
+def build_tree(sequences: Sequence[TokenIds]) -> PrefixTree:
+    capacity = sum(map(len, sequences))
+    tokens, depths, ends = np.empty((3, capacity), dtype=np.int64)
+    paths = {}
+    size, path = 0, np.empty(0, dtype=np.int64)
+    for index, shared in _sorted_with_overlap(sequences):
+        sequence = sequences[index]
+        fresh = np.arange(size, size + len(sequence) - shared)
+        tokens[fresh], depths[fresh] = sequence[shared:], np.arange(shared, len(sequence))
+        size += len(fresh)
+        path = paths[index] = np.concatenate([path[:shared], fresh])
+        ends[path] = size
+    return PrefixTree(
+        tokens[:size], depths[:size], ends[:size], [paths[i] for i in range(len(sequences))]
+    )
 
 
-def at_positions(tokens: Tensor, positions: Tensor) -> dict[str, Tensor]:
-    """[N] tokens and positions, as the text model's keywords."""
-    return {"input_ids": tokens[None], "position_ids": positions[None]}
+def count_nodes(sequences: Sequence[TokenIds]) -> int:
+    return sum(len(sequences[index]) - shared for index, shared in _sorted_with_overlap(sequences))
 
 
-def hidden_states(policy: Policy, inputs: dict[str, Any], attend: Attend) -> Tensor:
-    """[N, H]: the input of the output layer, with the logits' scale."""
-    output = text_model(policy.model)(**inputs, use_cache=False, grpo_attend=attend)
-    hidden: Tensor = output.last_hidden_state[0]
-    scale = family_of(policy.text_config).logit_scale(policy.text_config)
-    return hidden if scale == 1 else hidden * scale
+def split_by_nodes(episodes: Sequence[Sequence[TokenIds]], budget: int) -> list[list[int]]:
+    """Indices of `episodes`, each given as its turns' sequences, in trees of up to `budget` nodes.
+
+    An episode is never cut, and a part may always grow to LEAST_GROWTH times its first one.
+    """
+    own_nodes = [count_nodes(turns) for turns in episodes]
+    parts: list[list[int]] = []
+    size = 0  # it counts only what first turns share, so the real tree may be smaller
+    for index, shared in _sorted_with_overlap([turns[0] for turns in episodes]):
+        size += own_nodes[index] - shared
+        if not parts or size > max(budget, LEAST_GROWTH * own_nodes[parts[-1][0]]):
+            parts.append([])
+            size = own_nodes[index]
+        parts[-1].append(index)
+    return parts
 
 
-def _dispatch(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    scaling: float,
-    grpo_attend: Attend,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    """What the model's attention layers call."""
-    if options.get("s_aux") is not None:
-        raise NotImplementedError("attention over a prefix tree has no attention sinks")
-    rule = Rule(module.layer_idx, scaling, options.get("sliding_window"), options.get("softcap"))
-    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
-    output = grpo_attend(rule, query.unflatten(1, (key.shape[1], -1)), key, value)
-    return output.flatten(1, 2)[None], None  # [1, N, heads, D]
+def _sorted_with_overlap(sequences: Sequence[TokenIds]) -> list[tuple[int, int]]:
+    """(index, tokens in common with the sequence before), in sorted order.
+
+    In that order, no earlier sequence shares a longer prefix than the one just before.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    previous = [(), *(sequences[index] for index in order)]
+    return [(i, common_length(p, sequences[i])) for i, p in zip(order, previous, strict=False)]
+
+
+def common_length(first: TokenIds, second: TokenIds) -> int:
+    """How many tokens the two share at their start."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 class TreeAttention:
@@ -92,64 +110,79 @@ class TreeAttention:
     It works on blocks of consecutive nodes. A block sees only itself and the ancestors of its
     first node, so the cost is about N x depth and not N x N.
 
-    The masks of all blocks also take N x depth. Where that is too much, it is lean: it holds the
-    mask and the keys of one small block at a time, and makes them again wherever they are needed.
+    The masks of all blocks also take N x depth. Where that is too much, it holds the mask and the
+    keys of one small block at a time, and makes them again wherever they are needed.
     """
 
-    def __init__(self, policy: Policy, tree: PrefixTree, queries: Indices | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        tree: PrefixTree,
+        queries: Indices | None,
+        sdpa: Callable[..., Tensor],
+        least_block: int,
+    ) -> None:
         """It takes the keys of all nodes, and the queries of all or of those named."""
         self._queries = queries = np.arange(len(tree.tokens)) if queries is None else queries
-        self._policy, self._tree, self._depth = policy, tree, int(tree.depths.max()) + 1
-        least = CUDA_BLOCK_NODES if policy.device.type == "cuda" else BLOCK_NODES
+        self._policy, self._tree, self._sdpa = policy, tree, sdpa
+        self.depth = int(tree.depths.max()) + 1
         # Each block reads a copy of its ancestors' keys, so deep trees get larger blocks.
-        self._block = block = max(least, self._depth // 6)
+        self._block = block = max(least_block, self.depth // 6)
         spans = np.diff(queries[::block], append=len(tree.tokens))
         read = int((tree.depths[queries[::block]] + spans).sum())
         mask_bytes = policy.dtype.itemsize * block * read
-        self._lean = len(queries) > block and mask_bytes > MASK_SHARE * policy.budget_bytes
-        if self._lean:
-            self._block = max(least, LEAN_BLOCK_NODES)
+        self.low_memory = len(queries) > block and mask_bytes > MASK_SHARE * policy.budget_bytes
+        if self.low_memory:
+            self._block = max(least_block, LOW_MEMORY_BLOCK_NODES)
         self._views: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by window, then by block
 
     def __call__(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        dtype, window = self._policy.dtype, min(rule.window or self._depth, self._depth)
-        if amx.works(query.device, dtype) and not rule.cap:
-            parts = (kernels.with_whole_rows(part, dtype) for part in (query, key, value))
-            found: Tensor = _OnAmx.apply(*parts, float(rule.scale), window, self._tables)  # type: ignore[no-untyped-call]
-            return found
+        dtype, window = self._policy.dtype, min(rule.window or self.depth, self.depth)
         query, key, value = (part.to(dtype).contiguous() for part in (query, key, value))
         queries = query.split(self._block)
-        if self._lean:
+        if self.low_memory:
             outputs = [
-                without_keeping(partial(self._attend_alone, rule, place, window), block, key, value)
-                for place, block in enumerate(queries)
+                recomputed(partial(self._attend_alone, rule, index, window), block, key, value)
+                for index, block in enumerate(queries)
             ]
             return torch.cat(outputs)
         if window not in self._views:
-            self._views[window] = [self._view(place, window) for place in range(len(queries))]
+            self._views[window] = [self._view(index, window) for index in range(len(queries))]
         seen, masks = map(list, zip(*self._views[window], strict=True))
         keys, values = (GatherRows.apply(part, seen) for part in (key, value))  # type: ignore[no-untyped-call]
-        attend = partial(_attend, rule)
+        attend = partial(self._attend, rule)
         if rule.cap:  # no fused kernel applies it, and the scores are too many to keep
-            attend = partial(without_keeping, attend)
+            attend = partial(recomputed, attend)
         return torch.cat(list(map(attend, queries, keys, values, masks)))
 
     @cached_property
-    def _tables(self) -> list[Tensor]:
+    def tables(self) -> list[Tensor]:
+        """The queries' nodes, and the depths and ends of all nodes, for a kernel."""
         tables = self._queries, self._tree.depths, self._tree.ends
         return [self._policy.tensor(table).contiguous() for table in tables]
 
-    def _attend_alone(
-        self, rule: Rule, place: int, window: int, query: Tensor, key: Tensor, value: Tensor
+    def _attend(
+        self, rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
     ) -> Tensor:
-        seen, mask = self._view(place, window)
-        key, value = key.index_select(0, seen), value.index_select(0, seen)
-        return _attend(rule, query, key, value, mask, lean=True)
+        """One block. The K key heads are the batch, and the F query heads of each are its heads."""
+        query = query.movedim(0, 2)
+        key, value = (part.transpose(0, 1)[:, None] for part in (key, value))
+        if rule.cap:
+            return _capped_attention(rule, query, key, value, mask).movedim(2, 0)
+        return self._sdpa(query, key, value, mask, rule.scale, self.low_memory).movedim(2, 0)
 
-    def _view(self, place: int, window: int) -> tuple[Tensor, Tensor]:
+    def _attend_alone(
+        self, rule: Rule, index: int, window: int, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        seen, mask = self._view(index, window)
+        return self._attend(
+            rule, query, key.index_select(0, seen), value.index_select(0, seen), mask
+        )
+
+    def _view(self, index: int, window: int) -> tuple[Tensor, Tensor]:
         """The nodes that a block reads, and its mask over them."""
         policy, tree = self._policy, self._tree
-        own = self._queries[place * self._block :][: self._block]
+        own = self._queries[index * self._block :][: self._block]
         start, stop = own[0], own[-1] + 1
         oldest = tree.depths[own] - window  # of each query: the last depth that it misses
         seen = np.flatnonzero((tree.ends[:stop] > start) & (tree.depths[:stop] > oldest.min()))
@@ -157,85 +190,72 @@ class TreeAttention:
         ends = np.pad(tree.ends[seen], (0, len(keys) - len(seen)))  # 0 hides the padding
         queries, nodes = policy.tensor(own)[:, None], policy.tensor(keys)
         visible = (nodes <= queries) & (queries < policy.tensor(ends))
-        if window < self._depth:
+        if window < self.depth:
             visible &= policy.tensor(tree.depths[keys]) > policy.tensor(oldest)[:, None]
         return nodes, torch.where(visible, 0.0, -torch.inf).to(policy.dtype)
 
 
-def _attend(
-    rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, lean: bool = False
+class SlotTable(NamedTuple):
+    """Where each row's tokens are in the KV cache. Its last token is the one being computed."""
+
+    slots: Tensor  # [R, width], padded with slot 0
+    lengths: Tensor  # [R]
+
+
+def paged_attention(
+    rule: Rule, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: SlotTable
 ) -> Tensor:
-    """torch's fused kernel, with key heads as its batch and the fold as its heads."""
-    query, fold = query.movedim(0, 2), query.shape[2]
-    key, value = (part.transpose(0, 1)[:, None] for part in (key, value))
-    if rule.cap:
-        scores = torch.tanh((query @ key.mT).float() * (rule.scale / rule.cap)) * rule.cap
-        return ((scores + mask).softmax(dim=-1).to(value.dtype) @ value).movedim(2, 0)
-    if query.device.type != "cpu":
-        # CUDA's kernel for masks needs a key head for each query head, and misreads the mask if
-        # they are views with a stride of 0 (pytorch 191937).
-        key, value = (part.repeat(1, fold, 1, 1) for part in (key, value))
-        output = scaled_dot_product_attention(query, key, value, mask, scale=rule.scale)
-    elif query.shape[0] * fold * mask.numel() <= SMALL_BLOCK_SCORES and not lean:
-        output = _SmallBlock.apply(query, key, value, mask, rule.scale)  # type: ignore[no-untyped-call]
-    else:
-        output = _fused_on_cpu(query, key, value, mask, rule.scale)
-    return output.movedim(2, 0)
+    """One new token for each row. It writes that to `cache`, one layer's [K, slots, 2, D]."""
+    slots, last = table.slots, table.lengths[:, None] - 1
+    new = torch.stack([key, value], dim=2).transpose(0, 1).to(cache.dtype)
+    cache.index_copy_(1, slots.gather(1, last)[:, 0], new)
+    width = min(slots.shape[1], rule.window or slots.shape[1])
+    positions = last - torch.arange(width, device=slots.device)  # [R, width], the latest first
+    slots = slots.gather(1, positions.clamp(min=0))
+    masks = torch.where(positions >= 0, 0.0, -torch.inf).to(cache.dtype)[:, None]
+    # Rows that share a prompt each get a copy of it. In parts, those stay below one layer's cache.
+    rows, outputs = max(1, cache.shape[1] // width), []
+    for queries, own, mask in zip(*(x.split(rows) for x in (query, slots, masks)), strict=True):
+        keys, values = cache.index_select(1, own.flatten()).unflatten(1, own.shape).unbind(3)
+        parts = queries.transpose(0, 1).to(cache.dtype), keys, values, mask[None]
+        if rule.cap:
+            outputs.append(_capped_attention(rule, *parts))
+        else:
+            outputs.append(scaled_dot_product_attention(*parts, scale=rule.scale))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
 
 
-def _fused_on_cpu(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
+def _capped_attention(
+    rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    assert rule.cap
+    scores = torch.tanh((query @ key.mT).float() * (rule.scale / rule.cap)) * rule.cap
+    return (scores + mask).softmax(dim=-1).to(value.dtype) @ value
 
 
-class _SmallBlock(torch.autograd.Function):
-    """Where a block's scores fit the CPU's cache, five products beat the fused backward pass."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float
-    ) -> Tensor:
-        ctx.scale = scale
-        ctx.save_for_backward(query, key, value, mask)
-        return _fused_on_cpu(query, key, value, mask, scale)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, mask = ctx.saved_tensors
-        query, key, value, out_grad = (x.float().flatten(1, 2) for x in (*inputs, grad))
-        weights, score_grad = query @ key.mT, out_grad @ value.mT  # [K, fold * queries, keys]
-        kernels.softmax_back(weights, score_grad, mask, ctx.scale)
-        grads = score_grad @ key, score_grad.mT @ query, weights.mT @ out_grad
-        return *(g.view(x.shape) for g, x in zip(grads, inputs, strict=True)), None, None
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """`function(*inputs)`, which keeps only its inputs and runs again in the backward pass."""
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    output: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return output
 
 
-class _OnAmx(torch.autograd.Function):
-    """All of `TreeAttention` as one call of c/tree.c, which needs no masks and keeps no copies."""
+class GatherRows(torch.autograd.Function):
+    """`whole.index_select(0, rows)` for each of `indices`, with copies that need not be kept.
+
+    With separate calls, the backward pass would also fill a whole gradient for each of them.
+    """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int,
-        tables: list[Tensor],
-    ) -> Tensor:
-        block = max(1, AMX_BLOCK_ROWS // query.shape[2])
-        ctx.options = *query.shape, scale, window, block, len(key), *tables
-        ctx.save_for_backward(query, key, value)
-        return _OnAmx.run(ctx.options, (query, key, value), 0, 0)
+    def forward(ctx: Any, whole: Tensor, indices: list[Tensor]) -> tuple[Tensor, ...]:
+        ctx.shape, ctx.indices = whole.shape, indices
+        ctx.save_for_backward(whole)
+        return tuple(whole.index_select(0, rows) for rows in indices)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        grads = torch.zeros(2, *inputs[1].shape, dtype=torch.float32)
-        return _OnAmx.run(ctx.options, inputs, grad.contiguous(), grads), *grads, None, None, None
-
-    @staticmethod
-    def run(options: Any, inputs: tuple[Tensor, ...], *gradients: Tensor | int) -> Tensor:
-        output = inputs[0].new_empty(inputs[0].shape)
-        strided = (each for part in inputs for each in (part, part.stride(0)))
-        if amx.call("tree_attention", *options, *strided, output, *gradients):
-            raise MemoryError("attention ran out of memory")
-        return output
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        total = grads[0].new_zeros(ctx.shape, dtype=torch.float32)  # a row may have many readers
+        for rows, grad in zip(ctx.indices, grads, strict=True):
+            total.index_add_(0, rows, grad.float())
+        return total, None

@@ -3,12 +3,10 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from grpo.data.columns import ABSENT, columns_of, find_path, paths_of, value_at
-from grpo.data.images import for_users
+from grpo.data.columns import columns_of, find_path, paths_of
 from grpo.errors import UserError
-from grpo.records import Episode, ListResult, Row
+from grpo.records import Row
 from grpo.rewards.loading import BuiltIn, RewardFunction
 
 SUPPLIED = (
@@ -29,43 +27,6 @@ class Keywords:
     columns: dict[str, list[str]]  # the paths of each keyword: files may spell one in their own way
     reads_answer_column: bool
     one_answer: bool  # as in verl, a call gets one answer and not lists
-
-    def values(self, row: Row) -> dict[str, Any]:
-        values = {}
-        for keyword, paths in self.columns.items():
-            found = (value_at(row.columns, path) for path in paths)
-            values[keyword] = for_users(next((x for x in found if x is not ABSENT), None))
-        if self.one_answer and values.get("extra_info", ABSENT) is None:
-            values["extra_info"] = {}
-        return values
-
-
-def episode_values(function: RewardFunction, row: Row, episode: Episode) -> dict[str, Any]:
-    """One episode's entry in each of the supplied lists."""
-    start, text = episode.tagged or (episode.begun, episode.completion)
-    is_text = isinstance(row.prompt, str) and not episode.conversation
-    messages = episode.messages or [{"role": "assistant", "content": episode.completion}]
-    values = {
-        "prompts": row.prompt,
-        "completions": episode.completion if is_text else messages,
-        "completion_ids": list(episode.sampled_ids),
-        "completion_texts": text,
-        "begun": episode.begun,
-        "truncated": episode.truncated,
-        VERL_TEXT: episode.completion,
-    }
-    if not isinstance(function, BuiltIn):
-        if episode.conversation:
-            values["completions"] = list(map(_with_own_list, messages))
-            values["completion_ids"] = list(episode.conversation.ids or episode.sampled_ids)
-    elif episode.tagged and not getattr(function.function, "reads_messages", False):
-        values |= {"completions": text, "begun": start}
-    return values
-
-
-def _with_own_list(message: dict[str, Any]) -> dict[str, Any]:
-    content = message.get("content")
-    return message | {"content": content.items} if isinstance(content, ListResult) else message
 
 
 def choose_keywords(

@@ -3,11 +3,12 @@
 import copy
 import inspect
 import itertools
+import math
 import random
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,20 +16,20 @@ from typing import Any
 
 import numpy as np
 
-from grpo.data.columns import columns_of
+from grpo.data.columns import ABSENT, columns_of, value_at
+from grpo.data.images import for_users
 from grpo.errors import UserError
-from grpo.records import Episode, Row, TrainerState
-from grpo.rewards.arguments import ANSWER, SUPPLIED, choose_keywords, episode_values
-from grpo.rewards.errors import explain, raised
-from grpo.rewards.failures import is_outage, with_stand_ins
+from grpo.records import Episode, ListResult, Row, TrainerState
+from grpo.rewards.arguments import ANSWER, SUPPLIED, VERL_TEXT, Keywords, choose_keywords
+from grpo.rewards.errors import explain, is_outage, raised
 from grpo.rewards.loading import BuiltIn, RewardFunction
 from grpo.rewards.relative import is_relative
-from grpo.rewards.results import as_reward, listed, one_for_each, score_and_details
-from grpo.rewards.waiting import wait
-from grpo.utils.workdir import never_stranded
+from grpo.utils import aio
+from grpo.utils.process import never_stranded
 
 FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
 ENVIRONMENTS = "environments"
+MAX_REWARD = 1e100  # leaves room to add and square rewards in float64
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; each pause doubles the last
 # What code raises for a text that it cannot read.
 _UNREADABLE = (
@@ -58,7 +59,7 @@ class _Call:
     """One function on some of the episodes, with what its latest attempt gave and logged."""
 
     name: str
-    places: Sequence[int]
+    indices: Sequence[int]
     outcome: Any = None  # the result, or the exception
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
@@ -77,7 +78,6 @@ class _Inputs:
     rows: Sequence[Row]
     episodes: Sequence[Episode]
     state: TrainerState
-    environments: Sequence[Any]
     group_ids: Sequence[int]
 
 
@@ -90,15 +90,19 @@ class Rewards:
         retries: int | None = None,
         warn: Callable[[str], None] = lambda message: None,
         with_environments: bool = False,
+        async_by_group: bool = False,
     ) -> None:
-        """`datasets` hold all the rows that will be scored. A missing column is refused now."""
+        """`datasets` hold all the rows that will be scored. A missing column is refused now.
+
+        With `async_by_group`, an async function gets each group in a call of its own.
+        """
         tables = [rows for rows in datasets if rows]
         columns = {column for rows in tables for column in columns_of(rows)}
         if clash := columns & set(SUPPLIED) - {"completion_ids"}:
             raise UserError(
                 f"Rename the data column {min(clash)!r}: rewards get an argument of that name."
             )
-        self._with_environments = with_environments
+        self._with_environments, self._async_by_group = with_environments, async_by_group
         if with_environments:  # offered as a column is, and filled in at each call
             extra = {ENVIRONMENTS: None}
             tables = [
@@ -114,9 +118,9 @@ class Rewards:
         self.reads_answer_column = any(k.reads_answer_column for k in self._keywords.values())
         for name, function in functions.items():
             if isinstance(function, BuiltIn):
-                values, rows = self._keywords[name].values, itertools.chain(*tables)
+                keywords, rows = self._keywords[name], itertools.chain(*tables)
                 try:
-                    function.require([replace(row, columns=values(row)) for row in rows])
+                    function.require([replace(row, columns=_cells(keywords, row)) for row in rows])
                 except UserError as error:  # it knows the column only as its argument
                     named = str(error).replace(f": {ANSWER!r}", f": {answer_column!r}", 1)
                     raise UserError(named) from None
@@ -141,35 +145,23 @@ class Rewards:
         rest._skipped = names
         return rest
 
-    def split_by_waiting(self) -> tuple["Rewards", "Rewards"]:
-        """(the async functions, the others)"""
-        parts = copy.copy(self), copy.copy(self)
-        for part, wanted in zip(parts, (True, False), strict=True):
-            part._keywords = {
-                name: keywords
-                for name, keywords in self._keywords.items()
-                if inspect.iscoroutinefunction(self._functions[name]) == wanted
-            }
-        return parts
-
     def score(
         self,
         rows: Sequence[Row],
         episodes: Sequence[Episode],
         state: TrainerState,
-        environments: Sequence[Any] = (),
         group_ids: Sequence[int] = (),
         test: Collection[str] = (),
     ) -> RewardResults:
-        """Call every function on all the episodes. The other lists have an entry for each.
+        """Call every function on the episodes that did not fail. Each has a row and a group id.
 
         The functions named in `test` are also tested for whether they are relative.
         """
-        inputs = _Inputs(rows, episodes, state, environments, group_ids or range(len(rows)))
-        calls: list[_Call] = []
-        for name in [name for name in self.names if name not in self._skipped]:
-            size = 1 if self._keywords[name].one_answer else len(rows)
-            calls += [_Call(name, range(i, i + size)) for i in range(0, len(rows), size)]
+        inputs = _Inputs(rows, episodes, state, group_ids or range(len(rows)))
+        unplayed = {index for index, episode in enumerate(episodes) if episode.failure}
+        batch = _without(unplayed, range(len(rows)), inputs.group_ids)
+        names = [name for name in self.names if batch and name not in self._skipped]
+        calls = [call for name in names for call in self._calls(name, batch, inputs)]
         self._run(calls, inputs)
         for attempt in range(self._retries or 0):
             if failed := [call for call in calls if call.failed]:
@@ -185,39 +177,46 @@ class Rewards:
         working = {call.name for call in calls if not call.failed}
         for call in calls:
             self._record(call, rows, results)
-            if call.could_not_read and len(call.places) == 1 and call.name in working:
-                results.failures[call.places[0]] = raised(call.name, call.outcome)
-        for name in [name for name in self.names if name in test]:
-            scores = [rewards[name] for rewards in results.rewards]
-            rescore = partial(self._rescore, name, inputs, itertools.count())
-            found = is_relative(scores, group_ids, rescore)
+            if call.could_not_read and len(call.indices) == 1 and call.name in working:
+                results.failures[call.indices[0]] = raised(call.name, call.outcome)
+        for name in [name for name in names if name in test]:
+            scores = [results.rewards[index][name] for index in batch]
+            rescore = partial(self._rescore, name, inputs, batch, itertools.count())
+            found = is_relative(scores, [inputs.group_ids[index] for index in batch], rescore)
             results.relative.update({} if found is None else {name: found})
         return results
 
+    def _calls(self, name: str, batch: Sequence[int], inputs: _Inputs) -> list[_Call]:
+        if self._keywords[name].one_answer:
+            return [_Call(name, [index]) for index in dict.fromkeys(batch)]
+        if self._async_by_group and inspect.iscoroutinefunction(self._functions[name]):
+            groups = itertools.groupby(batch, inputs.group_ids.__getitem__)
+            return [_Call(name, list(group)) for _, group in groups]
+        return [_Call(name, batch)]
+
     def _isolated(self, call: _Call, inputs: _Inputs) -> list[_Call]:
         """If it could not read some answers: a failed call for each, and one for the rest."""
-        if not call.could_not_read or len(call.places) == 1:
+        if not call.could_not_read or len(call.indices) == 1:
             return [call]
-        self._run(alone := [_Call(call.name, [place]) for place in call.places], inputs)
+        self._run(alone := [_Call(call.name, [index]) for index in call.indices], inputs)
         failed = [each for each in alone if each.failed]
         if len(failed) in (0, len(alone)):
             return [call]
-        unread = {each.places[0] for each in failed}
-        groups = itertools.groupby(call.places, inputs.group_ids.__getitem__)
-        places = [place for _, group in groups for place in with_stand_ins(list(group), unread)]
-        self._run([rest := _Call(call.name, places)], inputs)
+        unread = {each.indices[0] for each in failed}
+        rest = _Call(call.name, _without(unread, call.indices, inputs.group_ids))
+        self._run([rest], inputs)
         return [*failed, rest]
 
     def _rescore(
-        self, name: str, inputs: _Inputs, seeds: Iterator[int], places: Sequence[int]
+        self, name: str, inputs: _Inputs, batch: list[int], seeds: Iterator[int], own: Sequence[int]
     ) -> list[float | None]:
-        """What it logs is dropped."""
+        """Of these members of the batch. What it logs is dropped."""
         with seeded_generators([next(seeds)]):
-            self._run([call := _Call(name, places)], inputs)
-        if call.failed:
-            return [None] * len(places)
-        values = zip(places, one_for_each(name, call.outcome, len(places)), strict=True)
-        return [as_reward(name, value, inputs.rows[place]) for place, value in values]
+            self._run(calls := self._calls(name, [batch[i] for i in own], inputs), inputs)
+        if any(call.failed for call in calls):
+            return [None] * len(own)
+        values = [x for call in calls for x in one_for_each(name, call.outcome, len(call.indices))]
+        return [as_reward(name, x, inputs.rows[batch[i]]) for i, x in zip(own, values, strict=True)]
 
     def _run(self, calls: list[_Call], inputs: _Inputs) -> None:
         """Set each one's outcome. The async functions run together, after the others."""
@@ -226,16 +225,15 @@ class Rewards:
                 function, arguments = self._functions[call.name], self._arguments(call, inputs)
                 try:
                     with never_stranded():
-                        call.outcome = listed(function(**arguments), len(call.places))
+                        call.outcome = listed(function(**arguments), len(call.indices))
                 except (Exception, SystemExit) as error:
                     call.outcome = error
                     if self._retries is None:
                         return
             pending = [call for call in calls if inspect.isawaitable(call.outcome)]
-            with never_stranded():
-                outcomes = wait([_awaited(call) for call in pending])
-            for call, outcome in zip(pending, outcomes, strict=True):
-                call.outcome = outcome
+            if pending:
+                with never_stranded():
+                    aio.run(aio.gather(map(_await, pending)))
         finally:
             for unstarted in filter(inspect.iscoroutine, (call.outcome for call in calls)):
                 unstarted.close()
@@ -244,9 +242,9 @@ class Rewards:
         """Copies, so that a function which edits its arguments cannot edit the data."""
         keywords, call.metrics, call.extras = self._keywords[call.name], [], {}
         function, values = self._functions[call.name], []
-        for place in call.places:
-            row, episode = inputs.rows[place], inputs.episodes[place]
-            values.append(episode_values(function, row, episode) | keywords.values(row))
+        for index in call.indices:
+            row, episode = inputs.rows[index], inputs.episodes[index]
+            values.append(_episode_values(function, row, episode) | _cells(keywords, row))
         names = (*keywords.supplied, *keywords.columns)
         if keywords.one_answer:
             return {name: copy.deepcopy(values[0][name]) for name in names}
@@ -256,7 +254,7 @@ class Rewards:
             "log_extra": lambda column, values: call.extras.setdefault(column, []).extend(values),
         }
         if self._with_environments:
-            hooks[ENVIRONMENTS] = [inputs.environments[place] for place in call.places]
+            hooks[ENVIRONMENTS] = [inputs.episodes[index].environment for index in call.indices]
         return {
             name: hooks[name] if name in hooks else copy.deepcopy([each[name] for each in values])
             for name in names
@@ -267,12 +265,12 @@ class Rewards:
         name, error = call.name, call.outcome
 
         def on_part(part: range) -> object:
-            self._run([again := _Call(name, call.places[part.start : part.stop])], inputs)
+            self._run([again := _Call(name, call.indices[part.start : part.stop])], inputs)
             return again.outcome
 
         if self._retries is None:
-            rows = [inputs.rows[place] for place in call.places]
-            texts = [inputs.episodes[place].completion for place in call.places]
+            rows = [inputs.rows[index] for index in call.indices]
+            texts = [inputs.episodes[index].completion for index in call.indices]
             as_text = self._keywords[name].one_answer
             stop = RewardError(explain(name, error, on_part, rows, texts, as_text))
             stop.may_need_groups = name in self.may_be_relative and not is_outage(error)
@@ -285,24 +283,24 @@ class Rewards:
             )
 
     def _record(self, call: _Call, rows: Sequence[Row], results: RewardResults) -> None:
-        name, count = call.name, len(call.places)
+        name, count = call.name, len(call.indices)
         if self._retries is not None:
-            results.metrics[FAILED + name] += [float(call.failed)] * len(set(call.places))
+            results.metrics[FAILED + name] += [float(call.failed)] * len(set(call.indices))
         if call.failed:
             values, call.metrics, call.extras = [None] * count, [], {}
         elif self._keywords[name].one_answer:
-            score, details = score_and_details(name, call.outcome, rows[call.places[0]])
+            score, details = score_and_details(name, call.outcome, rows[call.indices[0]])
             values, call.extras = [score], {key: [value] for key, value in details.items()}
             call.metrics = [(k, float(v)) for k, v in details.items() if isinstance(v, _NUMBERS)]
         else:
             values = one_for_each(name, call.outcome, count)
-        for place, value in zip(call.places, values, strict=True):
-            results.rewards[place][name] = as_reward(name, value, rows[place])
+        for index, value in zip(call.indices, values, strict=True):
+            results.rewards[index][name] = as_reward(name, value, rows[index])
         for metric, number in call.metrics:
             results.metrics[metric].append(number)
         for column, extras in call.extras.items():
-            for place, extra in zip(call.places, extras, strict=False):
-                results.logged[place].setdefault(column, extra)
+            for index, extra in zip(call.indices, extras, strict=False):
+                results.logged[index].setdefault(column, extra)
 
 
 def require_answer_read(answer_column: str, *rewards: Rewards) -> None:
@@ -318,20 +316,132 @@ def require_answer_read(answer_column: str, *rewards: Rewards) -> None:
 def seeded_generators(seeds: list[int]) -> Iterator[None]:
     """Seed the global generators for a while, so that a reward's draws depend on no earlier call.
 
-    Only users' code draws from those. The sampler and the order of the rows have their own.
+    Only users' code draws from those. The engine and the order of the rows have their own.
     """
-    seed = int(np.random.SeedSequence(seeds).generate_state(1)[0])
     with ExitStack() as restore:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
-        random.seed(seed)
-        np.random.seed(seed)
         if torch := sys.modules.get("torch"):
             restore.enter_context(torch.random.fork_rng(devices=[]))
-            torch.default_generator.manual_seed(seed)
+        seed_generators(seeds)
         yield
 
 
-async def _awaited(call: _Call) -> Any:
+def seed_generators(seeds: list[int]) -> None:
+    random.seed(seed := int(np.random.SeedSequence(seeds).generate_state(1)[0]))
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+async def _await(call: _Call) -> None:
+    async def result(awaitable: Any) -> Any:
+        return listed(await awaitable, len(call.indices))
+
     awaitable, call.outcome = call.outcome, None
-    return listed(await awaitable, len(call.places))
+    value, error = await aio.outcome(result(awaitable))
+    call.outcome = error or value
+
+
+def _without(failed: Container[int], indices: Iterable[int], group_ids: Sequence[int]) -> list[int]:
+    """Another member of its group replaces each that failed, and a group that has none is left out.
+
+    Rewards written for TRL find the groups by cutting the batch into equal parts.
+    """
+    batch = []
+    for _, members in itertools.groupby(indices, group_ids.__getitem__):
+        group = list(members)
+        if sound := [index for index in group if index not in failed]:
+            batch += [sound[0] if index in failed else index for index in group]
+    return batch
+
+
+def _cells(keywords: Keywords, row: Row) -> dict[str, Any]:
+    """The row's entry in each of the columns that a function takes."""
+    cells = {}
+    for keyword, paths in keywords.columns.items():
+        cell = row.columns.get(paths[0])
+        if not isinstance(cell, str | int | float):
+            found = (value_at(row.columns, path) for path in paths)
+            cell = for_users(next((x for x in found if x is not ABSENT), None))
+        cells[keyword] = cell
+    if keywords.one_answer and cells.get("extra_info", ABSENT) is None:
+        cells["extra_info"] = {}
+    return cells
+
+
+def _episode_values(function: RewardFunction, row: Row, episode: Episode) -> dict[str, Any]:
+    """One episode's entry in each of the supplied lists."""
+    start, text = episode.tagged or (episode.begun, episode.completion)
+    is_text = isinstance(row.prompt, str) and not episode.conversation
+    messages = episode.messages or [{"role": "assistant", "content": episode.completion}]
+    values = {
+        "prompts": row.prompt,
+        "completions": episode.completion if is_text else messages,
+        "completion_ids": list(episode.sampled_ids),
+        "completion_texts": text,
+        "begun": episode.begun,
+        "truncated": episode.truncated,
+        VERL_TEXT: episode.completion,
+    }
+    if not isinstance(function, BuiltIn):
+        if episode.conversation:
+            values["completions"] = list(map(_with_own_list, messages))
+            values["completion_ids"] = list(episode.conversation.ids or episode.sampled_ids)
+    elif episode.tagged and not getattr(function.function, "reads_messages", False):
+        values |= {"completions": text, "begun": start}
+    return values
+
+
+def _with_own_list(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return message | {"content": content.items} if isinstance(content, ListResult) else message
+
+
+def listed(result: Any, count: int) -> Any:
+    """As a list, if it is any kind of sequence. A generator does its work only here."""
+    if hasattr(result, "tolist"):  # numpy, torch and their kin; a masked entry becomes None
+        is_column = tuple(getattr(result, "shape", ())) == (count, 1)
+        return (result[:, 0] if is_column else result).tolist()
+    unordered = isinstance(result, str | bytes | Mapping | set | frozenset)
+    if unordered or inspect.isawaitable(result) or not isinstance(result, Iterable):
+        return result
+    return list(result if isinstance(result, Sequence) else itertools.islice(result, 2 * count))
+
+
+def one_for_each(name: str, values: Any, count: int) -> list[Any]:
+    if not isinstance(values, list) or len(values) != count:
+        got = f"a list of {len(values)}" if isinstance(values, list) else f"{values!r:.80}"
+        raise UserError(
+            f"The reward {name} returned {got} for {count} completions. "
+            "It must return a list with one number for each."
+        )
+    return values
+
+
+def score_and_details(name: str, result: Any, row: Row) -> tuple[Any, dict[str, Any]]:
+    """Of a verl function, which returns a number or a dict with "score"."""
+    if not isinstance(result, Mapping):
+        return result, {}
+    if "score" not in result:
+        raise UserError(
+            f"The reward {name} returned the keys {list(result)!r:.80} for an answer to "
+            f"{row.source}. Put the reward under the key 'score'."
+        )
+    return result["score"], {str(key): value for key, value in result.items() if key != "score"}
+
+
+def as_reward(name: str, value: Any, row: Row) -> float | None:
+    if np.ma.isMaskedArray(value) and value.size == 1 and np.ma.is_masked(value):
+        return None  # item() would give the hidden value
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        reward = math.nan if number is None else math.fsum([number])  # unlike float(), refuses "1"
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        reward = math.inf
+    if abs(reward) > MAX_REWARD:
+        raise UserError(
+            f"The reward {name} returned {value!r:.80} for an answer to {row.source}. "
+            f"It must return a number within ±{MAX_REWARD:g}, or None to leave an answer unscored."
+        )
+    return None if math.isnan(reward) else reward

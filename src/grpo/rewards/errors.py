@@ -1,8 +1,10 @@
-"""Say why a reward function raised. It gets whole batches, so the sample has to be searched for."""
+"""Why users' code raised: where, whether a service was down, and for a reward, on which sample."""
 
+import errno
+import socket
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from grpo.errors import describe
@@ -15,12 +17,28 @@ EXCERPT = 200  # characters
 Retry = Callable[[range], object]
 
 
+# httpx, requests, aiohttp, openai and redis have their own, which are no ConnectionError.
+_NO_CONNECTION = {
+    *("ConnectionError", "ConnectError", "ConnectTimeout", "APIConnectionError"),
+    *("ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError", "PoolTimeout"),
+}
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC)
+# Not 403, 404 or 500, which a model's odd request can cause.
+_UNAVAILABLE = (401, 402, 408, 429, 502, 503, 504, 529)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether it, or an error behind it, says that a service could not be reached or used."""
+    return any(map(_says_outage, _causes(error, set())))
+
+
 def raised(name: str, error: BaseException) -> str:
     return describe_error(f"The reward {name}", error)
 
 
 def describe_error(subject: str, error: BaseException) -> str:
-    return f"{subject} raised {describe(error).rstrip('.'):.1000}{_place(error)}."
+    return f"{subject} raised {describe(error).rstrip('.'):.1000}{_location(error)}."
 
 
 def explain(
@@ -32,7 +50,7 @@ def explain(
     as_text: bool,
 ) -> str:
     """`as_text` says that the function gets text even for a chat prompt."""
-    part, others_pass = _narrow(error, retry, len(rows))
+    part, others_pass = _bisect(error, retry, len(rows))
     row, text = rows[part[0]], texts[part[0]]
     if len(text) > EXCERPT:
         text = f"{text[: EXCERPT // 2]} ... {text[-EXCERPT // 2 :]}"
@@ -61,7 +79,7 @@ def explain(
     return f"{raised(name, error)} {found}"
 
 
-def _narrow(error: BaseException, retry: Retry, count: int) -> tuple[range, bool]:
+def _bisect(error: BaseException, retry: Retry, count: int) -> tuple[range, bool]:
     """(the smallest part found to raise in the same way, whether any other part ran cleanly)."""
     deadline, others_pass = time.monotonic() + SEARCH_SECONDS, False
 
@@ -71,7 +89,7 @@ def _narrow(error: BaseException, retry: Retry, count: int) -> tuple[range, bool
             return False
         outcome = retry(part)
         others_pass |= not isinstance(outcome, BaseException)
-        return type(outcome) is type(error) and _place(outcome) == _place(error)
+        return type(outcome) is type(error) and _location(outcome) == _location(error)
 
     part = range(count)
     while len(part) > 1:
@@ -85,10 +103,32 @@ def _narrow(error: BaseException, retry: Retry, count: int) -> tuple[range, bool
     return part, others_pass
 
 
-def _place(error: BaseException) -> str:
+def _location(error: BaseException) -> str:
     """The last line that ran in the function's own file, rather than in a library that it calls."""
     ours = Path(__file__).parents[1]
     frames = traceback.extract_tb(error.__traceback__)
     frames[:] = [frame for frame in frames if not Path(frame.filename).is_relative_to(ours)]
     own = [frame for frame in frames if frame.filename == frames[0].filename]
     return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+
+
+def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
+    if error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for cause in (error.__cause__ or error.__context__, *members):
+            yield from _causes(cause, seen)
+
+
+def _says_outage(error: BaseException) -> bool:
+    if isinstance(error, BrokenPipeError):  # a process that ran the model's code has ended
+        return False
+    holders = error, getattr(error, "response", None)
+    statuses = [getattr(each, key, None) for each in holders for key in ("status_code", "status")]
+    return (
+        any(kind.__name__ in _NO_CONNECTION for kind in type(error).__mro__)
+        or isinstance(error, socket.gaierror)
+        or (isinstance(error, OSError) and error.errno in _NO_ROUTE + _EXHAUSTED)
+        or any(isinstance(status, int) and status in _UNAVAILABLE for status in statuses)
+    )

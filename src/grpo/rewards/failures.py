@@ -3,34 +3,14 @@
 If a crash were left unscored, it would get an advantage of 0, and so beat a wrong answer.
 """
 
-import errno
-import socket
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import repeat
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from grpo.records import Episode, Group, episodes_of, first_failure
-
-T = TypeVar("T")
-
-# httpx, requests, aiohttp, openai and redis have their own, which are no ConnectionError.
-_NO_CONNECTION = {
-    *("ConnectionError", "ConnectError", "ConnectTimeout", "APIConnectionError"),
-    *("ClientConnectorError", "ServerDisconnectedError", "RemoteProtocolError", "PoolTimeout"),
-}
-_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
-_EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC)
-# Not 403, 404 or 500, which a model's odd request can cause.
-_UNAVAILABLE = (401, 402, 408, 429, 502, 503, 504, 529)
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether it, or an error behind it, says that a service could not be reached or used."""
-    return any(map(_says_outage, _causes(error, set())))
 
 
 def describe_failures(groups: Sequence[Group]) -> str:
@@ -93,15 +73,6 @@ def _failure_rewards(
     return dict.fromkeys(weights) | {name: signs[name] * lows[name] for name in used}
 
 
-def with_stand_ins(members: Sequence[T], failed: Container[T]) -> list[T]:
-    """A group for a reward, with a sound member in the place of each that failed, or else empty.
-
-    Rewards written for TRL find the groups by cutting the batch into equal parts.
-    """
-    sound = [member for member in members if member not in failed]
-    return [sound[0] if member in failed else member for member in members] if sound else []
-
-
 def with_failures_last(
     advantages: NDArray[np.float64], groups: Sequence[Group]
 ) -> NDArray[np.float64]:
@@ -125,25 +96,3 @@ def _below(scores: Sequence[float]) -> float:
     """By a margin on the scores' own scale. It is at most 0, as a missing score counts as 0."""
     low, high = min(scores, default=0.0), max(scores, default=0.0)
     return low - (max(high - low, abs(low)) or 1.0)
-
-
-def _causes(error: BaseException | None, seen: set[int]) -> Iterator[BaseException]:
-    if error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for cause in (error.__cause__ or error.__context__, *members):
-            yield from _causes(cause, seen)
-
-
-def _says_outage(error: BaseException) -> bool:
-    if isinstance(error, BrokenPipeError):  # a process that ran the model's code has ended
-        return False
-    holders = error, getattr(error, "response", None)
-    statuses = [getattr(each, key, None) for each in holders for key in ("status_code", "status")]
-    return (
-        any(kind.__name__ in _NO_CONNECTION for kind in type(error).__mro__)
-        or isinstance(error, socket.gaierror)
-        or (isinstance(error, OSError) and error.errno in _NO_ROUTE + _EXHAUSTED)
-        or any(isinstance(status, int) and status in _UNAVAILABLE for status in statuses)
-    )

@@ -1,1 +1,1 @@
-"""Episodes of several turns: tools, environments, and agents behind an endpoint."""
+"""From prompts to rewarded episodes: the collector, tools, environments and agents."""

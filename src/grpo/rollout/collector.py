@@ -1,13 +1,16 @@
 """Prompts in, groups of episodes with their rewards out."""
 
+import asyncio
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 
 from grpo.chat.renderer import Renderer
 from grpo.errors import UserError
-from grpo.inference.sampler import Sampler, sample_all
+from grpo.inference.engine import Engine
 from grpo.records import (
     Episode,
     Group,
@@ -15,25 +18,30 @@ from grpo.records import (
     Request,
     Rollouts,
     Row,
+    SamplingParams,
     TokenIds,
     TrainerState,
+    Turn,
     episodes_of,
     first_failure,
 )
-from grpo.rewards.calling import RewardResults, Rewards, seeded_generators
+from grpo.rewards.calling import Rewards, seeded_generators
 from grpo.rewards.failures import with_failure_rewards
+from grpo.rollout.harness import Harness
+from grpo.rollout.session import Session, SessionSettings
+from grpo.utils import aio
 from grpo.utils.distributed import World
 
 _NO_ROW = Row("", {}, "")
 
 
 @dataclass(frozen=True)
-class Order:
+class RolloutOptions:
     """What to sample for each prompt."""
 
     group_size: int
     state: TrainerState
-    first: int = 0  # the place of the first prompt in its step
+    first: int = 0  # the index of the first prompt in its step
     greedy: bool = False
     evaluates: bool = False
     test: Collection[str] = ()  # the rewards to test for whether they are relative
@@ -46,98 +54,130 @@ def require_some_played(groups: Sequence[Group]) -> None:
 
 
 @dataclass(frozen=True)
-class Collector:
-    """For episodes of one turn. rollout/collect.py has the one for several."""
+class MultiTurn:
+    harness: Harness
+    settings: SessionSettings
+    max_episodes: int  # at a time, since each has a worker
 
-    sampler: Sampler
+    async def play(
+        self, engine: Engine, prompt: Prompt, params: SamplingParams, index: int
+    ) -> Episode:
+        session = Session(self.settings, engine, prompt, params, index)
+        session.join()
+        try:
+            await self.harness.play(session)
+        finally:
+            session.leave()
+        return session.episode(self.harness.reward_name)
+
+
+@dataclass(frozen=True)
+class Collector:
+    engine: Engine
     renderer: Renderer
+    params: SamplingParams  # with the run's seed
     rewards: Rewards
     reward_weights: Sequence[float]
     failure_reward: float | None
-    max_new_tokens: int
-    seed: int
     world: World
+    multi_turn: MultiTurn | None = None  # with tools, an environment or an agent
 
-    def collect(self, prompts: Sequence[Prompt], order: Order) -> Rollouts:
+    def collect(self, prompts: Sequence[Prompt], options: RolloutOptions) -> Rollouts:
         """Sample a group of episodes for each prompt, and reward them."""
-        return self._shared(prompts, order, lambda places: self.episodes(prompts, places, order))
-
-    def episodes(self, prompts: Sequence[Prompt], places: range, order: Order) -> Rollouts:
-        """Those of the prompts at these places, group after group.
-
-        An episode's seed is made of the run's, the step, its prompt's place in the step, and its
-        own place in the group. In an evaluation, prompts with the same tokens share their answers,
-        which are still rewarded for each row.
-        """
-        earliest: dict[TokenIds, int] = {}
-        sources = [earliest.setdefault(prompts[p].ids, p) if order.evaluates else p for p in places]
-        size, step, requests = order.group_size, order.state.global_step, []
-        starts = {place: n * size for n, place in enumerate(dict.fromkeys(sources))}
-        for place in starts:
-            for seed in np.random.SeedSequence((self.seed, step, order.first + place)).spawn(size):
-                requests.append(
-                    Request(prompts[place].ids, self.max_new_tokens, seed, order.greedy)
-                )
-        turns = sample_all(self.sampler, requests)
-        episodes = [
-            self.renderer.episode(prompts[place], turns[starts[source] + n])
-            for place, source in zip(places, sources, strict=True)
-            for n in range(size)
-        ]
-        return self.rewarded(prompts, places, episodes, order)
+        return self._on_all_ranks(prompts, options, partial(self._collect, prompts, options))
 
     def reward_again(
         self, prompts: Sequence[Prompt], episodes: Sequence[Episode], state: TrainerState
     ) -> Rollouts:
         """Groups of one, from an episode for each prompt that was sampled earlier."""
-        order = Order(1, state, evaluates=True)
+        options = RolloutOptions(1, state, evaluates=True)
 
-        def work(places: range) -> Rollouts:
-            return self.rewarded(prompts, places, [episodes[p] for p in places], order)
+        def work(own: range) -> Rollouts:
+            return self._rewarded(prompts, options, own, [episodes[index] for index in own])
 
-        return self._shared(prompts, order, work)
+        return self._on_all_ranks(prompts, options, work)
 
-    def rewarded(
-        self, prompts: Sequence[Prompt], places: range, episodes: list[Episode], order: Order
+    def _collect(self, prompts: Sequence[Prompt], options: RolloutOptions, own: range) -> Rollouts:
+        rollouts, multi_turn = Rollouts([]), self.multi_turn
+        at_once = max(1, multi_turn.max_episodes // options.group_size) if multi_turn else len(own)
+        for part in (own[start : start + at_once] for start in range(0, len(own), at_once)):
+            episodes = aio.run(self._play(prompts, options, part))
+            rollouts += self._rewarded(prompts, options, part, episodes)
+            if multi_turn:
+                multi_turn.harness.workers.retire()
+        return rollouts
+
+    async def _play(
+        self, prompts: Sequence[Prompt], options: RolloutOptions, indices: range
+    ) -> list[Episode]:
+        """Group after group. In an evaluation, prompts with the same tokens share their answers."""
+        turns: dict[tuple[int | TokenIds, int], asyncio.Task[Turn]] = {}
+
+        async def play(number: int, index: int, member: int) -> Episode:
+            prompt, params = prompts[index], self._params(options, index, member)
+            if self.multi_turn:
+                return await self.multi_turn.play(self.engine, prompt, params, number)
+            if (key := (prompt.ids if options.evaluates else index, member)) not in turns:
+                turns[key] = asyncio.create_task(self.engine.generate(Request(prompt.ids, params)))
+            return self.renderer.episode(prompt, await turns[key])
+
+        members = product(indices, range(options.group_size))
+        return await aio.gather(play(number, *each) for number, each in enumerate(members))
+
+    def _params(self, options: RolloutOptions, index: int, member: int) -> SamplingParams:
+        seed = np.random.SeedSequence(self._group_seed(options, index), spawn_key=[member])
+        return replace(self.params, seed=seed, greedy=options.greedy)
+
+    def _group_seed(self, options: RolloutOptions, index: int) -> list[int]:
+        """An evaluation has its own, so that an environment draws none of a step's tasks."""
+        assert isinstance(self.params.seed, int)
+        step = options.state.global_step
+        return [self.params.seed, step, options.first + index, int(options.evaluates)]
+
+    def _rewarded(
+        self,
+        prompts: Sequence[Prompt],
+        options: RolloutOptions,
+        indices: range,
+        episodes: list[Episode],
     ) -> Rollouts:
-        size, state = order.group_size, order.state
-        group_ids = [place for place in places for _ in range(size)]
-        rows = [prompts[place].row for place in group_ids]
-        with seeded_generators([self.seed, state.global_step, order.first + places.start, size]):
-            results = self.rewards.score(rows, episodes, state, (), group_ids, order.test)
-        episodes = self.with_results(episodes, results)
-        groups = [Group(rows[i], episodes[i : i + size]) for i in range(0, len(rows), size)]
-        return Rollouts(groups, dict(results.metrics), results.relative)
-
-    def with_results(self, episodes: Sequence[Episode], results: RewardResults) -> list[Episode]:
-        """Each episode, with these rewards beside any that it has."""
-        found = []
+        size = options.group_size
+        group_ids = [index for index in indices for _ in range(size)]
+        rows = [_as_played(prompts[i].row, e) for i, e in zip(group_ids, episodes, strict=True)]
+        with seeded_generators([*self._group_seed(options, indices.start)[:3], size]):
+            results = self.rewards.score(rows, episodes, options.state, group_ids, options.test)
+        rewarded = []
         for index, episode in enumerate(episodes):
-            rewards = episode.rewards | results.rewards[index]
+            rewards = results.rewards[index] | episode.rewards  # an agent's own comes last
             if failure := results.failures.get(index):
                 episode = replace(episode, failure=failure, at_fault=True)
-            found.append(
+            rewarded.append(
                 replace(
                     episode,
                     rewards=dict.fromkeys(rewards) if episode.failure else rewards,
                     reward_weights=self.reward_weights,
-                    logged=episode.logged | results.logged[index],
+                    logged=results.logged[index],
+                    environment=None,
                 )
             )
-        return found
+        # Every process has the rows, and a cell may be large or impossible to pickle.
+        groups = [Group(_NO_ROW, rewarded[i : i + size]) for i in range(0, len(rows), size)]
+        return Rollouts(groups, dict(results.metrics), results.relative)
 
-    def _shared(
-        self, prompts: Sequence[Prompt], order: Order, work: Callable[[range], Rollouts]
+    def _on_all_ranks(
+        self, prompts: Sequence[Prompt], options: RolloutOptions, work: Callable[[range], Rollouts]
     ) -> Rollouts:
         """Each process works on its share of the prompts, and all get the whole result."""
         own = range(len(prompts))[self.world.share(len(prompts))]
-
-        def own_share() -> Rollouts:
-            rollouts = work(own) if own else Rollouts([])
-            # Every process has the rows, and a cell may be large or impossible to pickle.
-            return replace(rollouts, groups=[Group(_NO_ROW, g.episodes) for g in rollouts.groups])
-
-        whole = sum(self.world.all_gather(own_share), Rollouts([]))
+        whole = sum(self.world.all_gather(lambda: work(own) if own else Rollouts([])), Rollouts([]))
         groups = [Group(p.row, g.episodes) for p, g in zip(prompts, whole.groups, strict=True)]
-        groups = with_failure_rewards(groups, self.failure_reward, evaluates=order.evaluates)
+        if any(episode.at_fault for episode in episodes_of(groups)):
+            groups = with_failure_rewards(groups, self.failure_reward, evaluates=options.evaluates)
         return replace(whole, groups=groups)
+
+
+def _as_played(row: Row, episode: Episode) -> Row:
+    """Rewards see the prompt with the text from an environment's reset."""
+    if episode.environment is None or not episode.conversation:
+        return row
+    return replace(row, prompt=episode.conversation.opening)

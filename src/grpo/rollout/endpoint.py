@@ -2,49 +2,91 @@
 
 import asyncio
 import secrets
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from aiohttp import web
 
-from grpo.rollout import wire
-from grpo.rollout.session import Refused, Session
-from grpo.rollout.stage import Stage
+from grpo.errors import BadRequest
+from grpo.records import Chat, Reply
+from grpo.rollout import openai_protocol as protocol
+from grpo.utils import aio
+
+if TYPE_CHECKING:
+    from grpo.rollout.session import Session
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 4 * 2**20
 MAX_REFUSALS = 16  # in a row, after which the agent is not heard again
 BACKLOG = 4096  # every episode connects at once
+PARALLEL_SECONDS = 0.1  # the longest gap between calls that an agent makes together
 
 
-@dataclass
-class Line:
-    """One episode's connection to the model."""
+class AgentConnection:
+    """One episode's calls of the model."""
 
-    session: Session
-    base_url: str
-    waiting: int = 0  # calls that have no reply yet
-    answered: float = field(default_factory=time.monotonic)  # when the latest one was
-    refusal: Refused | None = None  # the latest
-    refusals: int = 0  # in a row
-    let_down: bool = False  # its latest call asked for what is not served, or waited too long
+    def __init__(self, session: "Session", base_url: str) -> None:
+        self.session, self.base_url = session, base_url
+        self.called = asyncio.get_running_loop().create_future()  # done while a call is waiting
+        self.refusal: BadRequest | None = None  # the latest
+        self.refusals = 0  # in a row
+        self.let_down = False  # its latest call asked for what is not served, or waited too long
+        self.calls: list[tuple[Chat, asyncio.Future[Reply]]] = []
 
-    @property
-    def idle_seconds(self) -> float:
-        return 0.0 if self.waiting else time.monotonic() - self.answered
+    async def ask(self, chat: Chat) -> Reply:
+        self.calls.append((chat, reply := asyncio.Future[Reply]()))
+        aio.wake(self.called)
+        return await reply
+
+    async def answer(self) -> None:
+        """Parallel calls are answered together, in an order that does not depend on timing."""
+        session, count, accepted = self.session, 0, []
+        while count < min(len(self.calls), session.max_turns + 1):
+            count = len(self.calls)
+            await asyncio.sleep(PARALLEL_SECONDS)
+        calls, self.calls = self.calls, []
+        self.called = asyncio.get_running_loop().create_future()
+        try:
+            for chat, reply in sorted(calls, key=lambda call: repr(call[0])):
+                try:
+                    accepted += [] if reply.done() else [(chat, reply, session.request(chat))]
+                except BadRequest as error:
+                    reply.set_exception(error)
+            turns = await aio.gather(session.engine.generate(each) for *_, each in accepted)
+            for (chat, reply, request), turn in zip(accepted, turns, strict=True):
+                if reply.done():  # the client has gone
+                    session.withdraw(request)
+                else:
+                    reply.set_result(session.reply(chat, turn))
+        finally:
+            for _, reply in calls:
+                reply.cancel()
 
 
 class Endpoint:
-    def __init__(self, stage: Stage, say_once: Callable[[str, str], None]) -> None:
-        """`say_once` takes the kind of a message for the user, and its text."""
-        self._stage, self._say_once = stage, say_once
-        self._lines: dict[str, Line] = {}
+    def __init__(self, say_once: Callable[[str, str], None]) -> None:
+        """`say_once` takes a message for the user, and its kind."""
+        self._say_once, self._connections = say_once, dict[str, AgentConnection]()
+        self._runner: asyncio.Task[web.AppRunner] | None = None
 
     @asynccontextmanager
-    async def listening(self) -> AsyncIterator[None]:
+    async def connection(self, session: "Session") -> AsyncIterator[AgentConnection]:
+        self._runner = self._runner or asyncio.create_task(self._listen())
+        port, secret = (await asyncio.shield(self._runner)).addresses[0][1], secrets.token_hex(16)
+        self._connections[secret] = AgentConnection(session, f"http://{HOST}:{port}/{secret}/v1")
+        try:
+            yield self._connections[secret]
+        finally:
+            for _, reply in self._connections.pop(secret).calls:
+                reply.cancel()
+
+    async def close(self) -> None:
+        if runner := self._runner:
+            self._runner = None
+            await (await runner).cleanup()
+
+    async def _listen(self) -> web.AppRunner:
         application = web.Application(client_max_size=MAX_BODY_BYTES)
         application.router.add_route("*", "/{secret}/v1/{path:.*}", self._handle)
         application.router.add_route("*", "/{path:.*}", self._handle)
@@ -52,71 +94,58 @@ class Endpoint:
             application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1
         )
         await runner.setup()
-        try:
-            await web.TCPSite(runner, HOST, 0, backlog=BACKLOG).start()
-            self._port = runner.addresses[0][1]
-            yield
-        finally:
-            await runner.cleanup()
-
-    @contextmanager
-    def line(self, session: Session) -> Iterator[Line]:
-        secret = secrets.token_hex(16)
-        self._lines[secret] = Line(session, f"http://{HOST}:{self._port}/{secret}/v1")
-        try:
-            yield self._lines[secret]
-        finally:
-            del self._lines[secret]
+        await web.TCPSite(runner, HOST, 0, backlog=BACKLOG).start()
+        return runner
 
     async def _handle(self, request: web.Request) -> web.Response:
-        line = self._lines.get(request.match_info.get("secret", ""))
-        if line is None:
+        connection = self._connections.get(request.match_info.get("secret", ""))
+        if connection is None:
             return _error(404, "This address is wrong, or its episode has ended.")
         route = request.method, request.match_info["path"].strip("/")
         if route == ("GET", "models"):
-            model = {"id": wire.MODEL_NAME, "object": "model", "created": 1, "owned_by": "grpo"}
+            model = {"id": protocol.MODEL_NAME, "object": "model", "created": 1, "owned_by": "grpo"}
             return web.json_response({"object": "list", "data": [model]})
         try:
-            line.let_down = True  # until its request turns out to be one that is served
+            connection.let_down = True  # until its request turns out to be one that is served
             if route == ("POST", "chat/completions"):
-                return await self._complete(line, wire.read_body(await request.read()))
-            status, refusal = 404, Refused("Only chat/completions and models are served.")
+                return await self._complete(connection, protocol.read_body(await request.read()))
+            status, refusal = 404, BadRequest("Only chat/completions and models are served.")
         except web.HTTPRequestEntityTooLarge:
             text = f"The body is over {MAX_BODY_BYTES >> 20} MiB."
-            status, refusal = 413, Refused(text, of_messages=True)
-        except Refused as error:
+            status, refusal = 413, BadRequest(text, of_messages=True)
+        except BadRequest as error:
             status, refusal = 400, error
-        line.let_down &= not refusal.of_messages
-        line.refusal, line.refusals = refusal, line.refusals + 1
+        connection.let_down &= not refusal.of_messages
+        connection.refusal, connection.refusals = refusal, connection.refusals + 1
         if not refusal.code:  # the agent may catch it, and give the model a low reward
-            self._say_once("refusal", f"Warning: a call of the agent was refused. {refusal}")
+            self._say_once(f"Warning: a call of the agent was refused. {refusal}", "refusal")
         return _error(status, str(refusal), refusal.code)
 
-    async def _complete(self, line: Line, body: wire.Body) -> web.Response:
-        chat = wire.chat_of(body, line.session.prompt.options)
+    async def _complete(self, connection: AgentConnection, body: protocol.Body) -> web.Response:
+        chat = protocol.chat_of(body, connection.session.prompt.options)
         for key in ("temperature", "seed"):
             if key in (body.model_extra or {}):
-                self._say_once(key, f"The agent asks for a {key}. The run's --{key} applies.")
-        line.let_down = False
-        if line.refusal and line.refusals >= MAX_REFUSALS:  # at once, so that its clock runs
-            raise Refused(str(line.refusal), line.refusal.code)
-        line.waiting += 1
+                self._say_once(f"The agent asks for a {key}. The run's --{key} applies.", key)
+        connection.let_down = False
+        if (
+            connection.refusal and connection.refusals >= MAX_REFUSALS
+        ):  # at once, so that its clock runs
+            raise BadRequest(str(connection.refusal), connection.refusal.code)
         try:
-            whole: dict[str, Any] = wire.completion(await self._stage.ask(line.session, chat))
+            whole = protocol.completion(await connection.ask(chat))
         except asyncio.CancelledError:
-            line.answered, line.let_down = time.monotonic(), True
-            line.refusal, line.refusals = Refused("The client gave up waiting."), line.refusals + 1
-            text = "Warning: the agent gave up waiting for a reply. Raise its client's timeout."
-            self._say_once("gave up", text)
+            if connection in self._connections.values():  # so it is the client that has gone
+                connection.refusal = BadRequest("The client gave up waiting.")
+                connection.let_down, connection.refusals = True, connection.refusals + 1
+                text = "Warning: the agent gave up waiting for a reply. Raise its client's timeout."
+                self._say_once(text, "gave up")
             raise
-        finally:
-            line.waiting -= 1
-        line.answered, line.refusals = time.monotonic(), 0
+        connection.refusals = 0
         if not body.stream:
             return web.json_response(whole)
-        stream = wire.events(whole, bool(body.stream_options.get("include_usage")))
+        stream = protocol.events(whole, bool(body.stream_options.get("include_usage")))
         return web.Response(text="".join(stream), content_type="text/event-stream")
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:
-    return web.json_response(wire.error(message, code), status=status)
+    return web.json_response(protocol.error(message, code), status=status)

@@ -1,149 +1,176 @@
-"""Environments, as TRL's `environment_factory` takes them: built once, and reset often."""
+"""Environments, as TRL's `environment_factory` takes them: built once, and reset often.
 
-import asyncio
-import copy
+The functions that take a `Host` run in the episode's worker, where its instance lives.
+"""
+
 import inspect
-import random
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from grpo.data.images import for_users
 from grpo.errors import UserError
-from grpo.records import Row
-from grpo.rewards.calling import seeded_generators
-from grpo.rewards.errors import describe_error
-from grpo.rewards.failures import is_outage
-from grpo.rollout.harness import keywords_for, name_of, require_keywords
-from grpo.rollout.session import Session
-from grpo.rollout.stage import Stage
-from grpo.rollout.workers import Outcome, Worker
+from grpo.records import Messages, Row, as_parts
+from grpo.rewards.calling import as_reward, seed_generators, seeded_generators
+from grpo.rewards.loading import fingerprint
+from grpo.rollout.harness import call_with, name_of, require_keywords
+from grpo.rollout.host import CallError, Host
+from grpo.rollout.tool_results import NotText, are_text_parts, result_text, tool_schema
+from grpo.rollout.workers import Worker, Workers
+from grpo.utils import aio
+
+if TYPE_CHECKING:
+    from grpo.rollout.session import Session
 
 COLUMN = "environment"  # chooses among several
+NOT_TOOLS = ("reset", "get_reward", "close")
+
+Factories = dict[str | None, Callable[[], Any]]  # by the value of that column
 
 
-@dataclass
-class Instance:
-    """It serves one episode at a time."""
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    """What an instance shows of its class."""
 
-    kind: str | None
-    worker: Worker = field(default_factory=Worker)
-    object: Any = None
-    observation: Any = None  # what its latest reset returned
+    name: str
+    fingerprint: str
+    tools: list[dict[str, Any]]
+    reset: inspect.Signature
+    has_reward: bool
 
-    def tools(self) -> dict[str, Callable[..., Any]]:
-        # Of the class, since looking at the object would run its properties.
-        methods = dict(inspect.getmembers(type(self.object), inspect.isfunction))
-        names = [n for n in methods if not n.startswith("_") and n not in ("reset", "get_reward")]
-        return {name: getattr(self.object, name) for name in names}
+
+def factories_of(given: Any) -> Factories:
+    """`given` is a class or another factory, a dict of them, or None."""
+    if given is None:
+        return {}
+    factories = dict(given) if isinstance(given, Mapping) else {None: given}
+    if not (factories and all(map(callable, factories.values()))):
+        raise UserError(
+            f"--environment is {given!r:.80}. Name a class, and not an object of it, or a dict "
+            "of classes."
+        )
+    return factories
 
 
 class Environments:
-    def __init__(self, given: Any, timeout: float) -> None:
-        """`given` is a class or another factory, or a dict of them."""
-        self.factories = dict(given) if isinstance(given, Mapping) else {None: given}
-        self._timeout = timeout
-        if not (self.factories and all(map(callable, self.factories.values()))):
-            raise UserError(
-                f"--environment is {given!r:.80}. Name a class, and not an object of it, or a dict "
-                "of classes."
-            )
-        self.examples = {kind: self._first(kind) for kind in self.factories}
-        self._idle = {kind: [instance] for kind, instance in self.examples.items()}
+    def __init__(self, factories: Factories, rows: Sequence[Row], workers: Workers) -> None:
+        """It builds one of each kind, and refuses rows that they cannot play."""
+        self._factories, self._workers = factories, workers
+        self.specs = {kind: aio.run(self._inspect(kind)) for kind in factories}
+        distinct = {(self.kind_of(row), *row.columns): row for row in rows[::-1]}
+        for row in distinct.values() if factories else ():
+            spec = self.specs[kind := self.kind_of(row)]
+            require_keywords(spec.reset, f"{spec.name}.reset", row, _offered(row, kind))
 
     def kind_of(self, row: Row) -> str | None:
-        if None in self.factories:
+        if None in self._factories or not self._factories:
             return None
-        if (kind := row.columns.get(COLUMN)) not in list(self.factories):
+        if (kind := row.columns.get(COLUMN)) not in list(self._factories):
             raise UserError(
                 f"{row.source}: {COLUMN!r} is {kind!r:.80}. With several environments, that "
-                f"column must name one of {list(self.factories)}."
+                f"column must name one of {list(self._factories)}."
             )
         return str(kind)
 
-    def require(self, rows: Sequence[Row]) -> None:
-        for row in {(self.kind_of(row), *row.columns): row for row in rows[::-1]}.values():
-            example = self.examples[self.kind_of(row)].object
-            require_keywords(example.reset, f"{name_of(example)}.reset", row, self._offered(row))
+    async def reset(self, session: "Session") -> Messages:
+        """The episode's first messages. A group's resets start from one random state."""
+        row, workers = session.prompt.row, self._workers
+        if not self._factories:
+            return _opening(row, None)
+        worker = await self._with_instance(session.index, kind := self.kind_of(row))
+        session.environment, name = worker.environment, f"{self.specs[kind].name}.reset"
+        arguments = name, row, kind, session.group_seed, workers.isolated
+        opening: Messages = await workers.call(
+            worker, name, _reset, *arguments, alone=not workers.isolated
+        )
+        return opening
 
-    async def lend(self, stage: Stage, groups: Sequence[Sequence[Session]]) -> None:
-        """Give each session an instance, and reset it. A group starts from one random state.
+    async def get_reward(self, session: "Session") -> None:
+        spec = self.specs.get(self.kind_of(row := session.prompt.row))
+        if spec and spec.has_reward and not session.failure:
+            worker, name = self._workers[session.index], f"{spec.name}.get_reward"
+            session.reward = await self._workers.call(worker, name, _get_reward, name, row)
 
-        The global generators are shared, so a reset that draws from them must run alone.
-        """
-        together = []
-        for first, *others in groups:
-            if await self._reset_alone(stage, first):
-                for session in others:
-                    await self._reset_alone(stage, session)
-            else:
-                together += others
-        await asyncio.gather(*(self._reset(stage, session) for session in together))
+    async def _with_instance(self, index: int, kind: str | None) -> Worker:
+        if self._workers[index].kind != kind:
+            await self._workers.close_environment(self._workers[index])
+        worker, factory = self._workers[index], self._factories[kind]
+        if worker.environment is None:
+            worker.environment = await self._workers.call(worker, name_of(factory), _build, factory)
+            worker.kind = kind
+        return worker
 
-    def take_back(self, sessions: Sequence[Session]) -> None:
-        """In an order that lends each to the same place next time."""
-        for instance in (session.environment for session in reversed(sessions)):
-            if instance and instance.object is not None and not instance.worker.spoiled:
-                self._idle[instance.kind].append(instance)
-
-    async def _reset_alone(self, stage: Stage, session: Session) -> bool:
-        """The result is whether it drew random numbers, or may have."""
-        await self._build(stage, session)  # first, since building may draw too
-        with seeded_generators(list(session.seed[:-1])):
-            before = _random_state()
-            await self._reset(stage, session)
-            return bool(session.failure) or _random_state() != before
-
-    async def _build(self, stage: Stage, session: Session) -> None:
-        if session.environment:
-            return
-        kind = self.kind_of(session.prompt.row)
-        idle, factory = self._idle[kind], self.factories[kind]
-        session.environment = instance = idle.pop() if idle else Instance(kind)
-        if instance.object is None:
-            instance.object = await self.call(stage, session, name_of(factory), factory)
-
-    async def _reset(self, stage: Stage, session: Session) -> None:
-        await self._build(stage, session)
-        if not session.failure:
-            instance, offered = session.environment, self._offered(session.prompt.row)
-            reset = instance.object.reset
-            work = partial(reset, **copy.deepcopy(keywords_for(reset, offered)))
-            name = f"{name_of(instance.object)}.reset"
-            instance.observation = await self.call(stage, session, name, work)
-
-    async def call(self, stage: Stage, session: Session, name: str, work: Callable[[], Any]) -> Any:
-        """For what is not a tool: the model cannot be shown its error, so the episode fails."""
-        value, error = await stage.call(name, work, session.environment.worker, self._timeout)
-        if error:
-            session.fail(describe_error(name, error), at_fault=not is_outage(error))
-        return value
-
-    def _offered(self, row: Row) -> dict[str, Any]:
-        columns = {k: v for k, v in row.columns.items() if k != COLUMN or None in self.factories}
-        return {"prompt": row.prompt} | {name: for_users(cell) for name, cell in columns.items()}
-
-    def _first(self, kind: str | None) -> Instance:
-        instance, factory = Instance(kind), self.factories[kind]
-        outcome = Outcome(error=TimeoutError(f"no result within --tool-timeout {self._timeout:g}"))
-        with suppress(TimeoutError):
-            outcome = instance.worker.submit(factory).result(self._timeout)
-        instance.object, error = Outcome.of(factory) if outcome.needs_main_thread else outcome
-        if error:
-            raise UserError(f"{describe_error(name_of(factory), error)} Mend that --environment.")
-        if not callable(getattr(instance.object, "reset", None)):
-            raise UserError(
-                f"The environment {name_of(factory)} needs a method reset(self, **row)."
-            )
-        return instance
+    async def _inspect(self, kind: str | None) -> EnvironmentSpec:
+        try:
+            worker = await self._with_instance(0, kind)
+            spec: EnvironmentSpec = await self._workers.call(worker, "Its class", _spec)
+        except CallError as error:
+            raise UserError(f"{error.for_user} Mend that --environment.") from None
+        return spec
 
 
-def _random_state() -> object:
-    torch = sys.modules.get("torch")
-    _, key, place, *_ = np.random.get_state()
-    return random.getstate(), bytes(key), place, torch and torch.get_rng_state().tolist()  # type: ignore[arg-type]
+def _build(host: Host, factory: Callable[[], Any]) -> Any:
+    environment = host.invoke(name_of(factory), factory)
+    if not callable(getattr(environment, "reset", None)):
+        raise UserError(f"The environment {name_of(factory)} needs a method reset(self, **row).")
+    host.environment = environment
+    return host.export(environment)
+
+
+def _spec(host: Host) -> EnvironmentSpec:
+    environment, kind = host.environment, type(host.environment)
+    # Of the class, since looking at the object would run its properties.
+    names = [name for name, _ in inspect.getmembers(kind, inspect.isfunction)]
+    tools = [getattr(environment, n) for n in names if not n.startswith("_") and n not in NOT_TOOLS]
+    parameters = [  # without annotations or the defaults' values, which may not pickle
+        inspect.Parameter(p.name, p.kind, default=p.empty if p.default is p.empty else None)
+        for p in inspect.signature(environment.reset).parameters.values()
+    ]
+    return EnvironmentSpec(
+        kind.__name__,
+        fingerprint({"": kind}).get("", ""),
+        list(map(tool_schema, tools)),
+        inspect.Signature(parameters),
+        hasattr(kind, "get_reward"),
+    )
+
+
+def _reset(
+    host: Host, name: str, row: Row, kind: str | None, seed: list[int], isolated: bool
+) -> Messages:
+    """Only in a process of its own do the generators stay seeded for the episode."""
+    host.forget_exports()
+    if isolated:
+        seed_generators(seed)
+    with nullcontext() if isolated else seeded_generators(seed):
+        reset = partial(call_with, host.environment.reset, _offered(row, kind))
+        return _opening(row, host.invoke(name, reset))
+
+
+def _get_reward(host: Host, name: str, row: Row) -> float | None:
+    return as_reward(name, host.invoke(name, host.environment.get_reward), row)
+
+
+def _offered(row: Row, kind: str | None) -> dict[str, Any]:
+    return {"prompt": row.prompt} | {
+        k: x for k, x in row.columns.items() if k != COLUMN or not kind
+    }
+
+
+def _opening(row: Row, observation: Any) -> Messages:
+    """The row's messages, with what the environment's reset returned at the end of the last."""
+    chat = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+    if observation is None:
+        return chat
+    try:
+        text = result_text(observation)
+        if not isinstance(observation, str | list):
+            raise NotText(f"a value of the type {type(observation).__name__}")
+    except Exception as error:
+        cause = f"It returned {error}." if isinstance(error, NotText) else error
+        raise UserError(f"The environment's reset must return text or None. {cause}") from None
+    content: Any = chat[-1]["content"]
+    more: Any = text if isinstance(content, str) else as_parts(text)
+    content = [*as_parts(content), *observation] if are_text_parts(observation) else content + more
+    return [*chat[:-1], chat[-1] | {"content": content}]

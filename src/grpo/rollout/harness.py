@@ -1,42 +1,39 @@
-"""What plays episodes: the built-in loop over tools, or the user's agent."""
+"""What plays episodes of several turns: the built-in loop over tools, or the user's agent."""
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
+from grpo.data import fingerprint, prompt_key
+from grpo.data.images import for_users
 from grpo.errors import UserError
 from grpo.records import Row
-from grpo.rollout.session import Session
-from grpo.rollout.stage import Stage
-from grpo.utils.imports import TARGET_FORMS, is_target, load_target
+from grpo.rollout.workers import Workers
+
+if TYPE_CHECKING:  # it imports torch, and a job is checked before that
+    from grpo.rollout.session import Session
+
+MANY_REPEATS = 10
 
 
-class Harness(Protocol):
+class Harness(ABC):
+    workers: Workers
     reward_name: str | None  # under which the logs show its own reward, if it gives one
-    code: dict[str, Any]  # users' functions and classes, by name
-    call_lag: float  # seconds between the calls of the model that one episode makes together
+    code: dict[str, str]  # by name: a hash of the source of users' functions and classes, or ""
 
-    def require(self, rows: Sequence[Row]) -> None:
-        """Refuse rows that it cannot play."""
+    @abstractmethod
+    async def play(self, session: "Session") -> None:
+        """One episode. Many are played at once."""
 
     def tools_for(self, row: Row) -> list[dict[str, Any]]:
         """The schemas for the chat template, as far as they are known before the episode."""
+        return []
 
-    def opened(
-        self, stage: Stage, groups: Sequence[Sequence[Session]]
-    ) -> AbstractAsyncContextManager[None]:
-        """Within this, these sessions can be played."""
-
-    async def play(self, stage: Stage, session: Session) -> None: ...
-
-
-def load_object(spec: object, option: str) -> Any:
-    if not isinstance(spec, str):
-        return spec
-    if not is_target(spec):
-        raise UserError(f"{option} is {spec!r:.80}. Write it as {TARGET_FORMS}.")
-    return load_target(spec)
+    def close(self) -> None:
+        self.workers.close()
 
 
 def name_of(function: Any) -> str:
@@ -44,27 +41,45 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
 
 
-def taken_by(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """The keywords that it names, or all if it takes any."""
-    parameters = inspect.signature(function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {name: value for name, value in offered.items() if takes_all or name in parameters}
+def taken_by(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords that a function or a signature names, or all if it takes any."""
+    signature = function if isinstance(function, inspect.Signature) else inspect.signature(function)
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    return {k: value for k, value in offered.items() if takes_all or k in signature.parameters}
 
 
-def keywords_for(function: Callable[..., Any], offered: Mapping[str, Any]) -> dict[str, Any]:
-    """As `taken_by`, with a TypeError if it needs another."""
-    chosen = taken_by(function, offered)
-    inspect.signature(function).bind(**chosen)
-    return chosen
+def call_with(function: Callable[..., Any], cells: Mapping[str, Any]) -> Any:
+    """With copies of those that it takes."""
+    return function(
+        **copy.deepcopy({k: for_users(x) for k, x in taken_by(function, cells).items()})
+    )
 
 
 def require_keywords(
-    function: Callable[..., Any], name: str, row: Row, offered: Mapping[str, Any]
+    signature: inspect.Signature, name: str, row: Row, offered: Mapping[str, Any]
 ) -> None:
     try:
-        keywords_for(function, offered)
+        signature.bind(**taken_by(signature, offered))
     except TypeError as error:
         raise UserError(
             f"{name} cannot be called for {row.source}: {error}. It can take {list(offered)}. "
             "Rename the column or the argument."
         ) from None
+
+
+def as_tasks(*tables: list[Row]) -> list[list[Row]]:
+    """An environment or an agent reads the columns, so they too tell tasks apart.
+
+    If a few rows are repeated many times, it makes up its own tasks, and each row is one draw.
+    """
+    tables = tuple(
+        [replace(row, identity=fingerprint([replace(row, prompt="")])) for row in rows]
+        for rows in tables
+    )
+    keys = [prompt_key(row) for rows in tables for row in rows]
+    if len(set(keys)) > max(1, len(keys) // MANY_REPEATS):
+        return list(tables)
+    return [
+        [replace(row, identity=f"{table} {place}") for place, row in enumerate(rows)]
+        for table, rows in enumerate(tables)
+    ]

@@ -1,125 +1,154 @@
-"""One episode while it is being played: its calls of the model, and how it ended."""
+"""An episode of several turns while it is being played: its calls of the model, and how it ends."""
 
 import zlib
 from array import array
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from grpo.errors import UserError
-from grpo.records import Chat, Conversation, Ending, Episode, Messages, Prompt, Reply, Request, Turn
-
-if TYPE_CHECKING:
-    from grpo.chat.history import History
-    from grpo.chat.tool_parser import ToolParser
-
-
-class Refused(Exception):
-    """A call of the model that cannot be answered. `code` is as in OpenAI's errors."""
-
-    def __init__(self, message: str, code: str | None = None, of_messages: bool = False) -> None:
-        """`of_messages`: it is about the conversation, which a reply of the model can spoil."""
-        super().__init__(message)
-        self.code, self.of_messages = code, of_messages
+from grpo.chat.history import History
+from grpo.chat.tool_parser import ToolParser
+from grpo.errors import BadRequest, UserError
+from grpo.inference.engine import Engine
+from grpo.models.stops import split_stops
+from grpo.records import (
+    Chat,
+    Conversation,
+    Ending,
+    Episode,
+    Messages,
+    Prompt,
+    Reply,
+    Request,
+    SamplingParams,
+    Turn,
+)
 
 
 @dataclass(frozen=True)
-class Limits:
+class SessionSettings:
+    """The same for all of a run's episodes."""
+
+    parser: ToolParser
+    tokenizer: Any
     max_turns: int
-    max_new_tokens: int  # of each turn
-    context: int | None
-    timeout: float  # seconds that users' code may take before it next calls the model
+    context_limit: int | None
 
 
-@dataclass(eq=False)
 class Session:
-    prompt: Prompt
-    seed: tuple[int, ...]  # the last is its place in the group, which shares the others
-    greedy: bool
-    limits: Limits
-    parser: "ToolParser"
-    history: "History"
-    environment: Any = None
-    turns: list[Turn] = field(default_factory=list)
-    opening: Messages = field(default_factory=list)
-    messages: Messages = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
-    ending: Ending = "finished"
-    failure: str = ""
-    at_fault: bool = False
-    reward: float | None = None  # from the agent or the environment
-    over: bool = False
-    _last: Reply | None = None
-    _ids: list[int] = field(default_factory=list)  # as in Conversation
-    _contexts: Counter[int] = field(default_factory=Counter)  # of its requests, by checksum
+    def __init__(
+        self,
+        settings: SessionSettings,
+        engine: Engine,
+        prompt: Prompt,
+        params: SamplingParams,
+        index: int,
+    ) -> None:
+        """`index` tells it from the other episodes that are being played."""
+        self._settings, self.engine, self._params = settings, engine, params
+        self.prompt, self.index, self.max_turns = prompt, index, settings.max_turns
+        seed: Any = params.seed
+        self.group_seed: list[int] = list(seed.entropy)
+        self.seed: list[int] = [*seed.entropy, 1 + seed.spawn_key[0]]
+        self.turns: list[Turn] = []
+        self.counts: Counter[str] = Counter()
+        self.ending: Ending = "finished"
+        self.failure, self._at_fault = "", False
+        self.reward: float | None = None  # from the agent or the environment
+        self.environment: Any = None
+        self._history, self._joined = History(settings.parser), ExitStack()
+        self._opening: Messages = []
+        self._messages: Messages = []
+        self._last: Reply | None = None
+        self._ids: list[int] = []  # as in Conversation
+        self._contexts: Counter[int] = Counter()  # of its requests, by checksum
+
+    def join(self) -> None:
+        """From now on, the engine may wait for its next request."""
+        self._joined.enter_context(self.engine.session(self.index))
+
+    def leave(self) -> None:
+        self._joined.close()
+
+    async def chat(self, chat: Chat) -> Reply:
+        """Call the model. It may raise BadRequest."""
+        return self.reply(chat, await self.engine.generate(self.request(chat)))
 
     def request(self, chat: Chat) -> Request:
         """Its seed comes from what it asks, so the order of parallel calls does not matter."""
-        limits, parser = self.limits, self.parser
-        if self._contexts.total() >= limits.max_turns:
+        params, limit = self._params, self._settings.context_limit
+        if self._contexts.total() >= self.max_turns:
             self.ending = "max_turns"
-            raise Refused(f"The episode has had its {limits.max_turns} turns.", "max_turns")
+            raise BadRequest(f"The episode has had its {self.max_turns} turns.", "max_turns")
         if chat.tools:
-            parser.require_tools()
+            self._settings.parser.require_tools()
         try:
-            ids = self.history.context_ids(chat)
-            stops = parser.stop_strings(chat.stop) if chat.stop else None
+            ids = self._history.context_ids(chat)
+            if chat.stop:
+                end_ids, strings = split_stops(chat.stop, self._settings.tokenizer)
+                end_ids.update(params.stop_token_ids)
+                params = replace(params, stop_token_ids=(*end_ids,), stop=params.stop + strings)
         except UserError as error:
-            raise Refused(str(error)) from None
+            raise BadRequest(str(error)) from None
         except Exception as error:  # a template is a program, and can raise anything
-            raise Refused(f"The messages do not fit the model's chat template: {error}") from None
-        room = limits.context - len(ids) if limits.context else limits.max_new_tokens
+            raise BadRequest(
+                f"The messages do not fit the model's chat template: {error}"
+            ) from None
+        room = limit - len(ids) if limit else params.max_tokens
         if room < 1:
             self.ending = "context"
-            text = f"{len(ids)} tokens leave no room in the model's context of {limits.context}."
-            raise Refused(text, "context_length_exceeded")
+            text = f"{len(ids)} tokens leave no room in the model's context of {limit}."
+            raise BadRequest(text, "context_length_exceeded")
         self._contexts[checksum := zlib.crc32(array("q", ids))] += 1
         seed = np.random.SeedSequence((*self.seed, checksum, self._contexts[checksum]))
-        most = min(room, limits.max_new_tokens, chat.max_tokens or room)
-        return Request(ids, most, seed, self.greedy, stops)
+        most = min(room, params.max_tokens, chat.max_tokens or room)
+        return Request(ids, replace(params, max_tokens=most, seed=seed), self.index)
 
     def withdraw(self, request: Request) -> None:
         """It does not count as a turn, and gets the same seed if it is asked again."""
         self._contexts[zlib.crc32(array("q", request.context_ids))] -= 1
 
     def reply(self, chat: Chat, turn: Turn) -> Reply:
-        reply = self.parser.read(chat, turn)
-        *new, message = self.history.add(chat, reply)
-        (self.messages if self.turns else self.opening).extend(new)
-        self.messages.append(message)
+        reply = self._settings.parser.read(chat, turn)
+        *new, message = self._history.add(chat, reply)
+        (self._messages if self.turns else self._opening).extend(new)
+        self._messages.append(message)
         if self.turns and new and all(each["role"] == "tool" for each in new):
-            self._ids += self.parser.ids_between(self.turns[-1], turn)
+            self._ids += self._settings.parser.ids_between(self.turns[-1], turn)
         self._ids += turn.sampled_ids
         self._last = reply
         self.turns.append(turn)
-        self.counts["calls"] += len(message.get("tool_calls", ())) + bool(reply.fault)
-        self.counts.update(errors=bool(reply.fault), malformed=bool(reply.fault))
+        self.counts["calls"] += len(message.get("tool_calls", ())) + bool(reply.parse_error)
+        self.counts.update(errors=bool(reply.parse_error), malformed=bool(reply.parse_error))
         if self.ending != "max_turns":
             self.ending, length = "finished", len(turn.sampled_ids)
             # Below our own limit, an agent that stops a reply has all that it wanted.
-            asked_for = length == chat.max_tokens and length < self.limits.max_new_tokens
+            asked_for = length == chat.max_tokens and length < self._params.max_tokens
             if turn.truncated and not asked_for:
-                self.ending = "length" if length == self.limits.max_new_tokens else "context"
+                self.ending = "length" if length == self._params.max_tokens else "context"
         return reply
 
     def fail(self, cause: str, at_fault: bool = False) -> None:
         """`at_fault`: a reply of the model could cause this. Before the first, none has."""
         if not self.failure:
-            self.failure, self.at_fault = cause, at_fault and bool(self.turns)
+            self.failure, self._at_fault = cause, at_fault and bool(self.turns)
 
-    def episode(self) -> Episode:
-        cut_off = self.turns and self.ending != "finished"
-        ending: Ending = "failed" if self.failure and not cut_off else self.ending
+    def episode(self, reward_name: str | None) -> Episode:
+        truncated = self.turns and self.ending != "finished"
+        ending: Ending = "failed" if self.failure and not truncated else self.ending
         calls = self.counts["calls"], self.counts["errors"], self.counts["malformed"]
         return Episode(
             tuple(self.turns),
-            self.messages[-1]["content"] if self.messages else "",
-            messages=self.messages,
-            conversation=Conversation(self.opening, ending, *calls, tuple(self._ids)),
+            self._messages[-1]["content"] if self._messages else "",
+            rewards={reward_name: self.reward} if reward_name else {},
+            messages=self._messages,
+            conversation=Conversation(self._opening, ending, *calls, tuple(self._ids)),
             begun=self._last.begun if self._last else "",
-            tagged=self.parser.tagged(self._last) if self._last else None,
+            tagged=self._settings.parser.tagged(self._last) if self._last else None,
+            environment=self.environment,
             failure=self.failure,
-            at_fault=self.at_fault,
+            at_fault=self._at_fault,
         )

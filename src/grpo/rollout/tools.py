@@ -1,163 +1,152 @@
-"""The built-in agent: call the model, and run the tools that it asks for, until it answers."""
+"""The built-in agent: call the model, and run the tools that it asks for, until it answers.
 
-import asyncio
+The functions that take a `Host` run in the episode's worker.
+"""
+
 import copy
-import inspect
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from grpo.errors import UserError, describe
-from grpo.records import Chat, Messages, Reply, Row, as_parts
-from grpo.rewards.results import as_reward
-from grpo.rollout.environments import Environments
-from grpo.rollout.harness import name_of
-from grpo.rollout.results import MAX_RESULT_CHARACTERS, NotText, are_text_parts, result_text
-from grpo.rollout.session import Refused, Session
-from grpo.rollout.stage import Stage
-from grpo.rollout.workers import Outcome, Worker
+from grpo.errors import BadRequest, UserError
+from grpo.records import Chat, ListResult, Messages, Reply, Row
+from grpo.rewards.calling import seed_generators
+from grpo.rewards.loading import fingerprint
+from grpo.rollout.environments import Environments, factories_of
+from grpo.rollout.harness import Harness, name_of
+from grpo.rollout.host import CallError, Host
+from grpo.rollout.tool_results import MAX_RESULT_CHARACTERS, NotText, result_text, tool_schema
+from grpo.rollout.workers import Workers
 
-Tools = Mapping[str, Callable[..., Any]]
+if TYPE_CHECKING:
+    from grpo.rollout.session import Session
 
 
-class ToolLoop:
-    call_lag = 0.0
-
-    def __init__(self, tools: Sequence[Any], environments: Environments | None) -> None:
-        self._tools = {name_of(tool): tool for tool in tools}
-        self.environments = environments
-        examples = environments.examples if environments else {}
-        methods = {kind: list(each.tools().values()) for kind, each in examples.items()}
-        self._schemas = {
-            kind: _schemas([*tools, *own]) for kind, own in (methods or {None: []}).items()
-        }
-        classes = [type(each.object) for each in examples.values()]
-        scores = any(hasattr(each, "get_reward") for each in classes)
-        self.reward_name = "environment" if scores else None
-        self.code = self._tools | {name_of(each): each for each in classes}
-
-    def require(self, rows: Sequence[Row]) -> None:
-        if self.environments:
-            self.environments.require(rows)
-        for row in rows:
-            if row.columns.get("tools") is not None:
-                raise UserError(
-                    f"{row.source} has a column 'tools', but an episode gets those of --tool and "
-                    "--environment. Remove or rename that column."
-                )
-            if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
-                raise UserError(
-                    f"{row.source} ends with an assistant message, which an episode with tools "
-                    "cannot continue. End the prompt with the user's message."
-                )
+class ToolLoop(Harness):
+    def __init__(
+        self,
+        tools: Sequence[Any],
+        environment: Any,
+        rows: Sequence[Row],
+        start: Callable[..., Workers],
+    ) -> None:
+        """`start` makes the workers, from the code that they will run."""
+        _require_playable(rows)
+        self._tools, factories = {name_of(tool): tool for tool in tools}, factories_of(environment)
+        schemas = list(map(tool_schema, tools))
+        self.workers = start([*tools, *factories.values()])
+        try:
+            self._environments = Environments(factories, rows, self.workers)
+            specs = self._environments.specs
+            self._schemas = {kind: schemas + spec.tools for kind, spec in specs.items()}
+            self._schemas = self._schemas or {None: schemas}
+            for each in self._schemas.values():
+                _require_distinct([schema["function"]["name"] for schema in each])
+        except BaseException:
+            self.close()
+            raise
+        self.reward_name = "environment" if any(x.has_reward for x in specs.values()) else None
+        self.code = dict.fromkeys(self._tools, "") | fingerprint(self._tools)
+        self.code |= {spec.name: spec.fingerprint for spec in specs.values()}
 
     def tools_for(self, row: Row) -> list[dict[str, Any]]:
-        return self._schemas[self.environments.kind_of(row) if self.environments else None]
+        return self._schemas[self._environments.kind_of(row)]
 
-    @asynccontextmanager
-    async def opened(
-        self, stage: Stage, groups: Sequence[Sequence[Session]]
-    ) -> AsyncIterator[None]:
-        if not self.environments:
-            yield
-            return
-        await self.environments.lend(stage, groups)
-        yield
-        self.environments.take_back([session for group in groups for session in group])
-
-    async def play(self, stage: Stage, session: Session) -> None:
-        if session.failure:
-            return
-        instance, row = session.environment, session.prompt.row
-        tools = self._tools | (instance.tools() if instance else {})
-        worker = instance.worker if instance else Worker()
-        messages = _opening(row, instance and instance.observation)
+    async def play(self, session: "Session") -> None:
         try:
-            while True:
-                chat = Chat(messages, self.tools_for(row), session.prompt.options)
-                reply = await stage.ask(session, chat)
-                if reply.turn.truncated or not (reply.fault or "tool_calls" in reply.message):
-                    break
-                if len(session.turns) == session.limits.max_turns:
-                    session.ending = "max_turns"
-                    if instance:  # the last move still counts, though nobody reads its result
-                        await _results(stage, session, reply, tools, worker)
-                    break
-                results = await _results(stage, session, reply, tools, worker)
-                messages = [*messages, reply.message, *results]
-        except Refused as refusal:
-            if not (refusal.code and session.turns):
-                session.fail(str(refusal), at_fault=True)
-        get_reward = instance and getattr(instance.object, "get_reward", None)
-        if self.environments and get_reward and not session.failure:
-            name = f"{name_of(instance.object)}.get_reward"
-            value = await self.environments.call(stage, session, name, get_reward)
-            session.reward = as_reward(name, value, row)
+            await self._converse(session, await self._environments.reset(session))
+            session.leave()
+            await self._environments.get_reward(session)
+        except CallError as error:  # the model cannot be shown it
+            session.fail(error.for_user, at_fault=not error.is_outage)
+
+    async def _converse(self, session: "Session", messages: Messages) -> None:
+        tools, options = self.tools_for(session.prompt.row), session.prompt.options
+        while True:
+            try:
+                reply = await session.chat(Chat(messages, tools, options))
+            except BadRequest as error:
+                if not (error.code and session.turns):
+                    session.fail(str(error), at_fault=True)
+                return
+            if reply.turn.truncated or not (reply.parse_error or "tool_calls" in reply.message):
+                return
+            if len(session.turns) == session.max_turns:
+                session.ending = "max_turns"
+                session.leave()
+                if session.environment is not None:  # the last move counts, though nobody reads it
+                    await self._results(session, reply)
+                return
+            messages = [*messages, reply.message, *await self._results(session, reply)]
+
+    async def _results(self, session: "Session", reply: Reply) -> Messages:
+        """A message for each call, in order, since each may change a state."""
+        if reply.parse_error:
+            error = {"error": f"The tool call could not be parsed: {reply.parse_error}"}
+            return [{"role": "tool", "name": "unknown", "content": str(error)}]
+        calls = [call["function"] for call in reply.message["tool_calls"]]
+        return [
+            {"role": "tool", "name": call["name"], "content": await self._result(session, call)}
+            for call in calls
+        ]
+
+    async def _result(self, session: "Session", call: Mapping[str, Any]) -> str:
+        """The model reads its own errors."""
+        name, row, text = call["name"], session.prompt.row, f"Tool {call['name']} not found."
+        if any(schema["function"]["name"] == name for schema in self.tools_for(row)):
+            worker, tool = self.workers[session.index], self._tools.get(name, name)
+            session.counts["made"] += 1
+            seeds = self.workers.isolated and session.environment is None  # or its reset has
+            seed = [*session.seed, session.counts["made"]] if seeds else None
+            try:
+                text, items = await self.workers.call(
+                    worker, name, _call_tool, tool, call["arguments"], seed, row.source
+                )
+                return text if items is None else ListResult(text, items)
+            except CallError as error:
+                if worker.is_lost and session.environment is not None:
+                    session.counts["errors"] += 1
+                    raise
+                text = error.for_model[:MAX_RESULT_CHARACTERS]
+        session.counts["errors"] += 1
+        return str({"error": text})
 
 
-async def _results(
-    stage: Stage, session: Session, reply: Reply, tools: Tools, worker: Worker
-) -> Messages:
-    """A message for each call. The model reads its own errors."""
-    if reply.fault:
-        error = {"error": f"The tool call could not be parsed: {reply.fault}"}
-        return [{"role": "tool", "name": "unknown", "content": str(error)}]
+def _call_tool(
+    host: Host, tool: Any, arguments: dict[str, Any], seed: list[int] | None, source: str
+) -> tuple[str, list[Any] | None]:
+    """(the result's text, the result if it is a list). A name stands for a method."""
+    tool = getattr(host.environment, tool) if isinstance(tool, str) else tool
+    if seed:
+        seed_generators(seed)
+    value = host.invoke(name := name_of(tool), partial(tool, **copy.deepcopy(arguments)))
+    try:
+        text = result_text(value)
+        # A copy, since an environment may go on changing the list that it returned.
+        return text, host.copy_of(value) if isinstance(value, list) else None
+    except NotText as error:
+        raise UserError(
+            f"The tool {name} returned {error}, at {source}. Only text can be shown to the model. "
+            "Have the tool return text, or plain lists and dicts."
+        ) from None
+    except Exception as error:
+        raise CallError.of(name, error) from None
 
-    async def result(call: Mapping[str, Any]) -> dict[str, Any]:
-        name, arguments = call["name"], copy.deepcopy(call["arguments"])
-        outcome = Outcome(error=ValueError(f"Tool {name} not found."))
-        if name in tools:
-            work = partial(tools[name], **arguments)
-            outcome = await stage.call(name, work, worker, session.limits.timeout)
-        text, error = outcome if outcome.error else Outcome.of(partial(result_text, outcome.value))
-        if isinstance(error, NotText):
+
+def _require_playable(rows: Sequence[Row]) -> None:
+    for row in rows:
+        if row.columns.get("tools") is not None:
             raise UserError(
-                f"The tool {name} returned {error}, at {session.prompt.row.source}. Only text can "
-                "be shown to the model. Have the tool return text, or plain lists and dicts."
+                f"{row.source} has a column 'tools', but an episode gets those of --tool and "
+                "--environment. Remove or rename that column."
             )
-        if error:
-            session.counts["errors"] += 1
-            text = str({"error": str(error)[:MAX_RESULT_CHARACTERS] or describe(error)})
-        return {"role": "tool", "name": name, "content": text}
-
-    calls = [call["function"] for call in reply.message["tool_calls"]]
-    if all(inspect.iscoroutinefunction(tools.get(call["name"])) for call in calls):
-        return list(await asyncio.gather(*map(result, calls)))
-    return [await result(call) for call in calls]  # in order, since each may change a state
-
-
-def _opening(row: Row, observation: Any) -> Messages:
-    """The row's messages, with what the environment's reset returned at the end of the last."""
-    chat = [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
-    if observation is None:
-        return chat
-    text, error = Outcome.of(partial(result_text, observation))
-    if error or not isinstance(observation, str | list):
-        kind = f"a value of the type {type(observation).__name__}"
-        cause = f"It returned {error or kind}." if isinstance(error, NotText | None) else error
-        raise UserError(f"The environment's reset must return text or None. {cause}")
-    content: Any = chat[-1]["content"]
-    more: Any = text if isinstance(content, str) else as_parts(str(text))
-    content = [*as_parts(content), *observation] if are_text_parts(observation) else content + more
-    return [*chat[:-1], chat[-1] | {"content": content}]
-
-
-def _schemas(tools: Sequence[Any]) -> list[dict[str, Any]]:
-    from transformers.utils.chat_template_utils import get_json_schema
-
-    names, schemas = list(map(name_of, tools)), []
-    for name, tool in zip(names, tools, strict=True):
-        if names.count(name) > 1:
-            raise UserError(f"Two tools have the name {name}. Rename or remove one.")
-        try:
-            if not inspect.isroutine(tool):
-                raise TypeError(f"It is {tool!r:.80}")
-            schemas.append(get_json_schema(tool))
-        except Exception as error:  # transformers has kinds of its own
+        if not isinstance(row.prompt, str) and row.prompt[-1]["role"] == "assistant":
             raise UserError(
-                f"The tool {name} cannot be described to the model: {str(error).rstrip('.')}. A "
-                "tool is a function with type hints, and a docstring with each argument under "
-                "'Args:'. An environment's other methods need a name that starts with _."
-            ) from None
-    return schemas
+                f"{row.source} ends with an assistant message, which an episode with tools "
+                "cannot continue. End the prompt with the user's message."
+            )
+
+
+def _require_distinct(names: list[str]) -> None:
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"Two tools have the name {twice[0]}. Rename or remove one.")

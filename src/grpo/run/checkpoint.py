@@ -23,6 +23,7 @@ from grpo.storage.checkpoints import checkpoint_at, checksummed_folder, new_best
 from grpo.storage.files import whole_folder, writing
 from grpo.storage.schema import BEST, MODEL, REFERENCE, TENSORS, Progress
 from grpo.trainer.learner import Learner
+from grpo.utils import aio
 
 FILES_FOR_A_SHARD = 11  # the writer holds two copies of a file in memory
 
@@ -46,7 +47,7 @@ class Checkpointer:
                 save_tensors(_training_state(self._learner), self._learner, folder)
 
     def load(self, step: int) -> None:
-        self._learner.placement.weights_change()
+        self._learner.weights_change()
         load_tensors(
             _training_state(self._learner), self._learner, checkpoint_at(self.folder, step)
         )
@@ -64,23 +65,21 @@ class Checkpointer:
     @contextmanager
     def weights_from(self, name: str, progress: Progress) -> Iterator[None]:
         """Within this, the model samples with other weights. `progress` must have been saved."""
-        policy, learner, sampler = self._setup.policy, self._learner, self._setup.path.sampler
-        with learner.placement.full_weights():
-            weights = policy.trainable()
+        policy, learner, engine = self._setup.policy, self._learner, self._setup.collector.engine
+        with learner.full_weights() as weights:
             try:
-                learner.placement.weights_change()
+                learner.weights_change()
                 if name == BEST:
                     self._world.all_gather(lambda: load_trained(policy, self.folder / BEST))
                 else:
                     load_tensors(weights, learner, self.folder / name)
-                sampler.sync(0)
+                aio.run(engine.update_weights(weights.items(), 0))
                 yield
             finally:
-                learner.placement.weights_change()
+                learner.weights_change()
                 if progress.has_trained:
                     own = {f"weight/{key}": weight for key, weight in weights.items()}
                     _read_tensors(own, checkpoint_at(self.folder, progress.step))
-                sampler.sync(progress.step)
 
     def load_reference(self) -> None:
         load_tensors(_reference_weights(self._learner), self._learner, self.folder / REFERENCE)
@@ -92,7 +91,7 @@ class Checkpointer:
             with whole_folder(self.folder / MODEL) as folder:
                 save_policy(self._setup.policy, self._setup.collector.renderer.tokenizer, folder)
 
-        self._learner.placement.keep_full_weights()
+        self._learner.keep_full_weights()
         self._world.on_rank_zero(save)
         return self.folder / MODEL
 
@@ -101,7 +100,7 @@ class Checkpointer:
             with new_best(self.folder) as folder:
                 save_policy(self._setup.policy, self._setup.collector.renderer.tokenizer, folder)
 
-        with self._learner.placement.full_weights():
+        with self._learner.full_weights():
             self._world.on_rank_zero(save)
 
 
@@ -133,12 +132,12 @@ def _reference_weights(learner: Learner) -> dict[str, Tensor]:
 
 def save_tensors(tensors: Mapping[str, Tensor], learner: Learner, folder: Path) -> None:
     tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    if not learner.placement.sharded:
+    if not learner.sharded:
         with writing(folder):
             learner.world.on_rank_zero(lambda: save_file(tensors, folder / TENSORS))
         return
     checkpoint = _library()
-    files = {name: 1 + place % FILES_FOR_A_SHARD for place, name in enumerate(tensors)}
+    files = {name: 1 + index % FILES_FOR_A_SHARD for index, name in enumerate(tensors)}
     writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
     try:
         checkpoint.save(tensors, storage_writer=writer, process_group=learner.world.control)

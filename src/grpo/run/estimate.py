@@ -5,13 +5,11 @@ from math import ceil
 
 import torch
 
-from grpo.inference.prefixes import BUDGET_SHARE
-from grpo.inference.sampler import WaveSampler
 from grpo.models.memory import RUNTIME_BYTES, BatchSize
 from grpo.models.policy import Policy
-from grpo.ops.tree import common_length
+from grpo.ops.attention import common_length
 from grpo.records import Prompt
-from grpo.run.paths import ComputePath
+from grpo.run.self_test import Implementation
 from grpo.run.setup import Setup
 
 STEP_TOKEN_BYTES = 256  # a sampled token in its turn, and in the tables of the objective
@@ -30,27 +28,24 @@ def estimate_run_bytes(setup: Setup) -> int:
     step = size(setup.prompts, config.prompts_per_step, config.group_size)
     held_out = size(setup.held_out, len(setup.held_out), 1)
     with_reference = setup.method.needs_reference
-    kept = BUDGET_SHARE * setup.policy.budget_bytes if config.has_episodes else 0  # earlier turns
-    return int(kept) + estimate_bytes(setup.policy, setup.path, with_reference, step, held_out)
+    return estimate_bytes(setup.policy, setup.path, with_reference, step, held_out)
 
 
 def estimate_bytes(
-    policy: Policy, path: ComputePath, with_reference: bool, step: BatchSize, held_out: BatchSize
+    policy: Policy, path: Implementation, with_reference: bool, step: BatchSize, held_out: BatchSize
 ) -> int:
     """The peak of a process whose steps and evaluations are of these sizes."""
-    wave = policy.budget_bytes
-    if isinstance(path.sampler, WaveSampler):
-        wave = max(map(path.sampler.peak_bytes, (step, held_out)))
+    engine = max(map(path.runner(policy).peak_bytes, (step, held_out)))
 
     weights = [*policy.model.parameters(), *policy.model.buffers()]
     gradients = sum(weight.nbytes for weight in policy.trainable().values())
-    wide = [weight.numel() for weight in weights if weight.dtype == torch.float32]
-    working_copy = policy.dtype.itemsize * sum(wide)
-    cast = working_copy if policy.dtype.itemsize < 4 else 0
-    sampling = working_copy * (path.name == "fast") + cast + wave  # the gradients are freed
-    training = gradients + cast + path.scorer.pass_bytes(policy, step)
+    float32 = [weight.numel() for weight in weights if weight.dtype == torch.float32]
+    copy = policy.dtype.itemsize * sum(float32)
+    cast = copy if policy.dtype.itemsize < 4 else 0
+    sampling = copy * (path.name == "fast") + cast + engine  # the gradients are freed
+    training = gradients + cast + path.logprobs(policy).pass_bytes(step)
     # The largest weight exists twice more while it is cast, or while its gradient is added up.
-    spare = 2 * 4 * max(wide, default=0)
+    spare = 2 * 4 * max(float32, default=0)
     lasting = sum(weight.nbytes for weight in weights) + (2 + with_reference) * gradients
     records = step.rows * step.new_tokens * STEP_TOKEN_BYTES
     return RUNTIME_BYTES + lasting + records + spare + max(sampling, training)

@@ -1,6 +1,7 @@
 """Answer and score the held-out rows, in the same way at every point of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from grpo.errors import UserError
@@ -8,9 +9,8 @@ from grpo.records import Episode, Group, Turn, episodes_of
 from grpo.rewards.calling import RewardError
 from grpo.rewards.failures import with_failure_rewards
 from grpo.rewards.relative import WHAT_INSTEAD, describe_relative
-from grpo.rollout.collector import Collector, Order
+from grpo.rollout.collector import Collector, RolloutOptions
 from grpo.run.setup import Setup
-from grpo.trainer.placement import Replicas
 
 TEST_BATCHES = 4  # the most that are sampled to find a group whose rewards differ
 
@@ -18,9 +18,17 @@ TEST_BATCHES = 4  # the most that are sampled to find a group whose rewards diff
 class Evaluator:
     """Every row is scored as at step 0, since a reward may follow a schedule."""
 
-    def __init__(self, setup: Setup, placement: Replicas, relative: dict[str, bool]) -> None:
-        """`relative` is the run's own table, which grows as training tests the rewards."""
-        self._setup, self._placement, self._relative = setup, placement, relative
+    def __init__(
+        self,
+        setup: Setup,
+        relative: dict[str, bool],
+        sampling: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
+        """`relative` is the run's own table, which grows as training tests the rewards.
+
+        `sampling` is the trainer's, if there is one.
+        """
+        self._setup, self._sampling, self._relative = setup, sampling, relative
         self._own_reward_judges = bool(setup.own_reward)  # until an agent is seen to return None
 
     @property
@@ -33,10 +41,12 @@ class Evaluator:
         setup, size = self._setup, self._setup.config.prompts_per_step
         for first in range(0, min(len(setup.held_out), TEST_BATCHES * size), size):
             if names := self._open_questions():
-                state, rows = setup.state(0, 0), setup.held_out[first : first + size]
-                order = Order(setup.config.group_size, state, first, evaluates=True, test=names)
-                with self._placement.full_weights():
-                    self._relative.update(setup.eval_collector.collect(rows, order).relative)
+                state, rows = setup.first_state, setup.held_out[first : first + size]
+                options = RolloutOptions(
+                    setup.config.group_size, state, first, evaluates=True, test=names
+                )
+                with self._sampling():
+                    self._relative.update(setup.eval_collector.collect(rows, options).relative)
 
     @property
     def left_out(self) -> list[str]:
@@ -63,16 +73,16 @@ class Evaluator:
 
     def answer(self) -> list[Group]:
         """One greedy answer to each row."""
-        with self._placement.full_weights():
+        with self._sampling():
             return self.answer_as_loaded()
 
     def answer_as_loaded(self) -> list[Group]:
-        """Within `full_weights`, where the caller may have put other weights in the model."""
+        """With the weights that the engine has now."""
         setup = self._setup
-        order = Order(1, setup.state(0, 0), greedy=True, evaluates=True)
+        options = RolloutOptions(1, setup.first_state, greedy=True, evaluates=True)
         with setup.display.working(f"Evaluating on {len(setup.held_out)} held-out rows"):
             try:
-                groups = self._collector().collect(setup.held_out, order).groups
+                groups = self._collector().collect(setup.held_out, options).groups
             except RewardError as error:
                 if not error.may_need_groups:
                     raise
@@ -89,7 +99,7 @@ class Evaluator:
         """Plain answers that were sampled earlier, one for each row."""
         setup, collector = self._setup, self._collector()
         episodes = list(map(collector.renderer.episode, setup.held_out, turns))
-        groups = collector.reward_again(setup.held_out, episodes, setup.state(0, 0)).groups
+        groups = collector.reward_again(setup.held_out, episodes, setup.first_state).groups
         setup.interrupts.check()
         return groups
 

@@ -153,7 +153,7 @@ class Exporter:
 
     def _hash(self, model: Any, options: LoadOptions, trained: bool) -> str:
         options = replace(self._as_trained(options), trains=True)
-        policy = loading.load_policy(model, self._tokenizer, options, temperature=1.0)
+        policy = loading.load_policy(model, self._tokenizer, options)
         return weights_hash(policy, trained)
 
     def _download(self, source: Source) -> StartingFolder | None:

@@ -11,7 +11,7 @@ from grpo.rewards.failures import describe_failures
 
 STREAK = 5  # steps over which a lasting condition is judged
 TREND = 3  # steps at each end of a trend
-MOSTLY_TIED, MOSTLY_CUT_OFF, MOSTLY_UNSCORED = 0.9, 0.75, 0.5
+MOSTLY_FLAT, MOSTLY_TRUNCATED, MOSTLY_UNSCORED = 0.9, 0.75, 0.5
 MAX_SAMPLER_GAP = 0.2  # bfloat16 rounding stays well below this
 ENTROPY_LEFT = 0.1  # as a share of the first step's
 KL_SPIKE, KL_SPIKE_FACTOR = 0.5, 5
@@ -30,7 +30,7 @@ def problems_after(history: Sequence[Metrics]) -> dict[str, str]:
 
 def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Problem]:
     """Those that have held over the last `window` steps."""
-    tied, cut_off, unscored = (
+    tied, truncated, unscored = (
         _level(history[-window:], f"{kind}_fraction") for kind in ("tied", "truncated", "unscored")
     )
     fix = "Read some answers, then check the reward, use easier prompts or raise --group-size."
@@ -41,7 +41,7 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
             f"nothing is being learned. That is fine only if they are all right. {fix} "
             "If the model never finds a right answer, show it some first: --warm-start-column.",
         )
-    elif tied >= MOSTLY_TIED:
+    elif tied >= MOSTLY_FLAT:
         yield (
             "little signal",
             f"Only {1 - tied:.0%} of groups carry a signal, so learning is slow. If most answers "
@@ -59,10 +59,10 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
                 f"The reward {name} never varies within a group, so it teaches nothing; {seen}. "
                 "Try it on an answer that should pass and on one that should fail.",
             )
-    if cut_off >= MOSTLY_CUT_OFF:
-        share = "Every answer is" if cut_off == 1 else f"{cut_off:.0%} of answers are"
+    if truncated >= MOSTLY_TRUNCATED:
+        share = "Every answer is" if truncated == 1 else f"{truncated:.0%} of answers are"
         limits = "--max-new-tokens" + (" or --max-turns" if "turns" in history[-1] else "")
-        yield "cut off", f"{share} cut off. If they need room, raise {limits}."
+        yield "truncated", f"{share} truncated. If they need room, raise {limits}."
     if unscored >= MOSTLY_UNSCORED:
         yield (
             "unscored",
@@ -74,8 +74,8 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
 def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Problem]:
     """Those of one step's episodes of several turns."""
     episodes = episodes_of(groups)
-    if failures := describe_failures(groups):
-        yield "failed", failures
+    if any(episode.failure for episode in episodes):
+        yield "failed", describe_failures(groups)
     played = [[e.conversation for e in g.episodes if e.conversation and e.turns] for g in groups]
     if not (config.tools or config.environment):
         return
@@ -115,14 +115,14 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
     if latest["trained_tokens"] == 0:
         yield (
             "masked",
-            "Every answer was cut off, and this method masks those, so there was no gradient. "
+            "Every answer was truncated, and this method masks those, so there was no gradient. "
             "Raise --max-new-tokens, or set mask_truncated = false in [objective].",
         )
     if unfilled := latest.get("unfilled_groups"):
         yield (
             "resampling",
-            f"Resampling reached its bound with {unfilled} of the batch's groups still tied. They "
-            "stay in it, with no signal. Raise --group-size, or resample_rounds in [objective].",
+            f"Resampling reached its bound with {unfilled} zero-variance groups left. They stay in "
+            "the batch, with no signal. Raise --group-size, or resample_rounds in [objective].",
         )
     if (gap := latest["sampler_gap"] or 0) > MAX_SAMPLER_GAP:
         yield (

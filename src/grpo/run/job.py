@@ -2,10 +2,12 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,14 @@ from grpo.evaluation.comparison import require_columns
 from grpo.records import Messages, Metrics, Row
 from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
-from grpo.rollout.harness import Harness, load_object
-from grpo.rollout.loading import as_tasks, load_harness
+from grpo.rollout.harness import Harness, as_tasks
+from grpo.rollout.tools import ToolLoop
+from grpo.rollout.workers import Workers
 from grpo.run.images import with_their_images
 from grpo.trainer.method import Method, load_method, own_members
 from grpo.utils.display import Display
-from grpo.utils.imports import absolute_target, is_target
-from grpo.utils.workdir import back_in, current_folder
+from grpo.utils.imports import absolute_target, is_target, load_object
+from grpo.utils.process import back_in, current_folder
 
 TARGETS = ("environment", "agent", "advantage_fn", "loss_fn")  # each is FILE.py:NAME
 SOURCES = ("model", "data", "eval_data", *TARGETS)
@@ -96,13 +99,22 @@ class Task:
     eval_rewards: Rewards | None  # if the held-out rows have their own
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
     method: Method
-    demonstrations: dict[int, str | Messages]  # by the place of their row
+    demonstrations: dict[int, str | Messages]  # by the index of their row
     harness: Harness | None = None  # for episodes of several turns
-    harness_code: dict[str, str] = field(default_factory=dict)  # as `reward_code`
     data_warnings: list[str] = field(default_factory=list)
 
+    @property
+    def harness_code(self) -> dict[str, str]:
+        """As `reward_code`."""
+        return self.harness.code if self.harness else {}
+
     def warnings(self) -> list[str]:
-        return self.data_warnings + self._overlap() + self.method.warnings
+        of_workers = self.harness.workers.warnings if self.harness else []
+        return self.data_warnings + self._overlap() + self.method.warnings + of_workers
+
+    def close(self) -> None:
+        if self.harness:
+            self.harness.close()
 
     def _overlap(self) -> list[str]:
         trained_on = set(map(prompt_key, self.rows))
@@ -165,8 +177,25 @@ def _task(
     config = job.config
     require_columns(held_out, config.eval_by)
     shown = read_demonstrations(rows, config.warm_start_column) if rows else {}
-    harness = _harness(job, rows + held_out) if config.has_episodes else None
-    own = harness.reward_name if harness else None
+    if not config.has_episodes:
+        return _with_rewards(job, rows, held_out, shown, None, earlier_code)
+    harness = _harness(job, rows + held_out)
+    try:
+        return _with_rewards(job, rows, held_out, shown, harness, earlier_code)
+    except BaseException:
+        harness.close()
+        raise
+
+
+def _with_rewards(
+    job: Job,
+    rows: list[Row],
+    held_out: list[Row],
+    demonstrations: dict[int, str | Messages],
+    harness: Harness | None,
+    earlier_code: Mapping[str, str] | None,
+) -> Task:
+    config, own = job.config, harness.reward_name if harness else None
     with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
         specs = job.source("reward") or ([] if own else Config.model_fields["reward"].default)
         eval_specs = replace(job, config=job.portable_config()).source("eval_reward")
@@ -184,16 +213,13 @@ def _task(
         retries=config.reward_retries,
         warn=Display().warn,
         with_environments=bool(config.environment),
+        async_by_group=config.has_episodes,
     )
     rewards = make(functions, rows, [] if eval_functions else held_out)
     eval_rewards = make(eval_functions, held_out) if eval_functions else None
     require_answer_read(config.answer_column, rewards, eval_rewards or rewards)
     method = _method(job, len(functions), bool(own), trains=bool(rows))
-    task = Task(rows, held_out, rewards, eval_rewards, code, method, shown)
-    if not harness:
-        return task
-    harness_code = dict.fromkeys(harness.code, "") | fingerprint(harness.code)
-    return replace(task, harness=harness, harness_code=harness_code)
+    return Task(rows, held_out, rewards, eval_rewards, code, method, demonstrations, harness)
 
 
 def _method(job: Job, functions: int, has_own_reward: bool, trains: bool) -> Method:
@@ -231,9 +257,21 @@ def _harness(job: Job, rows: list[Row]) -> Harness:
         raise UserError("Tools, environments and agents need the chat template. Drop --no-chat.")
     placed = replace(job, config=job.portable_config())  # importing one may change the folder
     tools, environment, agent = map(placed.source, ("tools", "environment", "agent"))
-    harness = load_harness(tools, environment, agent, job.config.tool_timeout)
-    harness.require(rows)
-    return harness
+    isolation, timeout = job.config.tool_isolation, job.config.tool_timeout
+    if isolation == "process" and not hasattr(os, "fork"):
+        raise UserError("This system cannot fork a process. Pass --tool-isolation thread.")
+    isolated = isolation == "process" or (isolation == "auto" and sys.platform == "linux")
+    start = partial(Workers, constants=rows, timeout=timeout, isolated=isolated)
+    if agent is None:
+        tools = [load_object(tool, "--tool") for tool in tools]
+        return ToolLoop(tools, load_object(environment, "--environment"), rows, start)
+    if find_spec("aiohttp") is None:
+        raise UserError(
+            '--agent needs aiohttp. In your clone of grpo, run: pip install ".[agents]"'
+        )
+    from grpo.rollout.agent import Agent
+
+    return Agent(load_object(agent, "--agent"), rows, start)
 
 
 def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[str] | None:

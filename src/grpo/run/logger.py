@@ -1,7 +1,11 @@
-"""A run's output: its logs, its report, the terminal and the trackers. One process writes it."""
+"""A run's output: metrics, logs, the report, the terminal and the trackers. Rank 0 writes it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
+
+import numpy as np
 
 from grpo.config.settings import Config
 from grpo.evaluation.best import clearly_better
@@ -13,7 +17,7 @@ from grpo.evaluation.comparison import (
     compare,
     side_by_side,
 )
-from grpo.records import Group, Metrics
+from grpo.records import Episode, Group, Metrics, Rollouts, Stop, episodes_of, mean, varies
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.rewards.failures import describe_failures
@@ -21,7 +25,10 @@ from grpo.run.health import STREAK, collapse, episode_problems, lasting_problems
 from grpo.storage.folder import write_config
 from grpo.storage.log import LogWriter
 from grpo.storage.reading import read_history
-from grpo.storage.schema import REPORT, Comparison, NoVerdict, Progress, Stop
+from grpo.storage.schema import REPORT, Comparison, NoVerdict, Progress
+from grpo.trainer.learner import UpdateStats
+from grpo.trainer.loop import StepResult
+from grpo.trainer.method import Method
 from grpo.utils.display import Display
 
 QUIET_STEPS = 100  # before a warning of the same kind is given again
@@ -62,7 +69,8 @@ class RunLogger:
         """`advantages` has a row for each group that was not replaced."""
         self._log.write_step(metrics, groups, advantages)
         self._history.append(metrics)
-        self._trackers.log(self._progress.step, metrics)
+        if self._config.log_to:
+            self._trackers.log(self._progress.step, metrics)
         self._display.step(metrics, self._config.steps)
         self._warn_of(dict(episode_problems(groups, self._config)) | problems_after(self._history))
 
@@ -144,3 +152,81 @@ class RunLogger:
 
     def report(self) -> None:
         write_report([self._log.folder], self._log.folder / REPORT)
+
+
+def step_metrics(step: int, result: StepResult, method: Method, passes: int) -> Metrics:
+    rollouts = result.rollouts
+    metrics = {"step": step} | sample_metrics(rollouts)
+    metrics |= update_metrics(result.updates, method.needs_reference, passes)
+    if method.objective.resample_rounds:
+        metrics["resampled_groups"] = sum(group.replaced for group in rollouts.groups)
+        metrics["unfilled_groups"] = sum(group.is_zero_variance for group in rollouts.kept)
+    return metrics | result.seconds
+
+
+def sample_metrics(rollouts: Rollouts) -> Metrics:
+    groups, episodes = rollouts.groups, episodes_of(rollouts.groups)
+    names = episodes[0].rewards
+    logp = [logp for episode in episodes for logp in episode.sampler_logp]
+    return _finite(
+        {
+            "reward": mean(episode.reward for episode in episodes),
+            **{f"reward/{n}": mean(episode.rewards[n] for episode in episodes) for n in names},
+            **{f"spread/{n}": mean(_spread(group, n) for group in groups) for n in names},
+            "truncated_fraction": fmean(episode.truncated for episode in episodes),
+            "tied_fraction": fmean(group.is_zero_variance for group in groups),
+            "unscored_fraction": fmean(episode.reward is None for episode in episodes),
+            "answer_tokens": len(logp) / len(episodes),
+            "entropy": -fmean(logp),  # the tokens were drawn from the policy, so this estimates it
+            **_conversation_metrics(episodes),
+            **{f"logged/{name}": mean(values) for name, values in rollouts.logged_metrics.items()},
+        }
+    )
+
+
+def _conversation_metrics(episodes: Sequence[Episode]) -> Metrics:
+    conversations = [episode.conversation for episode in episodes if episode.conversation]
+    if not conversations:
+        return {}
+    return {
+        "turns": fmean(len(episode.turns) for episode in episodes),
+        "tool_calls": fmean(each.tool_calls for each in conversations),
+        "tool_errors": fmean(each.tool_errors for each in conversations),
+        "malformed_calls": fmean(each.malformed_calls for each in conversations),
+        "failed_fraction": fmean(bool(episode.failure) for episode in episodes),
+    }
+
+
+def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 1) -> Metrics:
+    """Of the updates that make `passes` passes over one batch."""
+    total, norms = UpdateStats.total(updates), [update.optim.grad_norm for update in updates]
+    tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
+    moves = [kl for update in updates if (kl := update.optim.update_kl) is not None]
+    means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
+    return _finite(
+        {
+            **{name: value for name, value in means.items() if name != "kl" or with_kl},
+            "ratio_min": total.ratio_min if scored else 1.0,
+            "ratio_max": total.ratio_max if scored else 1.0,
+            "trained_tokens": tokens // passes,
+            "lr": updates[0].optim.lr,
+            **({"update_kl": max(moves)} if moves else {}),
+            "loss": total.loss / len(updates),
+            "grad_norm": fmean(norms),
+            "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+            "sampler_gap": total.sampler_gap / scored if scored else None,
+        }
+    )
+
+
+def _spread(group: Group, name: str) -> float | None:
+    """One reward's standard deviation within the group."""
+    rewards = [reward for e in group.episodes if (reward := e.rewards[name]) is not None]
+    if not rewards:
+        return None
+    return float(np.std(rewards)) if varies(rewards) else 0.0
+
+
+def _finite(metrics: Metrics) -> Metrics:
+    """JSON has no NaN or infinity."""
+    return {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}

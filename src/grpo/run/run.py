@@ -11,20 +11,19 @@ from typing import TypeVar
 from grpo.errors import UserError
 from grpo.evaluation.best import note_evaluation, set_best
 from grpo.evaluation.comparison import change_between
-from grpo.records import Group, Metrics
+from grpo.records import Group, Metrics, Stop
 from grpo.rewards.errors import describe_error
 from grpo.rewards.relative import describe_relative
 from grpo.run.baseline import Baseline, judge_again
 from grpo.run.checkpoint import Checkpointer
 from grpo.run.evaluator import Evaluator
-from grpo.run.logger import RunLogger
-from grpo.run.schedule import rate_shares
+from grpo.run.logger import RunLogger, step_metrics
+from grpo.run.schedule import rate_schedule
 from grpo.run.setup import Setup
 from grpo.storage.folder import update_header
-from grpo.storage.schema import Comparison, NoVerdict, Progress, Stop
-from grpo.trainer.learner import Learner
-from grpo.trainer.metrics import StepResult, step_metrics
-from grpo.trainer.trust_region import TrustRegion
+from grpo.storage.schema import Comparison, NoVerdict, Progress
+from grpo.trainer.loop import StepResult, Trainer
+from grpo.trainer.optimizer import TrustRegion
 
 T = TypeVar("T")
 
@@ -33,39 +32,48 @@ class Run:
     def __init__(
         self,
         setup: Setup,
-        learner: Learner,
+        trainer: Trainer,
         checkpointer: Checkpointer,
         progress: Progress,
         baseline: Baseline,
         evaluator: Evaluator,
     ) -> None:
+        """The trainer goes on from `progress`."""
         self.progress, self.baseline, self.folder = progress, baseline, checkpointer.folder
-        self._setup, self._learner, self._checkpointer = setup, learner, checkpointer
+        self._setup, self._trainer, self._checkpointer = setup, trainer, checkpointer
         self._world, self._interrupts = setup.world, setup.interrupts
         self._model_saved, self._first_step = False, progress.step
-        self.evaluator = evaluator
-        self.trust_region = TrustRegion(progress.lr_scale) if setup.config.lr is None else None
+        self.evaluator, self.untested = evaluator, evaluator.untested
+        self._peak_lr, self._schedule = (
+            setup.peak_lr,
+            rate_schedule(setup.config, progress.schedule),
+        )
         self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
         self._world.on_rank_zero(self._open_logger)
-        setup.path.sampler.sync(progress.step)
+        trainer.step, trainer.cursor = progress.step, progress.cursor
+        trainer.trust_region = TrustRegion(progress.lr_scale) if setup.config.lr is None else None
 
     def learning_rates(self) -> list[float]:
-        """One for each update of the next step."""
-        shares = rate_shares(self._setup.config, self.progress.step + 1, self.progress.schedule)
-        return [self._setup.peak_lr * share for share in shares]
+        """One for each optimiser step of the next step."""
+        each = self._setup.config.updates_per_batch * self._setup.config.mini_batches
+        done = self.progress.step * each
+        return [self._peak_lr * self._schedule.share(done + n) for n in range(each)]
 
     def record(self, result: StepResult) -> Metrics:
         """Count a step as finished, and log it."""
-        setup, progress, groups = self._setup, self.progress, result.rollouts.groups
-        progress.step += 1
-        progress.cursor += len(groups)
-        if self.trust_region:
-            progress.lr_scale = self.trust_region.scale
+        setup, trainer, progress = self._setup, self._trainer, self.progress
+        progress.step, progress.cursor = trainer.step, trainer.cursor
+        if trainer.trust_region:
+            progress.lr_scale = trainer.trust_region.scale
         metrics = step_metrics(progress.step, result, setup.method, setup.config.updates_per_batch)
-        metrics |= setup.stopwatch.metrics()
-        self._with_logger(lambda logger: logger.step(metrics, groups, result.advantages.tolist()))
-        self._note_relative(result.rollouts.relative)
+        groups, advantages = result.rollouts.groups, result.advantages.tolist()
+        self._with_logger(lambda logger: logger.step(metrics, groups, advantages))
+        if result.rollouts.relative:
+            self._note_relative(result.rollouts.relative)
         return metrics
+
+    def needs_evaluation(self) -> bool:
+        return self.progress.step > self.progress.evaluated
 
     def evaluate(self) -> None:
         self.record_evaluation(self._held_out_answers())
@@ -74,11 +82,17 @@ class Run:
         best = self.progress.best
         return bool(best and best.evaluations_since >= (self._setup.config.patience or inf))
 
-    def call_callbacks(self, metrics: Metrics) -> bool:
-        """Whether any of them asks for the end. All are called."""
-        return self._world.on_rank_zero(lambda: _call(self._setup.callbacks, metrics))
+    def reason_to_stop(self, metrics: Metrics) -> Stop | None:
+        """After a step. It calls all the callbacks."""
+        config = self._setup.config
+        if config.keep_best or config.patience:
+            self.evaluator.require_a_judge()
+        is_asked = self._world.on_rank_zero(lambda: _call(self._setup.callbacks, metrics))
+        if self.progress.step >= config.steps:
+            return None
+        return "callback" if is_asked else "collapse" if self._has_collapsed() else None
 
-    def has_collapsed(self) -> bool:
+    def _has_collapsed(self) -> bool:
         """If so, it says why."""
         if not (message := self._with_logger(RunLogger.collapse)):
             return False
@@ -128,7 +142,7 @@ class Run:
             self.baseline = judge_again(*parts)
             if self.baseline.shifted:
                 self.restart_curve()
-        if self.progress.step > self.progress.evaluated:
+        if self.needs_evaluation():
             self.record_evaluation(after)
         reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
         ends = self.baseline.before, self.baseline.warm, after
@@ -145,7 +159,7 @@ class Run:
         try:
             yield
         except BaseException as stop:
-            self._learner.optimizer.zero_grad()
+            self._trainer.learner.optimizer.zero_grad()
             if (
                 progress.has_trained
                 and not self._interrupts.holding
@@ -171,6 +185,7 @@ class Run:
         """A reward that proves relative is also taken out of the evaluations so far."""
         progress, evaluator = self.progress, self.evaluator
         progress.relative.update(tested)
+        self.untested = evaluator.untested
         if not (names := [name for name, is_relative in tested.items() if is_relative]):
             return
         self.warn([describe_relative(names)])

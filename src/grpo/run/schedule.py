@@ -1,18 +1,19 @@
-"""The learning rate at each optimiser step, as transformers' schedulers give it."""
+"""A run's learning-rate schedule, also after its length has changed."""
 
 import math
 
 from grpo.config.settings import Config
 from grpo.errors import UserError
 from grpo.storage.schema import Progress, Schedule
+from grpo.trainer.optimizer import RateSchedule
 
 SPENT = 0.025  # of the peak. Further steps below this rate would look healthy and learn nothing.
 
 
-def rate_shares(config: Config, step: int, schedule: Schedule | None = None) -> list[float]:
-    """Of the peak rate: one for each optimiser step within `step`, which counts from 1."""
-    each, schedule = _updates_per_step(config), schedule or _from_step(config, 0)
-    return [_share(config, schedule, done) for done in range((step - 1) * each, step * each)]
+def rate_schedule(config: Config, stored: Schedule | None = None) -> RateSchedule:
+    points = (stored or _from_step(config, 0)).model_dump()
+    total = config.steps * _updates_per_step(config)
+    return RateSchedule(config.lr_schedule, total, floor=config.min_lr_share, **points)
 
 
 def resumed_schedule(progress: Progress, config: Config) -> Schedule | None:
@@ -27,7 +28,7 @@ def resumed_schedule(progress: Progress, config: Config) -> Schedule | None:
     schedule, last = schedule or _from_step(old, 0), progress.step * _updates_per_step(config) - 1
     if last < schedule.peaks_at or config.lr_schedule == "constant":
         return None if schedule == _from_step(config, 0) else schedule
-    share = _share(old, schedule, last)
+    share = rate_schedule(old, schedule).share(last)
     if config.min_lr_share < SPENT and share < SPENT and config.steps > old.steps:
         raise UserError(
             f"The {config.lr_schedule} schedule of {config.out} has fallen to {share:.2%} of its "
@@ -53,15 +54,6 @@ def _from_step(config: Config, finished_steps: int) -> Schedule:
     first, total = finished_steps * each, config.steps * each
     peak = first + math.ceil(round(warmup * (each if warmup >= 1 else total - first), 9))
     return Schedule(rises_from=first, peaks_at=peak, falls_from=peak, top=1.0)
-
-
-def _share(config: Config, schedule: Schedule, done: int) -> float:
-    if done < schedule.peaks_at:
-        return (done - schedule.rises_from) / (schedule.peaks_at - schedule.rises_from)
-    total = config.steps * _updates_per_step(config)
-    gone = (done - schedule.falls_from) / (total - schedule.falls_from)
-    left = {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
-    return config.min_lr_share + (schedule.top - config.min_lr_share) * left[config.lr_schedule]
 
 
 def _updates_per_step(config: Config) -> int:

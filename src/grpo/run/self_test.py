@@ -1,25 +1,26 @@
-"""The trial at load: does a sampler with a scorer compute what the model's own `forward` does?"""
+"""Choose the fast path or the plain one, by a test at load against the model's own `forward`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from grpo.errors import UserError, describe
-from grpo.inference.sampler import Sampler, sample_all
-from grpo.models.families import sliding_window
+from grpo.inference.engine import LocalEngine, Runner
+from grpo.inference.padded import PaddedRunner
+from grpo.inference.runner import PagedRunner
+from grpo.models import families, lora
 from grpo.models.memory import is_out_of_memory
 from grpo.models.policy import Policy
-from grpo.ops.plain import PlainScorer
-from grpo.ops.scorer import Scorer, sampler_gap
-from grpo.records import Episode, Request, TokenIds
-
-Parts = Callable[[Policy], tuple[Sampler, Scorer]]
+from grpo.records import Episode, Request, SamplingParams, TokenIds
+from grpo.trainer.logprobs import Logprobs, TreeLogprobs, sampler_gap
+from grpo.trainer.padded import PaddedLogprobs
+from grpo.utils import aio
 
 NEW_TOKENS = 3
 # Limits on (the gap in log-probability, the gradient's relative error).
@@ -27,40 +28,91 @@ EXACT = 5e-3, 0.02  # for the largest gap; float32 rounding is about 1e-4
 ROUNDED = 0.25, 0.75  # for the median gap, since rounding may send a token to another expert
 
 
-class _Fault(Exception):
+class Implementation(NamedTuple):
+    """How a policy samples, and how it computes log-probabilities."""
+
+    name: Literal["fast", "plain"]
+    runner: Callable[[Policy], Runner]
+    logprobs: Callable[[Policy], Logprobs]
+
+
+FAST_PATH = Implementation("fast", PagedRunner, TreeLogprobs)
+PLAIN_PATH = Implementation("plain", PaddedRunner, PaddedLogprobs)
+# From the quickest to the safest. Some models are disturbed by left padding, or by their cache.
+PLAIN_OPTIONS: list[dict[str, Any]] = [
+    {"shares_prefill": True},
+    {"shares_prefill": True, "max_prompts": 1},
+    {},
+    {"max_prompts": 1},
+    {"max_prompts": 1, "use_cache": False},
+]
+
+
+class _Mismatch(Exception):
     pass
 
 
-def trial_fault(
-    policy: Policy, parts: Parts, longest: int, with_images: Sequence[TokenIds] = ()
+def choose_path(
+    policy: Policy, longest: int, with_images: Sequence[TokenIds] = ()
+) -> tuple[Implementation, str | None]:
+    """The path for sequences of up to `longest` tokens and, if it is the plain one, the reason.
+
+    `with_images` has some of the run's prompts that have any.
+    """
+    obstacle = _fast_path_obstacle(policy) or self_test(policy, FAST_PATH, longest, with_images)
+    if obstacle is None:
+        return FAST_PATH, None
+    # Without a cache, a sampled placeholder would be counted among the images'.
+    for options in PLAIN_OPTIONS[:-1] if with_images else PLAIN_OPTIONS:
+        plain = PLAIN_PATH._replace(runner=partial(PaddedRunner, **options))
+        if (error := self_test(policy, plain, longest, with_images)) is None:
+            return plain, obstacle
+    fix = "--base-precision float32 or another --model" if policy.dequantizer else "another --model"
+    fix += ", or check any processor_kwargs" if with_images else ""
+    raise UserError(f"This model cannot be trained, since {str(error).rstrip('.')}. Use {fix}.")
+
+
+def _fast_path_obstacle(policy: Policy) -> str | None:
+    if obstacle := families.fast_path_obstacle(policy.model.config):
+        return obstacle
+    if policy.tower and (kind := policy.model.config.model_type) not in families.IMAGE_FAMILIES:
+        return f"the fast path does not know how {kind} reads images"
+    head = policy.model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or head.bias is not None:
+        return "its output layer is adapted, or otherwise more than a matrix"
+    if policy.is_adapter and (layer := lora.unfamiliar_layer(families.text_model(policy.model))):
+        return f"its adapter changes {layer} in a way that the fast path does not know"
+    return None
+
+
+def self_test(
+    policy: Policy, path: Implementation, longest: int, with_images: Sequence[TokenIds] = ()
 ) -> str | None:
-    """What is wrong with the parts for sequences of up to `longest` tokens, or None.
+    """What is wrong with the path for sequences of up to `longest` tokens, or None.
 
     Float32 shows a small error in the maths. The run's own precision shows what it will meet.
     """
-    policy = replace(policy, temperature=1.0, end_ids=(), stops=None)
-    exact, window = replace(policy, dtype=torch.float32), sliding_window(policy.text_config)
+    exact, window = (
+        replace(policy, dtype=torch.float32),
+        families.sliding_window(policy.text_config),
+    )
+    short, is_float32 = _made_up(policy, 2, 2, 6, 6), policy.dtype == torch.float32
     try:
         with _without_tf32():
-            _try(
-                exact,
-                parts,
-                _made_up(policy, 2, 2, 6, 6),
-                with_gradient=policy.dtype == torch.float32,
-            )
+            _try(exact, path, short, with_gradient=is_float32)
             if window and window < longest:
                 past = min(window + window // 8 + 2, max(1, longest - NEW_TOKENS))
-                _try(exact, parts, _made_up(policy, past), with_gradient=False)
+                _try(exact, path, _made_up(policy, past), with_gradient=False)
             if with_images:
-                _try(exact, parts, [*with_images, with_images[0]], with_gradient=False)
-        if policy.dtype != torch.float32:
-            _try(policy, parts, _made_up(policy, 2, 2, 6, 6), with_gradient=True)
-    except _Fault as fault:
-        return f"{fault} on a trial run"
+                _try(exact, path, [*with_images, with_images[0]], with_gradient=False)
+        if not is_float32:
+            _try(replace(policy), path, short, with_gradient=True)
+    except _Mismatch as mismatch:
+        return f"{mismatch} in the self-test"
     except Exception as error:  # a release of transformers may have changed what we rely on
         if isinstance(error, UserError) or is_out_of_memory(error):
             raise
-        return f"a trial run raised {describe(error)}"
+        return f"the self-test raised {describe(error)}"
     return None
 
 
@@ -70,31 +122,31 @@ def _made_up(policy: Policy, *lengths: int) -> list[TokenIds]:
     return [tuple((1000 + 701 * i) % vocabulary for i in range(1, 1 + n)) for n in lengths]
 
 
-def _try(policy: Policy, parts: Parts, contexts: list[TokenIds], with_gradient: bool) -> None:
-    sampler, scorer = parts(policy)
-    seeds = np.random.SeedSequence(0).spawn(len(contexts))
-    requests = [Request(ids, NEW_TOKENS, seed) for ids, seed in zip(contexts, seeds, strict=True)]
-    episodes = [Episode((turn,)) for turn in sample_all(sampler, requests)]
-    is_exact = policy.dtype == torch.float32 and policy.dequantizer.exact
+def _try(
+    policy: Policy, path: Implementation, contexts: list[TokenIds], with_gradient: bool
+) -> None:
+    engine, seeds = LocalEngine(policy, path.runner(policy)), np.random.SeedSequence(0)
+    requests = [Request(ids, SamplingParams(NEW_TOKENS, seeds.spawn(1)[0])) for ids in contexts]
+    episodes = [Episode((turn,)) for turn in aio.run(aio.gather(map(engine.generate, requests)))]
+    is_exact = policy.dtype == torch.float32 and getattr(policy.dequantizer, "exact", True)
     most_gap, most_error = EXACT if is_exact else ROUNDED
 
     trained, gradients = policy.trainable() if with_gradient else {}, []
-    for score in dict.fromkeys([PlainScorer.score, scorer.score]):
-        # A hook would keep the fast scorer from running its own block.
-        watching = (
-            _watching_gradients(policy.model) if score is PlainScorer.score else nullcontext()
-        )
+    for logprobs in dict.fromkeys([PaddedLogprobs, path.logprobs]):
+        # A hook would keep the fast path from running its own block.
+        is_plain = logprobs is PaddedLogprobs
+        watching = _watching_gradients(policy.model) if is_plain else nullcontext()
         with torch.set_grad_enabled(bool(trained)), watching:
-            logp = score(policy, episodes).logp
+            logp = logprobs(policy)(episodes).logp
             gaps = sampler_gap(logp, episodes)
             if not (gap := gaps.max() if is_exact else gaps.median()) <= most_gap:
-                raise _Fault(f"sampling and scoring differ by {gap:.2g} in log-probability")
+                raise _Mismatch(f"sampling and scoring differ by {gap:.2g} in log-probability")
             if trained:
                 gradients.append(_gradient(logp.sum(), trained))
     if len(gradients) == 2:
         error = _norm([own - fast for own, fast in zip(*gradients, strict=True)])
         if not error <= most_error * (size := _norm(gradients[0])):
-            raise _Fault(f"the gradient is {error / size:.0%} off the model's own")
+            raise _Mismatch(f"the gradient is {error / size:.0%} off the model's own")
 
 
 def _gradient(total: Tensor, trained: dict[str, nn.Parameter]) -> list[Tensor]:
@@ -102,7 +154,7 @@ def _gradient(total: Tensor, trained: dict[str, nn.Parameter]) -> list[Tensor]:
     found = torch.autograd.grad(total, list(trained.values()), materialize_grads=True)
     for name, gradient in zip(trained, found, strict=True):
         if ".lora_B." in name and "expert" not in name and not gradient.any():
-            raise _Fault(f"no gradient reaches {name.partition('.lora_B.')[0]}")
+            raise _Mismatch(f"no gradient reaches {name.partition('.lora_B.')[0]}")
     return [part.flatten()[:: 1 + part.numel() // 2**16].clone() for part in found]
 
 
@@ -116,7 +168,7 @@ def _watching_gradients(model: nn.Module) -> Iterator[None]:
 
     def check(name: str, _: Any, inputs: Any, output: Any) -> None:
         if inputs and inputs[0].requires_grad and not getattr(output, "requires_grad", True):
-            raise _Fault(f"its layer {name} passes no gradient")
+            raise _Mismatch(f"its layer {name} passes no gradient")
 
     with ExitStack() as hooks:
         for name, module in model.named_modules() if torch.is_grad_enabled() else ():

@@ -9,9 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -20,39 +18,46 @@ from grpo.chat.renderer import Renderer, require_room
 from grpo.chat.tool_parser import ToolParser
 from grpo.chat.warnings import prompt_warnings
 from grpo.config.settings import FULL_LR, LORA_LR, WARM_START_LR_FACTOR, Config
-from grpo.data import row_order
 from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
-from grpo.models import native
+from grpo.inference.engine import Engine, LocalEngine
 from grpo.models.families import context_limit
 from grpo.models.hub import Source
 from grpo.models.loading import load_policy
 from grpo.models.options import LoadOptions
-from grpo.models.policy import Policy
+from grpo.models.policy import Policy, with_views
 from grpo.models.quantization import storage_of
-from grpo.models.stops import add_end_tokens
-from grpo.records import Conventions, Group, Metrics, Prompt, Row, TokenIds, TrainerState
-from grpo.rewards.failures import with_failures_last
-from grpo.rollout.collect import EpisodeCollector
-from grpo.rollout.collector import Collector
+from grpo.models.stops import add_end_tokens, split_stops
+from grpo.ops.cpu import build
+from grpo.records import (
+    Conventions,
+    Group,
+    Metrics,
+    Prompt,
+    Row,
+    SamplingParams,
+    TokenIds,
+    TrainerState,
+)
+from grpo.rollout.collector import Collector, MultiTurn
 from grpo.rollout.harness import Harness
-from grpo.rollout.session import Limits
+from grpo.rollout.session import SessionSettings
 from grpo.run.job import Job, Task
-from grpo.run.paths import ComputePath, choose_path
+from grpo.run.self_test import Implementation, choose_path
 from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, Progress
-from grpo.trainer.batch import Batch
 from grpo.trainer.learner import Learner
-from grpo.trainer.method import Method, rewards_and_lengths
+from grpo.trainer.loop import Trainer
+from grpo.trainer.method import Method
 from grpo.trainer.optimizer import OptimizerSettings
-from grpo.trainer.placement import Replicas, with_views
-from grpo.trainer.stopwatch import Stopwatch
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
 from grpo.utils.hardware import choose_device, choose_dtype
-from grpo.utils.signals import Interrupts
+from grpo.utils.process import Interrupts
 
 if TYPE_CHECKING:
     from grpo.models.processor import Processor
+
+MAX_EPISODES = 256  # of several turns, at a time
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Setup:
     prompts: list[Prompt]
     held_out: list[Prompt]
     policy: Policy
-    path: ComputePath
+    path: Implementation
     collector: Collector
     eval_collector: Collector  # the same, with any --eval-reward
     method: Method
@@ -73,7 +78,6 @@ class Setup:
     display: Display
     world: World
     interrupts: Interrupts
-    stopwatch: Stopwatch
 
     @property
     def peak_lr(self) -> float:
@@ -82,43 +86,27 @@ class Setup:
     @property
     def own_reward(self) -> str | None:
         """The name of the one that an agent or an environment may give, beside the functions'."""
-        collector = self.collector
-        return collector.harness.reward_name if isinstance(collector, EpisodeCollector) else None
+        multi_turn = self.collector.multi_turn
+        return multi_turn.harness.reward_name if multi_turn else None
 
     @property
-    def weight_owners(self) -> tuple[object, ...]:
-        return self.policy, self.path.sampler, self.path.scorer
+    def first_state(self) -> TrainerState:
+        return TrainerState(0, self.config.steps, 0.0)
 
-    def make_learner(self) -> Learner:
-        config, kind = self.config, Replicas
-        if config.shard and self.world.size > 1:
-            from grpo.trainer.fsdp import Shards
-
-            kind = Shards
-        placement = kind(self.policy, self.method.needs_reference, self.world)
+    def make_trainer(self) -> Trainer:
+        config, policy, world = self.config, self.policy, self.world
+        logprobs, with_reference = self.path.logprobs, self.method.needs_reference
         settings = OptimizerSettings(
             tuple(config.adam_betas), config.adam_epsilon, config.weight_decay, config.max_grad_norm
         )
-        return Learner(placement, self.path.scorer, settings)
+        if config.shard and world.size > 1:
+            from grpo.trainer.fsdp import FsdpLearner
 
-    def advantages(self, batch: Batch) -> NDArray[np.float64]:
-        """[P, G]. Users' code may take part, so one process computes them for all."""
-        rewards, lengths = rewards_and_lengths(batch.groups)
-        kl = None if batch.kl is None else batch.kl.reshape(lengths.shape)
-        advantages = self.world.on_rank_zero(lambda: self.method.advantages(rewards, lengths, kl))
-        return with_failures_last(advantages, batch.groups)
-
-    def take_prompts(self, cursor: int, count: int) -> list[Prompt]:
-        """The next `count` training prompts, after `cursor` of them have been taken.
-
-        Each epoch takes every prompt once, in an order that the seed decides.
-        """
-        size, cursors = len(self.prompts), range(cursor, cursor + count)
-        places = row_order(size, self.config.seed, cursors) if self.config.shuffle else cursors
-        return [self.prompts[place % size] for place in places]
-
-    def state(self, finished_steps: int, cursor: int) -> TrainerState:
-        return TrainerState(finished_steps, self.config.steps, cursor / max(len(self.prompts), 1))
+            learner: Learner = FsdpLearner(policy, with_reference, logprobs, settings, world)
+        else:
+            reference = policy.frozen_copy() if with_reference else None
+            learner = Learner(policy, reference, logprobs, settings, world)
+        return Trainer(config, self.prompts, self.collector, learner, self.method, self.interrupts)
 
 
 def on_a_copy(job: Job) -> Job:
@@ -139,18 +127,26 @@ def load(
     stored_time = progress.origin.template_time if progress else None
     time = datetime.fromisoformat(stored_time) if stored_time else now
     conventions = progress.origin.conventions if progress else Conventions()
-    plan = _plan(config, world, progress, task).under(conventions)
-    device, precision = plan.device, str(plan.dtype).removeprefix("torch.")
+    options = _load_options(config, world, progress, task).under(conventions)
+    device, precision = options.device, str(options.dtype).removeprefix("torch.")
     name = model if isinstance(model, str) else type(model).__name__
 
     with display.working(f"Loading {name}"):
-        template = config.chat, config.system_prompt, config.chat_template_kwargs, time
-        tools_for = task.harness.tools_for if task.harness else None
         most_images = max(len(row.images) for row in task.rows + task.held_out)
         tokenizer, processor = _readers(job, bool(most_images))
-        renderer = Renderer(tokenizer, *template, conventions, tools_for, processor)
+        renderer = Renderer(
+            tokenizer,
+            config.chat,
+            config.system_prompt,
+            options=config.chat_template_kwargs,
+            time=time,
+            conventions=conventions,
+            tools_for=task.harness.tools_for if task.harness else None,
+            processor=processor,
+        )
         if task.harness:  # before the model, which may take minutes
             _require_template(renderer, task.harness, task.rows + task.held_out)
+        stop_ids, _ = split_stops(config.stop, tokenizer)
         prompts = renderer.encode_all(task.rows)
         merges = conventions.merges_repeated_rows
         held_out = renderer.encode_all(distinct_rows(task.held_out) if merges else task.held_out)
@@ -158,20 +154,17 @@ def load(
             # By its full path, as a resumed run loads it: an adapter's model card records that.
             job.portable_config().model if isinstance(model, str) else model,
             renderer.tokenizer,
-            plan,
-            temperature=config.temperature,
+            options,
             seed=config.seed,
             gradient_checkpointing=config.gradient_checkpointing,
-            stop=config.stop,
             memory_budget=int(config.memory_budget * 1e9) if config.memory_budget else None,
         )
-        policy = _also_ending_at(policy, renderer.end_of_turn_ids(prompts + held_out))
-        policy = replace(policy, top_p=config.top_p, top_k=config.top_k)
+        policy = _also_ending_at(policy, stop_ids | renderer.end_of_turn_ids(prompts + held_out))
         if processor:
             rounds = 1 + task.method.objective.resample_rounds
             policy = _with_tower(policy, processor, config.prompts_per_step * rounds * most_images)
         _require_known_tokens(prompts + held_out, policy)
-        shown = demonstrated(prompts, task.demonstrations, renderer, policy)
+        shown = demonstrated(prompts, task.demonstrations, renderer, policy, config.temperature)
         require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
         turns = [turn for group in shown for turn in group.episodes[0].turns]
@@ -183,9 +176,9 @@ def load(
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
     display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
-    if path.name == "fast" and native.failures:  # the trial at load has built all that it uses
+    if path.name == "fast" and build.failures:  # the self-test has built all that it uses
         advice = "Steps would be quicker with a C compiler that has OpenMP, as cc or in $CC."
-        display.note(f"{advice} {native.failures[0]}")
+        display.note(f"{advice} {build.failures[0]}")
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and renderer.wraps_text and texts and not task.harness:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
@@ -200,7 +193,7 @@ def load(
     if too_long := sum(len(turn.sampled_ids) > config.max_new_tokens for turn in turns):
         warnings.append(
             f"{too_long} of the {len(turns)} demonstrated replies are longer than --max-new-tokens "
-            f"{config.max_new_tokens}, so answers like them will be cut off. Raise it."
+            f"{config.max_new_tokens}, so answers like them will be truncated. Raise it."
         )
     if obstacle:
         warnings.append(f"This model takes the plain path, which is slower: {obstacle}.")
@@ -212,13 +205,26 @@ def load(
     }
     if shown and config.warm_start_lr is None:
         resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * _default_lr(policy))
-    collector = eval_collector = _collector(config, task, renderer, policy, path, world)
+    engine = LocalEngine(policy, path.runner(policy), renderer.tokenizer)
+    collector = eval_collector = _collector(config, task, renderer, policy, engine, world)
     if task.eval_rewards:
         eval_collector = replace(collector, rewards=task.eval_rewards, reward_weights=())
-    config = job.portable_config().model_copy(update=resolved)
-    surroundings = warnings, display, world, Interrupts(world), Stopwatch(world)
-    parts = policy, path, collector, eval_collector, task.method
-    return Setup(config, prompts, held_out, *parts, shown, job.callbacks, *surroundings)
+    return Setup(
+        config=job.portable_config().model_copy(update=resolved),
+        prompts=prompts,
+        held_out=held_out,
+        policy=policy,
+        path=path,
+        collector=collector,
+        eval_collector=eval_collector,
+        method=task.method,
+        demonstrations=shown,
+        callbacks=job.callbacks,
+        warnings=warnings,
+        display=display,
+        world=world,
+        interrupts=Interrupts(world),
+    )
 
 
 def _default_lr(policy: Policy) -> float:
@@ -226,18 +232,26 @@ def _default_lr(policy: Policy) -> float:
 
 
 def _collector(
-    config: Config, task: Task, renderer: Renderer, policy: Policy, path: ComputePath, world: World
+    config: Config, task: Task, renderer: Renderer, policy: Policy, engine: Engine, world: World
 ) -> Collector:
-    harness, weights = task.harness, task.method.objective.reward_weights
-    rewarding = task.rewards, weights, config.failure_reward
-    parts = path.sampler, renderer, *rewarding, config.max_new_tokens, config.seed, world
-    if harness is None:
-        return Collector(*parts)
-    context = context_limit(policy.text_config)
-    limits = Limits(config.max_turns, config.max_new_tokens, context, config.tool_timeout)
-    step_episodes = config.prompts_per_step * config.group_size
-    return EpisodeCollector(
-        *parts, harness, ToolParser(renderer, policy.end_ids), limits, step_episodes
+    params = SamplingParams(
+        max_tokens=config.max_new_tokens,
+        seed=config.seed,
+        temperature=config.temperature,
+        top_p=config.top_p,
+        top_k=config.top_k,
+        stop_token_ids=policy.end_ids,
+        stop=split_stops(config.stop, renderer.tokenizer)[1],
+    )
+    multi_turn = None
+    if task.harness:
+        parser, context = ToolParser(renderer, policy.end_ids), context_limit(policy.text_config)
+        settings = SessionSettings(parser, renderer.tokenizer, config.max_turns, context)
+        max_episodes = min(config.prompts_per_step * config.group_size, MAX_EPISODES)
+        multi_turn = MultiTurn(task.harness, settings, max_episodes)
+    weights, failure_reward = task.method.objective.reward_weights, config.failure_reward
+    return Collector(
+        engine, renderer, params, task.rewards, weights, failure_reward, world, multi_turn
     )
 
 
@@ -253,7 +267,9 @@ def _require_template(renderer: Renderer, harness: Harness, rows: list[Row]) -> 
         ToolParser(renderer, [id_ for id_ in ends if isinstance(id_, int)]).require_tools()
 
 
-def _plan(config: Config, world: World, progress: Progress | None, task: Task) -> LoadOptions:
+def _load_options(
+    config: Config, world: World, progress: Progress | None, task: Task
+) -> LoadOptions:
     device, base_precision = choose_device(config.device), config.base_precision
     if config.shard and world.size > 1 and torch.__version__ < "2.13":
         raise UserError(
@@ -329,7 +345,7 @@ def _with_template(tokenizer: PreTrainedTokenizerBase, template: Any) -> PreTrai
 
 
 def _with_tower(policy: Policy, processor: "Processor", step_images: int) -> Policy:
-    from grpo.models.tower import Tower
+    from grpo.ops.vision import Tower
 
     tower = Tower(processor, policy, step_images)
     files = processor.files(policy.published.processor_files)
@@ -337,7 +353,7 @@ def _with_tower(policy: Policy, processor: "Processor", step_images: int) -> Pol
 
 
 def _shortest_with_images(prompts: list[Prompt]) -> list[TokenIds]:
-    """For the trial: of the prompts with one image, and of those with several."""
+    """For the self-test: of the prompts with one image, and of those with several."""
     by_length = sorted((p for p in prompts if p.row.images), key=lambda p: -len(p.ids))
     return list({len(prompt.row.images) > 1: prompt.ids for prompt in by_length}.values())
 

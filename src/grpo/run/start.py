@@ -16,7 +16,6 @@ from grpo.run.evaluator import Evaluator
 from grpo.run.job import Task
 from grpo.run.run import Run
 from grpo.run.setup import Setup
-from grpo.run.warm_start import warm_start
 from grpo.storage.changes import FREE, differences, refusal
 from grpo.storage.checkpoints import rewind_best
 from grpo.storage.schema import (
@@ -25,10 +24,11 @@ from grpo.storage.schema import (
     Fingerprint,
     Progress,
 )
-from grpo.trainer.learner import Learner
+from grpo.trainer.loop import Trainer
+from grpo.trainer.sft import warm_start
 
 
-def origin_of(setup: Setup, task: Task) -> Fingerprint:
+def fingerprint_of(setup: Setup, task: Task) -> Fingerprint:
     """What the run begins from. It refuses processes that were given different runs."""
     policy, time = setup.policy, setup.collector.renderer.template.time
     origin = Fingerprint(
@@ -71,11 +71,11 @@ def require_shared(setup: Setup, folder: Path) -> None:
         setup.world.all_gather(lambda: look(Path(probe).name))
 
 
-def begin(setup: Setup, learner: Learner, folder: Path, origin: Fingerprint) -> Run:
+def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> Run:
     """Evaluate the model as it is, do any warm start, and save the checkpoint of step 0."""
-    checkpointer = Checkpointer(setup, learner, folder)
+    checkpointer = Checkpointer(setup, trainer.learner, folder)
     progress, warm, lines = Progress(origin=origin, before=[]), None, []
-    evaluator = Evaluator(setup, learner.placement, progress.relative)
+    evaluator = Evaluator(setup, progress.relative, trainer.sampling)
     if setup.config.eval_reward:
         evaluator.test_rewards()
     before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
@@ -88,12 +88,12 @@ def begin(setup: Setup, learner: Learner, folder: Path, origin: Fingerprint) -> 
     if setup.demonstrations:
         if replays:
             checkpointer.save_weights(START)
-        lines = warm_start(setup, learner)
+        lines = warm_start(trainer, setup.demonstrations, setup.display)
         warm = evaluator.answer()
     progress.note_start(before, warm)
-    if replays or (learner.reference and (warm or is_object)):
+    if replays or (trainer.learner.reference and (warm or is_object)):
         checkpointer.save_weights(REFERENCE)
-    run = Run(setup, learner, checkpointer, progress, Baseline(before, warm), evaluator)
+    run = Run(setup, trainer, checkpointer, progress, Baseline(before, warm), evaluator)
     left_out = evaluator.left_out
     run.warn(setup.warnings + ([describe_relative(left_out)] if left_out else []))
     if lines:
@@ -104,20 +104,20 @@ def begin(setup: Setup, learner: Learner, folder: Path, origin: Fingerprint) -> 
 
 
 def resume(
-    setup: Setup, learner: Learner, folder: Path, now: Fingerprint, progress: Progress
+    setup: Setup, trainer: Trainer, folder: Path, now: Fingerprint, progress: Progress
 ) -> Run:
     """Check that the model is the one that the run began with, and load the checkpoint."""
-    checkpointer = Checkpointer(setup, learner, folder)
-    evaluator = Evaluator(setup, learner.placement, progress.relative)
+    checkpointer = Checkpointer(setup, trainer.learner, folder)
+    evaluator = Evaluator(setup, progress.relative, trainer.sampling)
     lacks_start = setup.config.has_episodes and not checkpointer.has(starting_weights(progress))
     # An object was trained in place. That does no harm if what is needed of its start is stored.
     replaced = progress.has_trained and progress.origin.settings["model"] == PYTHON_OBJECT
     has_reference = checkpointer.has(REFERENCE)
-    excused = replaced and (has_reference or not learner.reference) and not lacks_start
+    excused = replaced and (has_reference or not trainer.learner.reference) and not lacks_start
     setup.world.all_gather(lambda: _require_same_model(setup, progress.origin, now, excused))
     if lacks_start:
         checkpointer.save_weights(starting_weights(progress))
-    if learner.reference and has_reference:
+    if trainer.learner.reference and has_reference:
         checkpointer.load_reference()
     setup.world.on_rank_zero(lambda: rewind_best(folder))
     same_rewards = _judges(progress.origin) == _judges(now)
@@ -131,7 +131,7 @@ def resume(
     baseline = judge_again(setup, checkpointer, evaluator, progress, edited)
     if progress.has_trained:
         checkpointer.load(progress.step)
-    run = Run(setup, learner, checkpointer, progress, baseline, evaluator)
+    run = Run(setup, trainer, checkpointer, progress, baseline, evaluator)
     setup.display.note(f"Resuming after step {progress.step}.")
     if changed := baseline.changed:
         text = f"The rewards now give {changed} of the held-out answers from before training"

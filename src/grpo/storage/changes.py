@@ -12,7 +12,7 @@ from grpo.storage.schema import Fingerprint, Progress
 
 FREE = (
     *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
-    *("reward_retries", "tool_timeout", "trust_remote_code", "eval_reward"),
+    *("reward_retries", "tool_timeout", "tool_isolation", "trust_remote_code", "eval_reward"),
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")

@@ -17,6 +17,7 @@ from grpo.records import (
     FinishReason,
     Group,
     Messages,
+    Stop,
     TokenIds,
     Turn,
 )
@@ -54,7 +55,6 @@ Measure = Annotated[float | None, AfterValidator(_if_finite)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
-Stop = Literal["patience", "callback", "collapse"]  # what ended a run before its last step
 Verdict = Literal["better", "worse", "no clear change"]
 
 
@@ -272,7 +272,7 @@ class Progress(BaseModel):
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
     log_bytes: dict[str, int] = {}  # by file: its length at this step
     log_checksums: dict[str, int] = {}  # CRC-32 of those bytes
-    checksummed: bool = Field(True, exclude=True)  # whether its folder must hold CHECKSUMS
+    checksummed: bool = Field(default=True, exclude=True)  # whether its folder must hold CHECKSUMS
 
     def note_start(self, before: Sequence[Group], warm: Sequence[Group] | None) -> None:
         """Keep the held-out answers from before training, and any from after a warm start."""

@@ -1,1 +1,1 @@
-"""Training. `loop.py` is the algorithm."""
+"""The training loop, and the learner that turns groups into optimiser steps."""

@@ -4,10 +4,11 @@ Training runs on sharded copies of the model. The original is emptied, and is fi
 sample or to save, since decoding would otherwise gather every layer for every token.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
@@ -15,48 +16,59 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from grpo.models.layers import blocks
-from grpo.models.policy import Policy
-from grpo.trainer.placement import Replicas, with_views
-from grpo.utils.allocator import trim_heap_before
+from grpo.models.policy import Policy, with_views
+from grpo.trainer.learner import Learner, MicroBatch
+from grpo.trainer.logprobs import Logprobs, TokenScores
+from grpo.trainer.optimizer import OptimizerSettings
 from grpo.utils.distributed import World
+from grpo.utils.process import trim_heap_before
 
-T = TypeVar("T")
 
-
-class Shards(Replicas):
+class FsdpLearner(Learner):
     sharded = True
 
-    def __init__(self, policy: Policy, with_reference: bool, world: World) -> None:
-        self.world, self._original, self._roots = world, policy, dict[int, _Root]()
+    def __init__(
+        self,
+        policy: Policy,
+        with_reference: bool,
+        logprobs: Callable[[Policy], Logprobs],
+        settings: OptimizerSettings,
+        world: World,
+    ) -> None:
+        self.world, self._original, self._keeps_full = world, policy, False
         self._mesh = init_device_mesh(policy.device.type, (world.size,))
-        self.policy = self._sharded_copy(frozen=False)
-        self.reference = self._sharded_copy(frozen=True) if with_reference else None
-        self._keeps_full = False
+        sharded, root = self._sharded_copy(frozen=False)
+        reference, ref_root = self._sharded_copy(frozen=True) if with_reference else (None, None)
+        self._roots: tuple[Any, Any] = root, ref_root
+        super().__init__(sharded, reference, logprobs, settings, world)
         self._whole_bytes = sum(weight.nbytes for weight in policy.model.parameters())
         self._empty()
 
-    def forward(self, policy: Policy, score: Callable[[], T]) -> T:
-        result: T = self._roots[id(policy)](score)
-        return result
+    def _score(
+        self, logprobs: Logprobs, micro_batch: MicroBatch, with_entropy: bool
+    ) -> TokenScores:
+        root = self._roots[logprobs is not self._logprobs]
+        logp, entropy = root(partial(logprobs, micro_batch.episodes, with_entropy))
+        return TokenScores(logp.cpu().double(), None if entropy is None else entropy.cpu().double())
 
     def weights_change(self) -> None:
         """No copy of them is ever kept: it would be whole."""
 
-    def filler_passes(self, own: int) -> int:
+    def _filler_passes(self, own: int) -> int:
         """Every layer of every pass is gathered from all the processes."""
         return max(self.world.gather(own)) - own
 
-    def all_reduce(self, gradients: Sequence[Tensor]) -> None:
+    def _all_reduce(self, gradients: Sequence[Tensor]) -> None:
         """The backward pass has done it."""
 
     @contextmanager
-    def full_weights(self) -> Iterator[None]:
+    def full_weights(self) -> Iterator[Mapping[str, Tensor]]:
         if self._keeps_full:
-            yield
+            yield self._original.trainable()
             return
         self._fill()
         try:
-            yield
+            yield self._original.trainable()
         finally:
             self._empty()
 
@@ -79,7 +91,7 @@ class Shards(Replicas):
             parameter.data = parameter.new_empty(0)
         trim_heap_before(self._whole_bytes)
 
-    def _sharded_copy(self, frozen: bool) -> Policy:
+    def _sharded_copy(self, frozen: bool) -> tuple[Policy, "_Root"]:
         original = self._original
         parts = original.model, original.adapter
         model, adapter = with_views(parts, original.model, False if frozen else None)
@@ -92,8 +104,7 @@ class Shards(Replicas):
             unit.set_reduce_scatter_unused_params(True)  # such as an expert that had no token here
             unit.set_custom_all_gather(_Timed(self.world, distributed.all_gather_single))
             unit.set_custom_reduce_scatter(_Timed(self.world, distributed.reduce_scatter_single))
-        self._roots[id(policy)] = root
-        return policy
+        return policy, root
 
 
 class _Root(nn.Module):
@@ -103,7 +114,7 @@ class _Root(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, score: Callable[[], T]) -> T:
+    def forward(self, score: Callable[[], TokenScores]) -> TokenScores:
         return score()
 
 

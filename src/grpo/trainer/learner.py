@@ -1,9 +1,12 @@
 """From groups to optimiser steps. The loss is the core's own code, run on torch tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
+from typing import Self, SupportsFloat
 
 import numpy as np
 import torch
@@ -13,29 +16,145 @@ from torch import Tensor
 from grpo.core.loss import k3
 from grpo.core.objective import KL, Objective
 from grpo.models.policy import Policy
-from grpo.ops.scorer import Scorer, TokenScores, by_episode, sampler_logp
-from grpo.ops.tree import count_nodes
-from grpo.records import Episode, Group, episodes_of
-from grpo.trainer.batch import FILLER, Batch, MicroBatch, group_of_each_row, split_groups
+from grpo.ops.attention import count_nodes
+from grpo.records import Episode, Group, Turn, episodes_of
+from grpo.trainer.logprobs import Logprobs, TokenScores, by_episode, sampler_logp
 from grpo.trainer.method import WholeLoss
-from grpo.trainer.metrics import OptimStats, UpdateStats
-from grpo.trainer.optimizer import OptimizerSettings, make_optimizer, take_back
-from grpo.trainer.placement import Replicas
-from grpo.trainer.trust_region import MAX_KL, TrustRegion
+from grpo.trainer.optimizer import MAX_KL, OptimizerSettings, TrustRegion, make_optimizer, take_back
+from grpo.utils.distributed import World
 
 MEASURED_GROUPS = 4  # on which an update's KL is measured, unless it is tiny on the first
+TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
+
+
+@dataclass(frozen=True)
+class OptimStats:
+    grad_norm: float = 0.0  # before clipping
+    lr: float = 0.0
+    update_kl: float | None = None  # if a trust region measured it
+
+
+@dataclass
+class UpdateStats:
+    """What one update measured. It holds sums, which are divided only at the end."""
+
+    trained_tokens: int  # that count in the loss
+    scored_tokens: int = 0  # those of them that went through the model
+    loss: float = 0.0
+    token_sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOKEN_MEANS, 0.0))
+    sampler_gap: float = 0.0
+    ratio_min: float = math.inf
+    ratio_max: float = -math.inf
+    optim: OptimStats = field(default_factory=OptimStats)
+
+    def add(
+        self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, sampler_gap: float
+    ) -> None:
+        """Count one micro-batch, with the result of `Objective.diagnostics` on it."""
+        self.scored_tokens += tokens
+        self.loss += loss
+        self.sampler_gap += sampler_gap
+        for name in diagnostics.keys() & TOKEN_MEANS:
+            self.token_sums[name] += float(diagnostics[name]) * tokens
+        self.ratio_min = min(self.ratio_min, float(diagnostics["ratio_min"]))
+        self.ratio_max = max(self.ratio_max, float(diagnostics["ratio_max"]))
+
+    @classmethod
+    def total(cls, parts: Sequence[Self]) -> Self:
+        """Over the processes, or over the updates, of one batch."""
+        return cls(
+            trained_tokens=parts[0].trained_tokens,
+            scored_tokens=sum(part.scored_tokens for part in parts),
+            loss=sum(part.loss for part in parts),
+            token_sums={k: sum(part.token_sums[k] for part in parts) for k in parts[0].token_sums},
+            sampler_gap=sum(part.sampler_gap for part in parts),
+            ratio_min=min(part.ratio_min for part in parts),
+            ratio_max=max(part.ratio_max for part in parts),
+        )
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Groups of any size, with all that their updates share. Row b of a table is episode b.
+
+    The tensors are float64 on the CPU: they are small, and not every device has float64.
+    """
+
+    groups: Sequence[Group]
+    objective: Objective
+    loss_fn: WholeLoss | None  # a user's own, which takes the place of the objective's
+    kl: NDArray[np.float64] | None  # [B], if the objective takes the KL from the reward
+    weights: Tensor  # [B, T, 3]: each token's share of its mini-batch's loss, and 0 on padding
+    ref_logp: Tensor | None  # [B, T]
+    sampler_logp: Tensor  # [B, T]
+    old_logp: Tensor  # [B, T]; the first update overwrites each NaN with its own logp
+    latest_logp: Tensor  # [B, T]: just before the latest update, and NaN in rows that it skipped
+    parts: int = 1  # mini-batches
+
+    @property
+    def mask(self) -> Tensor:
+        """[B, T]: the tokens that count in the loss."""
+        return self.weights[..., KL] > 0
+
+    def mini_batches(self) -> list[tuple["Batch", slice]]:
+        """Each with its rows here. Their tables are views, so they fill in this `old_logp`."""
+        return [(self._part(*where), where[1]) for where in _split_groups(self.groups, self.parts)]
+
+    def _part(self, groups: slice, rows: slice) -> "Batch":
+        own = rows, slice(max(episode.length for episode in episodes_of(self.groups[groups])))
+        return replace(
+            self,
+            groups=self.groups[groups],
+            kl=None if self.kl is None else self.kl[rows],
+            weights=self.weights[own],
+            ref_logp=None if self.ref_logp is None else self.ref_logp[own],
+            sampler_logp=self.sampler_logp[own],
+            old_logp=self.old_logp[own],
+            latest_logp=self.latest_logp[own],
+            parts=1,
+        )
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Whole episodes that go through the model together."""
+
+    rows: list[int]  # their indices in the batch
+    episodes: list[Episode]
+
+    @property
+    def index(self) -> tuple[list[int], slice]:
+        """An index that cuts their rows, without the further padding, from a [B, T] table."""
+        return self.rows, slice(max(episode.length for episode in self.episodes))
+
+
+# With sharded weights every process must run each forward pass, even if it has no rows left.
+FILLER = MicroBatch([], [Episode((Turn((0,), (0,), (0.0,), "length"),))])
 
 
 class Learner:
-    """Trains the policy: it holds the weights, the frozen reference and the optimiser."""
+    """Trains the policy: it holds the weights, the frozen reference and the optimiser.
 
-    def __init__(self, placement: Replicas, scorer: Scorer, settings: OptimizerSettings) -> None:
-        self.placement, self.scorer = placement, scorer
-        self.policy, self.reference = placement.policy, placement.reference
-        self.world, self.parameters = placement.world, list(self.policy.trainable().values())
-        self.optimizer = make_optimizer(self.policy, settings)
+    With several processes, each has all the weights, as in DDP. fsdp.py shards them.
+    """
+
+    sharded = False
+
+    def __init__(
+        self,
+        policy: Policy,
+        reference: Policy | None,
+        logprobs: Callable[[Policy], Logprobs],
+        settings: OptimizerSettings,
+        world: World,
+    ) -> None:
+        self.policy, self.reference, self.world = policy, reference, world
+        self.parameters = list(policy.trainable().values())
+        self.optimizer = make_optimizer(policy, settings)
+        self._logprobs, self._ref_logprobs = logprobs(policy), reference and logprobs(reference)
         self._max_grad_norm = settings.max_grad_norm
         self._latest: tuple[Batch, UpdateStats] | None = None  # of `forward_backward`
+        self.weights_change()
 
     @torch.no_grad()
     def prepare(
@@ -47,7 +166,7 @@ class Learner:
         loss_fn: WholeLoss | None = None,
     ) -> Batch:
         """Compute what needs no gradient. `policy_version` is that of the weights as they are."""
-        episodes, parts = episodes_of(groups), split_groups(groups, mini_batches)
+        episodes, parts = episodes_of(groups), _split_groups(groups, mini_batches)
         lengths = torch.tensor([episode.length for episode in episodes])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).double()
         rows = [row for row, episode in enumerate(episodes) if episode.turns]
@@ -55,7 +174,7 @@ class Learner:
         logp = entropy = None
         needs_entropy = objective.entropy_quantile < 1
         if needs_entropy or objective.kl_in_reward or len(parts) > 1:
-            logp, entropy = self._score_rows(self.policy, groups, rows, needs_entropy)
+            logp, entropy = self._score_rows(self._logprobs, groups, rows, needs_entropy)
         truncated = torch.tensor([episode.truncated for episode in episodes])
         weights = torch.empty(*mask.shape, 3, dtype=torch.float64)
         for own_groups, own in parts:
@@ -68,7 +187,7 @@ class Learner:
             )
 
         # A turn from today's weights gets its old_logp from the first update, at no cost, unless
-        # that is on another mini-batch. For older weights, the sampler's record is all there is.
+        # that is on another mini-batch. For older weights, the engine's record is all there is.
         recorded, stale = sampler_logp(episodes), _stale_tokens(episodes, policy_version)
         old_logp = torch.where(stale, recorded, torch.nan)
         if logp is not None:
@@ -76,9 +195,9 @@ class Learner:
             old_logp[later] = recorded.where(stale, logp)[later]
 
         ref_logp = kl = None
-        if self.reference and (objective.beta or loss_fn):
+        if self._ref_logprobs and (objective.beta or loss_fn):
             rows = rows if objective.kl_in_reward else _rows_in_loss(weights)
-            ref_logp = self._score_rows(self.reference, groups, rows).logp
+            ref_logp = self._score_rows(self._ref_logprobs, groups, rows).logp
             if objective.kl_in_reward and logp is not None:
                 kl = (recorded.where(stale, logp) - ref_logp).sum(dim=1).numpy()
         return Batch(
@@ -125,7 +244,7 @@ class Learner:
         latest, self._latest = self._latest, None
         if trust_region and latest and not latest[1].scored_tokens:
             self._note_logp(latest[0])  # with no gradient, AdamW's momentum still moves the weights
-        self.placement.weights_change()
+        self.weights_change()
         lr *= trust_region.scale if trust_region else 1
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -145,30 +264,51 @@ class Learner:
             for name, weight in self.policy.trainable().items():
                 self.reference.model.get_parameter(name).copy_(weight)
 
+    def weights_change(self) -> None:
+        """Call it when the policy's weights are about to."""
+        self.policy.weight_cache.clear()
+
+    @contextmanager
+    def full_weights(self) -> Iterator[Mapping[str, Tensor]]:
+        """The trained weights. Within this, the model that was loaded is whole, to sample with."""
+        yield self.policy.trainable()
+
+    def keep_full_weights(self) -> None:
+        """As `full_weights`, but for good: training is over."""
+
+    def _all_reduce(self, gradients: Sequence[Tensor]) -> None:
+        self.world.all_reduce(gradients)
+
+    def _filler_passes(self, own: int) -> int:
+        """How many passes beyond its `own` this process must run, because others run more."""
+        return 0
+
     @torch.no_grad()
     def _note_logp(self, batch: Batch) -> None:
         rows = _rows_in_loss(batch.weights)[: len(batch.groups[0].episodes)]
-        batch.latest_logp[rows] = self._score_rows(self.policy, batch.groups, rows).logp[rows]
+        batch.latest_logp[rows] = self._score_rows(self._logprobs, batch.groups, rows).logp[rows]
 
     @torch.no_grad()
     def _update_kl(self, batch: Batch) -> float:
         """From the policy before the latest update to the present one, on a few of its groups."""
         before = torch.stack(self.world.gather(batch.latest_logp)).nanmean(dim=0)
         scored = (~before[:, 0].isnan()).nonzero()[:, 0].tolist()
-        group_of = group_of_each_row(batch.groups)
+        group_of = _group_of_each_row(batch.groups)
         # Groups with a signal come first, since they move the most.
-        groups = sorted({group_of[row] for row in scored}, key=lambda g: (batch.groups[g].tied, g))
+        groups = sorted(
+            {group_of[row] for row in scored}, key=lambda g: (batch.groups[g].is_zero_variance, g)
+        )
         kl = torch.zeros(0)
         for part in (groups[:1], groups[1:MEASURED_GROUPS]):
             if not part or (len(kl) and kl.mean() < MAX_KL / 10):
                 break
             rows = [row for row in scored if group_of[row] in part]
-            now = self._score_rows(self.policy, batch.groups, rows).logp
+            now = self._score_rows(self._logprobs, batch.groups, rows).logp
             kl = torch.cat([kl, k3((now - before)[rows][batch.mask[rows]])])
         return float(kl.mean()) if len(kl) else 0.0
 
     def _take_back(self, share: float) -> None:
-        self.placement.weights_change()
+        self.weights_change()
         take_back(self.optimizer, share)
 
     def _backward(
@@ -176,7 +316,7 @@ class Learner:
     ) -> None:
         """The forward and backward pass of one micro-batch. `advantages` is [B]."""
         objective, index = batch.objective, micro_batch.index
-        logp, entropy = self._score(self.policy, micro_batch, bool(objective.entropy_coef))
+        logp, entropy = self._score(self._logprobs, micro_batch, bool(objective.entropy_coef))
         if micro_batch is FILLER:
             (0 * logp.sum()).backward()
             return
@@ -202,7 +342,7 @@ class Learner:
         """
         with_entropy, mask = bool(batch.objective.entropy_coef), batch.mask
         with torch.no_grad():
-            logp, entropy = self._score_rows(self.policy, batch.groups, rows, with_entropy)
+            logp, entropy = self._score_rows(self._logprobs, batch.groups, rows, with_entropy)
         batch.latest_logp[rows] = logp[rows]
         batch.old_logp.copy_(logp.where(batch.old_logp.isnan(), batch.old_logp))
         inputs = logp, batch.old_logp, batch.ref_logp, advantages, mask
@@ -212,7 +352,7 @@ class Learner:
         loss, grads = self.world.on_rank_zero(lambda: whole_loss(*inputs, **extras))
 
         for micro_batch in self._split(batch.groups, [r for r in rows if grads[:, r].any()]):
-            scores = self._score(self.policy, micro_batch, with_entropy)
+            scores = self._score(self._logprobs, micro_batch, with_entropy)
             table = torch.stack([part for part in scores if part is not None])
             factors = 0 if micro_batch is FILLER else grads[:, *micro_batch.index]
             (factors * table).sum().backward()
@@ -229,7 +369,7 @@ class Learner:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             gradients.append(parameter.grad)
-        self.placement.all_reduce(gradients)
+        self._all_reduce(gradients)
         norm, most = torch.nn.utils.get_total_norm(gradients), self._max_grad_norm
         if most and norm > most:
             torch.nn.utils.clip_grads_with_norm_(self.parameters, most, norm)
@@ -240,37 +380,55 @@ class Learner:
 
         Equal arguments give an equal share, so a process finds the old_logp that it filled in.
         """
-        episodes, group_of_row = episodes_of(groups), group_of_each_row(groups)
+        episodes, group_of_row = episodes_of(groups), _group_of_each_row(groups)
         by_group = [list(members) for _, members in groupby(rows, group_of_row.__getitem__)]
         costs = [
             count_nodes([turn.input_ids for row in members for turn in episodes[row].turns])
             for members in by_group
         ]
-        own = [row for place in self.world.balanced_share(costs) for row in by_group[place]]
-        parts = [[own[i] for i in part] for part in self.scorer.split([episodes[r] for r in own])]
-        fillers = [FILLER] * self.placement.filler_passes(len(parts))
+        own = [row for index in self.world.balanced_share(costs) for row in by_group[index]]
+        parts = [
+            [own[i] for i in part] for part in self._logprobs.split([episodes[r] for r in own])
+        ]
+        fillers = [FILLER] * self._filler_passes(len(parts))
         return [MicroBatch(part, [episodes[row] for row in part]) for part in parts] + fillers
 
     def _score_rows(
-        self, policy: Policy, groups: Sequence[Group], rows: Sequence[int], entropy: bool = False
+        self,
+        logprobs: Logprobs,
+        groups: Sequence[Group],
+        rows: Sequence[int],
+        entropy: bool = False,
     ) -> TokenScores:
         """[B, T] tables, with 0 in the other rows. The processes share the work and the result."""
         lengths = [episode.length for episode in episodes_of(groups)]
         tables = torch.zeros(2, len(lengths), max(lengths), dtype=torch.float64)
         for micro_batch in self._split(groups, rows):
             for table, values in zip(
-                tables, self._score(policy, micro_batch, entropy), strict=True
+                tables, self._score(logprobs, micro_batch, entropy), strict=True
             ):
                 if micro_batch is not FILLER and values is not None:
                     table[micro_batch.index] = values
         tables = torch.stack(self.world.gather(tables)).sum(dim=0)
         return TokenScores(tables[0], tables[1] if entropy else None)
 
-    def _score(self, policy: Policy, micro_batch: MicroBatch, with_entropy: bool) -> TokenScores:
-        logp, entropy = self.placement.forward(
-            policy, lambda: self.scorer.score(policy, micro_batch.episodes, with_entropy)
-        )
+    def _score(
+        self, logprobs: Logprobs, micro_batch: MicroBatch, with_entropy: bool
+    ) -> TokenScores:
+        logp, entropy = logprobs(micro_batch.episodes, with_entropy)
         return TokenScores(logp.cpu().double(), None if entropy is None else entropy.cpu().double())
+
+
+def _split_groups(groups: Sequence[Group], parts: int) -> list[tuple[slice, slice]]:
+    """(its groups, its rows) for each of up to that many runs of whole groups."""
+    parts = min(parts, len(groups))
+    first_row = [0, *accumulate(len(group.episodes) for group in groups)]
+    ends = pairwise(len(groups) * n // parts for n in range(parts + 1))
+    return [(slice(a, b), slice(first_row[a], first_row[b])) for a, b in ends]
+
+
+def _group_of_each_row(groups: Sequence[Group]) -> list[int]:
+    return [index for index, group in enumerate(groups) for _ in group.episodes]
 
 
 def _stale_tokens(episodes: Sequence[Episode], policy_version: int) -> Tensor:
@@ -280,7 +438,7 @@ def _stale_tokens(episodes: Sequence[Episode], policy_version: int) -> Tensor:
 
 
 def _rows_in_loss(weights: Tensor) -> list[int]:
-    """The rows that have a token in the loss. An objective may mask cut-off episodes."""
+    """The rows that have a token in the loss. An objective may mask truncated episodes."""
     return (weights[..., KL] > 0).any(dim=1).nonzero()[:, 0].tolist()
 
 

@@ -6,9 +6,10 @@ A user's functions are tried on made-up batches before the model loads.
 import copy
 import inspect
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from itertools import product
 from typing import Any
 
@@ -21,7 +22,6 @@ from grpo.core.objective import KL, Objective, net_rewards
 from grpo.core.settings import DEFAULTS
 from grpo.data.identity import spelling
 from grpo.errors import UserError
-from grpo.records import Group
 from grpo.rewards.calling import seeded_generators
 from grpo.rewards.errors import describe_error
 from grpo.rewards.loading import fingerprint
@@ -32,7 +32,7 @@ Table = NDArray[np.float64]
 ADVANTAGE_SETTINGS = ("advantage", "std_ddof", "std_eps")
 # All the others belong to the loss.
 OUTSIDE_LOSS = (*ADVANTAGE_SETTINGS, "mask_truncated", "soft_length_share", "resample_rounds")
-TRIAL_GROUPS, TRIAL_TOKENS = 64, 5  # at most
+TEST_GROUPS, TEST_TOKENS = 64, 5  # at most
 
 
 @dataclass(frozen=True)
@@ -84,15 +84,21 @@ class Method:
     code: dict[str, str] = field(default_factory=dict)  # by name: a hash of a user's source, or ""
     warnings: list[str] = field(default_factory=list)
 
-    @property
+    @cached_property
     def needs_reference(self) -> bool:
         return self.objective.beta > 0 or self.loss_reads_reference
 
-    def advantages(self, rewards: Table, lengths: NDArray[np.int64], kl: Table | None) -> Table:
-        """[P, G], from [P, G, reward functions]. An episode without a reward gets 0."""
+    @cached_property
+    def advantages(self) -> Callable[..., Table]:
+        """(rewards [P, G, functions], lengths=, kl=) -> [P, G]. An unscored episode gets 0."""
+        if self.advantage_fn or type(self.objective) is not Objective:
+            return self._users_advantages
+        return partial(self.objective.advantages, max_length=self.max_length)
+
+    def _users_advantages(
+        self, rewards: Table, lengths: NDArray[np.int64], kl: Table | None
+    ) -> Table:
         objective, known = self.objective, {"lengths": lengths, "max_length": self.max_length}
-        if not self.advantage_fn and type(objective) is Objective:
-            return np.asarray(objective.advantages(rewards, **known, kl=kl))  # type: ignore[arg-type]
         name = "--advantage-fn" if self.advantage_fn else f"{type(objective).__name__}.advantages"
         with _users_code(name, _seeds(self.seed, rewards)), np.errstate(all="ignore"):
             if self.advantage_fn:
@@ -105,15 +111,8 @@ class Method:
             return _checked_advantages(name, found, rewards)
 
 
-def rewards_and_lengths(groups: Sequence[Group]) -> tuple[Table, NDArray[np.int64]]:
-    """As `advantages` takes them: [P, G, reward functions] with NaN for None, and [P, G]."""
-    rewards = [[list(episode.rewards.values()) for episode in group.episodes] for group in groups]
-    lengths = [[episode.length for episode in group.episodes] for group in groups]
-    return np.array(rewards, np.float64), np.array(lengths, np.int64)
-
-
 def own_members(objective: Objective) -> list[str]:
-    """What a subclass has beyond other defaults: the methods that it overrides, and new fields."""
+    """What a subclass has beyond other deerrors: the methods that it overrides, and new fields."""
     ours = {name: inspect.getattr_static(Objective, name) for name in dir(Objective)}
     overridden = [
         name
@@ -200,20 +199,22 @@ def _unused_settings(config: Config, objective: Objective) -> Iterator[str]:
 
 def _try_advantages(method: Method, config: Config, reward_count: int) -> None:
     """On rewards that differ, and on a tied group, which every real run meets."""
-    shape = min(config.prompts_per_step, TRIAL_GROUPS), config.group_size
+    shape = min(config.prompts_per_step, TEST_GROUPS), config.group_size
     varied = np.random.default_rng(0).random((*shape, reward_count))
     tied = np.concatenate([np.zeros_like(varied[:1]), varied[1:]])
-    known = np.ones(shape, np.int64), np.zeros(shape)
-    found = [method.advantages(rewards, *known) for rewards in (varied, tied, varied.round())]
+    known = {"lengths": np.ones(shape, np.int64), "kl": np.zeros(shape)}
+    found = [method.advantages(rewards, **known) for rewards in (varied, tied, varied.round())]
     if not np.any(found):
-        method.warnings.append("Your advantages were all 0 in a trial, so no reward is learned.")
+        method.warnings.append(
+            "Your advantages were all 0 on made-up rewards, so no reward is learned."
+        )
 
 
 def _try_weights(objective: Objective, size: int) -> None:
     """A subclass may override these two, which are called as on any Objective."""
     import torch
 
-    mask, name = torch.ones(size, TRIAL_TOKENS, dtype=torch.float64), type(objective).__name__
+    mask, name = torch.ones(size, TEST_TOKENS, dtype=torch.float64), type(objective).__name__
     with _users_code(f"{name}.weights", [0]):
         weights = objective.weights(mask, truncated=mask[:, 0] < 0, entropy=mask, group_size=size)
         if weights.shape != (*mask.shape, 3) or not weights[..., KL].any():
@@ -249,8 +250,8 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
     import torch
 
     size = config.group_size
-    rows = min(config.prompts_per_step // config.mini_batches, TRIAL_GROUPS) * size
-    width = TRIAL_TOKENS + (rows == TRIAL_TOKENS)  # a square batch would hide a wrong axis
+    rows = min(config.prompts_per_step // config.mini_batches, TEST_GROUPS) * size
+    width = TEST_TOKENS + (rows == TEST_TOKENS)  # a square batch would hide a wrong axis
     logp = -torch.linspace(0.1, 2, rows * width, dtype=torch.float64).view(rows, width)
     mask = torch.arange(width) <= torch.arange(rows)[:, None] % width
     advantages = torch.arange(rows).double() % size - (size - 1) / 2
@@ -262,16 +263,16 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
     def gradient(loss: WholeLoss, ref_logp: Any) -> Any:
         return loss(logp, logp, ref_logp, advantages, mask, **known)[1]
 
-    faults = []
+    errors = []
     for dtypes in [(m or d, d) for m, d in product((None, "bool"), ("float64", "float32"))]:
         try:
             found = gradient(loss := replace(loss, dtypes=dtypes), logp)
             break
-        except UserError as fault:
-            faults.append(fault)
+        except UserError as error:
+            errors.append(error)
     else:
         raise UserError(
-            f"{faults[0]} It is called as {SIGNATURE}, where advantages is (N,) and the others "
+            f"{errors[0]} It is called as {SIGNATURE}, where advantages is (N,) and the others "
             "are (N, L)."
         )
     if not (found.isfinite().all() and found.any()):

@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from grpo.errors import UserError, describe
-from grpo.utils.workdir import never_stranded
+from grpo.utils.process import never_stranded
 
 TARGET_FORMS = "FILE.py:NAME or package.module:NAME"
 
@@ -44,6 +44,14 @@ def absolute_target(target: str) -> str:
         if os.path.isfile(file) and _top_level(file).parent == Path.cwd():
             return f"{file}:{name}"
     return target
+
+
+def load_object(spec: object, option: str) -> Any:
+    if not isinstance(spec, str):
+        return spec
+    if not is_target(spec):
+        raise UserError(f"{option} is {spec!r:.80}. Write it as {TARGET_FORMS}.")
+    return load_target(spec)
 
 
 def load_target(target: str) -> Any:

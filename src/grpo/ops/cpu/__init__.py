@@ -1,0 +1,1 @@
+"""The backends for a CPU: oneDNN, our kernels in c/, and AMX."""

@@ -1,0 +1,128 @@
+"""Worker processes, each a fork of the trainer as it was before the model loaded.
+
+A server that never runs users' code forks them, and ends them if the trainer dies. Forks of the
+trainer itself would hold on to old weights, and could not use the threads or the GPU that it has.
+"""
+
+import gc
+import os
+import signal
+import socket
+import stat
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+CLOSING_SECONDS = 5.0  # for the workers of a trainer that has died
+
+
+class ForkServer:
+    def __init__(self, serve: Callable[[Connection], None]) -> None:
+        """Each worker runs `serve` on its connection to the trainer."""
+        self._socket, theirs = socket.socketpair()
+        flush_output()
+        with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            if not (pid := os.fork()):
+                _run_and_exit(lambda: _fork_workers(theirs, serve))
+        self._process = psutil.Process(pid)
+
+    def start_worker(self) -> tuple[psutil.Process, Connection]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._socket, [b"!"], [theirs.fileno()])
+        connection = Connection(ours.detach())
+        return psutil.Process(connection.recv()), connection
+
+    def close(self) -> None:
+        self._socket.close()
+        with suppress(psutil.Error):
+            self._process.wait(2 * CLOSING_SECONDS)
+
+
+def kill(worker: psutil.Process) -> None:
+    """With all that it has started, also in other sessions, and whatever their parents left."""
+    with suppress(psutil.Error):
+        for process in worker.children(recursive=True):
+            with suppress(psutil.Error):
+                process.kill()
+    with suppress(OSError):
+        os.killpg(worker.pid, signal.SIGKILL)
+
+
+def queued_seconds(worker: psutil.Process, with_children: bool) -> dict[Path, float]:
+    """By thread: how long it has waited for a core. Only Linux says."""
+    seconds = {}
+    with suppress(psutil.Error):
+        for process in [worker, *(worker.children(recursive=True) if with_children else ())]:
+            with suppress(OSError):
+                for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+                    seconds[file] = int(file.read_text().split()[1]) / 1e9
+    return seconds
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def _fork_workers(trainer: socket.socket, serve: Callable[[Connection], None]) -> None:
+    os.setsid()  # Ctrl-C is for the trainer
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nobody need wait for a worker
+    _disconnect(but=trainer.fileno())
+    gc.freeze()  # the trainer's objects are not ours to finalise
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # a fork has none of OpenMP's threads
+
+    def work(descriptor: int) -> None:
+        trainer.close()
+        os.setsid()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.set_inheritable(descriptor, False)
+        (connection := Connection(descriptor)).send(os.getpid())
+        serve(connection)
+
+    while descriptors := socket.recv_fds(trainer, 1, 1)[1]:
+        if not os.fork():
+            _run_and_exit(lambda: work(descriptors[0]))
+        os.close(descriptors[0])
+    workers = psutil.Process().children()
+    for worker in workers:
+        with suppress(psutil.Error):
+            worker.send_signal(signal.SIGINT)
+    psutil.wait_procs(workers, CLOSING_SECONDS)
+    for worker in workers:
+        kill(worker)
+
+
+def _disconnect(but: int) -> None:
+    """Workers that shared a connection would read each other's replies. Clients open a new one."""
+    dead, other_end = socket.socketpair()
+    other_end.close()
+    with dead, open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+        for descriptor in set(map(int, os.listdir("/dev/fd"))) - {1, 2, but, dead.fileno()}:
+            with suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    os.dup2(dead.fileno(), descriptor, inheritable=False)
+
+
+def _run_and_exit(work: Callable[[], None]) -> NoReturn:
+    """A fork must never return into the trainer's code."""
+    try:
+        work()
+    except (EOFError, ConnectionError):  # the trainer has gone
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_output()
+        os._exit(0)

@@ -1,0 +1,179 @@
+"""GRPO's training loop, in the order of Algorithm 1 in DeepSeekMath (Shao et al., 2024)."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpo.config.settings import Config
+from grpo.records import Group, Metrics, Prompt, Rollouts, Stop, TrainerState, episodes_of
+from grpo.rewards.failures import with_failures_last
+from grpo.rollout.collector import Collector, RolloutOptions, require_some_played
+from grpo.trainer.learner import Learner, UpdateStats
+from grpo.trainer.method import Method, Table
+from grpo.trainer.optimizer import TrustRegion
+from grpo.utils import aio
+from grpo.utils.distributed import World
+from grpo.utils.process import Interrupts, trim_heap_if_due
+
+
+@dataclass(frozen=True)
+class StepResult:
+    rollouts: Rollouts
+    advantages: Table  # [P, G], of the groups that were kept
+    updates: Sequence[UpdateStats]
+    seconds: Metrics
+
+
+class RunHooks(Protocol):
+    """What the loop needs of the run around it. run/run.py has them."""
+
+    untested: list[str]  # as `test` in RolloutOptions
+
+    def needs_evaluation(self) -> bool: ...
+    def evaluate(self) -> None: ...
+    def is_out_of_patience(self) -> bool: ...
+    def learning_rates(self) -> list[float]: ...
+    def record(self, result: StepResult) -> Metrics: ...
+    def save_checkpoint(self) -> None: ...
+    def reason_to_stop(self, metrics: Metrics) -> Stop | None: ...
+
+
+@dataclass
+class Trainer:
+    config: Config
+    prompts: Sequence[Prompt]
+    collector: Collector
+    learner: Learner
+    method: Method
+    interrupts: Interrupts
+    step: int = 0  # finished steps, which is the version of the weights
+    cursor: int = 0  # prompts taken
+    trust_region: TrustRegion | None = None
+
+    def train(self, run: RunHooks) -> Stop | None:
+        """Take the steps that are left. The result is what stopped it early, if anything did."""
+        config = self.config
+        while self.step < config.steps:
+            if _is_due(self.step, config.eval_every) and run.needs_evaluation():
+                run.evaluate()
+            if run.is_out_of_patience():
+                return "patience"
+
+            metrics = run.record(self.train_step(run.learning_rates(), run.untested))
+            if _is_due(self.step, config.save_every):
+                run.save_checkpoint()
+            self.interrupts.release()  # the weights, the logs and the progress agree again
+
+            if reason := run.reason_to_stop(metrics):
+                return reason
+        return None
+
+    def train_step(self, rates: Sequence[float], test: Collection[str] = ()) -> StepResult:
+        """`rates` has one for each optimiser step. From the first of those, Ctrl-C is held."""
+        config, method, learner = self.config, self.method, self.learner
+        timer = Stopwatch(learner.world)
+        trim_heap_if_due(self.step + 1)
+
+        # Sample a group of episodes for each prompt, and give each episode its rewards.
+        with self.sampling():
+            rollouts = self.sample_groups(test)
+        timer.lap("sampling")
+
+        # Score the sampled tokens under the frozen reference.
+        batch = learner.prepare(
+            rollouts.kept, method.objective, self.step, config.mini_batches, method.whole_loss
+        )
+        timer.lap("reference")
+
+        # Compare each episode with the others of its group.
+        advantages = self.advantages(batch.groups, batch.kl)  # [P, G]
+
+        # Take optimiser steps on the clipped surrogate, with the KL penalty.
+        updates, parts = [], batch.mini_batches() * config.updates_per_batch
+        for (part, rows), lr in zip(parts, rates, strict=True):
+            stats = learner.forward_backward(part, advantages.ravel()[rows])
+            timer.lap("gradient")
+            self.interrupts.hold()
+            updates.append(replace(stats, optim=learner.optim_step(lr, self.trust_region)))
+            timer.lap("optimizer")
+
+        self.step, self.cursor = self.step + 1, self.cursor + len(rollouts.groups)
+        return StepResult(rollouts, advantages, updates, timer.metrics())
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Within this, the engine samples with the learner's weights."""
+        with self.learner.full_weights() as weights:
+            aio.run(self.collector.engine.update_weights(weights.items(), self.step))
+            yield
+
+    def sample_groups(self, test: Collection[str] = ()) -> Rollouts:
+        """Up to `resample_rounds` times, as in DAPO, new prompts replace zero-variance groups."""
+        config, rollouts = self.config, Rollouts([])
+        state = TrainerState(self.step, config.steps, self.cursor / len(self.prompts))
+        for left in range(self.method.objective.resample_rounds, -1, -1):
+            if not (missing := config.prompts_per_step - len(rollouts.kept)):
+                break
+            options = RolloutOptions(config.group_size, state, len(rollouts.groups), test=test)
+            new = self.collector.collect(self.take(self.cursor + options.first, missing), options)
+            groups = [replace(g, replaced=g.is_zero_variance and left > 0) for g in new.groups]
+            rollouts += replace(new, groups=groups)
+        self.interrupts.check()
+        self.learner.world.all_gather(lambda: require_some_played(rollouts.kept))
+        return rollouts
+
+    def take(self, cursor: int, count: int) -> list[Prompt]:
+        """The next `count` training prompts, after `cursor` of them have been taken."""
+        size, cursors = len(self.prompts), range(cursor, cursor + count)
+        indices = row_order(size, self.config.seed, cursors) if self.config.shuffle else cursors
+        return [self.prompts[index % size] for index in indices]
+
+    def advantages(self, groups: Sequence[Group], kl: NDArray[np.float64] | None) -> Table:
+        """[P, G]. Users' code may take part, so one process computes them for all."""
+        rewards = np.array([[list(e.rewards.values()) for e in g.episodes] for g in groups], float)
+        lengths = np.array([[episode.length for episode in group.episodes] for group in groups])
+        kl = None if kl is None else kl.reshape(lengths.shape)
+        advantages = self.learner.world.on_rank_zero(
+            lambda: np.asarray(self.method.advantages(rewards, lengths=lengths, kl=kl))
+        )
+        if any(episode.ranks_last for episode in episodes_of(groups)):
+            return with_failures_last(advantages, groups)
+        return advantages
+
+
+class Stopwatch:
+    """The time that each phase of a step takes."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._communication_before = world, world.seconds
+        self._start = self._last_lap = time.perf_counter()
+        self._seconds: dict[str, float] = {}
+
+    def lap(self, phase: str) -> None:
+        """Count the time since the last lap towards this phase."""
+        now = time.perf_counter()
+        self._seconds[phase] = self._seconds.get(phase, 0) + now - self._last_lap
+        self._last_lap = now
+
+    def metrics(self) -> Metrics:
+        times: Metrics = {"seconds": time.perf_counter() - self._start}
+        times |= {f"{phase}_seconds": seconds for phase, seconds in self._seconds.items()}
+        if self._world.size > 1:
+            times["communication_seconds"] = self._world.seconds - self._communication_before
+        return times
+
+
+def row_order(row_count: int, seed: int, cursors: range) -> list[int]:
+    """The row index at each cursor. Each epoch visits every row once, in a new order."""
+    epochs = {cursor // row_count for cursor in cursors}
+    orders = {e: np.random.default_rng([seed, e]).permutation(row_count) for e in epochs}
+    return [int(orders[cursor // row_count][cursor % row_count]) for cursor in cursors]
+
+
+def _is_due(step: int, every: int) -> bool:
+    return bool(every) and step % every == 0

@@ -1,0 +1,96 @@
+"""Run coroutines from ordinary code, also in a notebook, whose own event loop is running.
+
+The process has one loop, on a thread of its own. Users' async clients bind to it, and outlive a
+run. The calling thread stays free for torch's work, and is the one that Ctrl-C reaches.
+"""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_jobs: ContextVar[SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]] = ContextVar("jobs")
+
+
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Its result. Meanwhile this thread does what the coroutine passes to `on_calling_thread`."""
+    jobs, caller = SimpleQueue[Any](), None
+    with suppress(RuntimeError):
+        caller = asyncio.current_task()
+    cancellations = caller and caller.cancelling()
+
+    async def main() -> T:
+        _jobs.set(jobs)
+        return await coroutine
+
+    result = asyncio.run_coroutine_threadsafe(main(), _loop(os.getpid()))
+    result.add_done_callback(lambda _: jobs.put(None))
+    try:
+        while not result.done():
+            with suppress(Empty):
+                if job := jobs.get(timeout=0.1):
+                    settle(*job)
+            if caller and caller.cancelling() != cancellations:  # Ctrl-C, under asyncio.run
+                raise KeyboardInterrupt
+        return result.result()
+    finally:
+        result.cancel()
+
+
+async def on_calling_thread(work: Callable[[], T]) -> T:
+    """For long work, which would block the loop. Outside `run` it does just that."""
+    if (jobs := _jobs.get(None)) is None:
+        return work()
+    jobs.put((work, future := Future[T]()))
+    return await asyncio.wrap_future(future)
+
+
+def settle(work: Callable[[], T], future: Future[T]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+
+def wake(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+async def gather(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Their results. The first error cancels the others, and is raised as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except BaseExceptionGroup as errors:
+        first = errors.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first
+
+
+async def outcome(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    """(its result, its error), for users' code. A SystemExit would otherwise end the loop."""
+    try:
+        return await awaitable, None
+    except BaseException as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        return None, error
+
+
+@cache
+def _loop(process: int) -> asyncio.AbstractEventLoop:
+    """A forked child cannot share its parent's."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop

@@ -1,0 +1,50 @@
+from pathlib import Path
+
+import pytest
+
+from commands import train
+from grpo.run.health import problems_after
+from tiny import read_jsonl
+
+HEALTHY = {
+    **{"step": 9, "tied_fraction": 0.5, "truncated_fraction": 0.2, "unscored_fraction": 0},
+    **{"reward/r": 0.5, "spread/r": 0.3, "entropy": 1.5, "answer_tokens": 40, "kl": 0.02},
+    **{"trained_tokens": 99, "skipped_updates": 0, "sampler_gap": 1e-5},
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "lasting", "words"),
+    [
+        ({"tied_fraction": 1}, 5, "No group carries a signal"),
+        ({"tied_fraction": 0.95}, 5, "Only 5% of groups"),
+        ({"truncated_fraction": 0.8}, 5, "80% of answers are truncated"),
+        ({"unscored_fraction": 0.6}, 5, "60% of answers have no reward"),
+        ({"entropy": 0.01}, 3, "Entropy has collapsed from 1.50 to 0.01"),
+        ({"answer_tokens": 90}, 3, "grown from 40 to 90 tokens"),
+        ({"kl": 3.0}, 1, "KL spiked from 0.020 to 3.00 at step 9"),
+        ({"skipped_updates": 1}, 1, "Step 9 had a gradient that is not finite"),
+        ({"sampler_gap": 0.5}, 1, "differ by 0.50"),
+    ],
+)
+def test_each_problem_has_its_warning_once_it_has_lasted(change, lasting, words):
+    history = [HEALTHY] * 6 + [HEALTHY | change] * lasting
+    (message,) = problems_after(history).values()
+    assert words in message
+    assert message not in problems_after(history[:-1]).values()
+    assert not problems_after(history[:6])
+
+
+def test_a_slow_rise_in_kl_and_a_mastered_reward_are_no_faults():
+    history = [HEALTHY | {"kl": step / 10, "spread/r": float(step < 3)} for step in range(30)]
+    assert not any(problems_after(history[:n]) for n in range(1, 31))
+
+
+@pytest.mark.usefixtures("workplace")
+def test_a_reward_that_never_varies_is_named_once():
+    result = train(reward=["rewards.py:digits", "rewards.py:constant"], steps=8)
+    assert result.stderr.count("The reward constant never varies") == 1
+    assert "digits never varies" not in result.stderr
+    (logged,) = [w for w in read_jsonl(Path("run/warnings.jsonl")) if "never" in w["message"]]
+    assert logged["step"] == 5
+    assert "The reward constant never varies" in Path("run/report.html").read_text()
