@@ -98,9 +98,7 @@ FAST = {
     "ministral3": ("ministral3", _GROUPED | {"head_dim": 8, "rope_parameters": _SCALED_YARN}),
     "qwen3-vl": ("qwen3_vl_text", _GROUPED | {"head_dim": 12, "rope_parameters": _MROPE}),
 }
-PLAIN = {
-    "stablelm": ("stablelm", _GROUPED),
-    "mamba": ("mamba", {"state_size": 4}),
+HYBRID = {
     "lfm2": ("lfm2", _GROUPED | {"layer_types": ["conv", "full_attention"]}),
     "qwen3.5": (
         "qwen3_5_text",
@@ -109,6 +107,10 @@ PLAIN = {
         | {f"linear_{part}_head_dim": 8 for part in ("key", "value")}
         | {f"linear_num_{part}_heads": 2 for part in ("key", "value")},
     ),
+}
+PLAIN = {
+    "stablelm": ("stablelm", _GROUPED),
+    "mamba": ("mamba", {"state_size": 4}),
 }
 # Text models that come inside a multimodal class: family -> (its type, its vision tower's settings)
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
@@ -120,7 +122,7 @@ MULTIMODAL = {
     "qwen3-vl": ("qwen3_vl", _QWEN_TOWER | {"out_hidden_size": 32, "deepstack_visual_indexes": []}),
     "qwen3.5": ("qwen3_5", _QWEN_TOWER | {"out_hidden_size": 32}),
 }
-FAMILIES = FAST | PLAIN
+FAMILIES = FAST | HYBRID | PLAIN
 
 
 def tiny_model(family="llama", multimodal=False, **overrides):

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from grpo.inference.engine import LocalEngine
+from grpo.inference.limits import MAX_ROWS
 from grpo.inference.padded import PaddedRunner
-from grpo.inference.runner import MAX_ROWS, PagedRunner
+from grpo.inference.runner import PagedRunner
 from grpo.inference.sampling import Generation
 from grpo.records import Episode
 from grpo.trainer.logprobs import sampler_gap

@@ -10,7 +10,7 @@ from grpo.ops.backend import Backend
 from grpo.records import Episode
 from grpo.trainer.logprobs import sampler_gap
 from grpo.utils import aio
-from tiny import BOS, generate_all, padded_logp, requests, tiny_policy
+from tiny import BOS, HYBRID, generate_all, padded_logp, requests, tiny_policy
 
 OPENING = (BOS, *range(3, 23)) * 4  # over one block of attention
 
@@ -32,14 +32,15 @@ def three_turns(engine):
     return turns
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2", "mistral", *HYBRID])
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize(("capacity", "token_budget"), [(0, 64), (200, 25), (10_000, 10_000)])
 def test_a_kept_cache_changes_no_turn(family, static, capacity, token_budget):
     policy = tiny_policy(family)
     expected = three_turns(LocalEngine(policy, PagedRunner(policy)))
     runner = PagedRunner(policy, Backend(policy.device, policy.dtype) if static else None)
-    runner.capacity, runner.token_budget = capacity, token_budget
+    sizes = {"capacity": capacity, "recent_capacity": capacity // 3, "token_budget": token_budget}
+    runner.limits = replace(runner.limits, **sizes)
     with (engine := LocalEngine(policy, runner)).session(0):
         turns = three_turns(engine)
     assert [turn.sampled_ids for turn in turns] == [turn.sampled_ids for turn in expected]
@@ -47,8 +48,9 @@ def test_a_kept_cache_changes_no_turn(family, static, capacity, token_budget):
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
 
 
-def test_a_later_turn_computes_only_its_new_tokens_and_only_until_the_weights_change():
-    policy, read = tiny_policy(), []
+@pytest.mark.parametrize("family", ["llama", "gemma3", *HYBRID])
+def test_a_later_turn_computes_only_its_new_tokens_and_only_until_the_weights_change(family):
+    policy, read = tiny_policy(family), []
     embedding = policy.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
     engine = LocalEngine(policy, PagedRunner(policy))
@@ -56,7 +58,7 @@ def test_a_later_turn_computes_only_its_new_tokens_and_only_until_the_weights_ch
     def prefilled(context):
         read.clear()
         (turn,) = generate_all(engine, [replace(*requests([context], 1, 6), session=0)])
-        return turn, read[0]
+        return turn, sum(read) - len(turn.sampled_ids) + 1
 
     with engine.session(0):
         first, count = prefilled(OPENING)
@@ -65,3 +67,15 @@ def test_a_later_turn_computes_only_its_new_tokens_and_only_until_the_weights_ch
         aio.run(engine.update_weights([], 1))
         assert prefilled(later)[1] == len(later)
     assert prefilled(later)[1] == len(later)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", *HYBRID])
+@pytest.mark.parametrize("max_rows", [3, 256])
+def test_a_groups_prompt_is_computed_once(family, max_rows):
+    policy, read = tiny_policy(family), []
+    embedding = policy.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
+    runner = PagedRunner(policy)
+    runner.limits = replace(runner.limits, max_rows=max_rows)
+    turns = generate_all(LocalEngine(policy, runner), requests([OPENING], 8, 4))
+    assert sum(read) < len(OPENING) + sum(len(turn.sampled_ids) for turn in turns)

@@ -17,6 +17,7 @@ from tiny import (
     EOS,
     FAMILIES,
     FAST,
+    HYBRID,
     nudge,
     padded_logp,
     requests,
@@ -43,7 +44,7 @@ def test_engine_and_learner_agree(family, temperature):
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
 
 
-@pytest.mark.parametrize("family", FAST)
+@pytest.mark.parametrize("family", FAST | HYBRID)
 @pytest.mark.parametrize("asked", [ASKED, (PROMPTS, 1, 9, True), (PROMPTS, 2, 1)])
 @pytest.mark.parametrize("temperature", [0.2, 1.0])  # answers part late, or at once
 def test_fast_and_plain_draw_the_same_answers(family, asked, temperature):
@@ -52,7 +53,7 @@ def test_fast_and_plain_draw_the_same_answers(family, asked, temperature):
     assert fast == plain
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma2", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2", "gemma2", "mamba", *HYBRID])
 def test_engine_and_learner_agree_in_bfloat16(family):
     policy = tiny_policy(family, dtype=torch.bfloat16)
     path, _ = choose_path(policy, longest=60)
@@ -111,7 +112,7 @@ def test_the_weights_are_prepared_once_for_all_requests_and_anew_for_each_step(m
     policy, fused, own = tiny_policy(), [], Linears.for_decoding
     monkeypatch.setattr(Linears, "for_decoding", lambda *layers: fused.append(1) or own(*layers))
     runner = PagedRunner(policy)
-    runner.max_rows = 5
+    runner.limits = replace(runner.limits, max_rows=5)
     sample(runner, *ASKED)
     assert len(fused) == 8  # four in each layer
     nudge(policy.model)

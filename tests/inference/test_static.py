@@ -1,19 +1,24 @@
 """Decoding in static shapes, as CUDA's graphs need, on any device."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
+from grpo.inference.engine import LocalEngine
 from grpo.inference.padded import PaddedRunner
 from grpo.inference.runner import PagedRunner
 from grpo.ops.backend import Backend
+from grpo.ops.cuda.graphs import CudaGraphs
+from grpo.run.self_test import describe_fallbacks
 from grpo.trainer.logprobs import sampler_gap
 from tiny import (
     BOS,
     FAST,
+    HYBRID,
     load_tiny,
     padded_logp,
     sample,
@@ -24,6 +29,7 @@ from tiny import (
 )
 
 PROMPTS = [(BOS, 4, 5), (BOS, 4, *range(3, 20)), (BOS,), (BOS, 4, 5)]  # groups of unequal size
+# These read a value on the host, or copy one from there.
 WAITS = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal", "lift_fresh"}
 
 
@@ -33,45 +39,51 @@ class Recording(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.overloadpacket.__name__ in WAITS:
+            raise RuntimeError(f"{function} is not permitted when capturing")
         result = function(*args, **kwargs or {})
         self.calls.append((function, args, kwargs or {}, result))
         return result
 
-    def waits(self):
-        """Calls that read a value on the host, or copy one from there."""
-        names = [function.overloadpacket.__name__ for function, *_ in self.calls]
-        return [name for name in names if name in WAITS]
+
+class ImitationGraph:
+    """Like a CUDA graph, it repeats one run's operators, on the same tensors, and no Python."""
+
+    def capture_begin(self, pool, capture_error_mode):
+        self.recording = Recording().__enter__()
+
+    def capture_end(self):
+        self.recording.__exit__(None, None, None)
+
+    def pool(self):
+        return 0
+
+    def replay(self):
+        with torch.autocast("cpu", enabled=False):  # the casts were recorded
+            for function, args, kwargs, result in self.recording.calls:
+                pairs = zip(
+                    tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True
+                )
+                for old, new in pairs:
+                    if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
 
 
-def imitation_graph(step, device):
-    """Like a CUDA graph, it repeats the operators of one run and none of its Python."""
-    with Recording() as recording:
-        output = step()
-    assert not recording.waits()
+class ImitationGraphs(CudaGraphs):
+    new_graph, side_stream = ImitationGraph, nullcontext
 
-    @torch.autocast(device.type, enabled=False)  # the casts were recorded
-    def replay():
-        fresh = {}
+    def __init__(self):
+        super().__init__(None)
+        self._is_checked, self.sizes = True, []
 
-        def latest(old):
-            return fresh.get(id(old), old)
-
-        for function, args, kwargs, result in recording.calls:
-            args, kwargs = tree_map(latest, (args, kwargs))
-            pairs = zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True)
-            fresh |= {id(old): new for old, new in pairs if torch.is_tensor(old)}
-        return fresh[id(output)]
-
-    return replay
+    def capture(self, step):
+        self.sizes.append(step.args[-1].shape[1])
+        return super().capture(step)
 
 
 def static_runner(policy, graphs=None):
-    """With a list, it records each shape's step, and notes that there."""
-    backend = Backend(policy.device, policy.dtype)
-    if graphs is not None:
-        backend.graphed = lambda step: graphs.append(1) or imitation_graph(step, policy.device)
-    runner = PagedRunner(policy, backend)
-    runner.capacity = 1000
+    runner = PagedRunner(policy, Backend(policy.device, policy.dtype))
+    runner.graphs = graphs
     return runner
 
 
@@ -84,20 +96,31 @@ def assert_samples_as_the_plain_path(policy, length=20, graphs=None, **params):
     assert sampler_gap(padded_logp(policy, fast), fast).max() < 2e-4
 
 
-@pytest.mark.parametrize("family", FAST)
+@pytest.mark.parametrize("family", FAST | HYBRID)
 def test_it_draws_the_plain_paths_answers(family):
     assert_samples_as_the_plain_path(tiny_policy(family), temperature=0.8)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2"])
-def test_one_recorded_step_serves_every_token_of_a_batch_size(family):
-    assert_samples_as_the_plain_path(replace(tiny_policy(family), end_ids=()), 12, graphs := [])
-    assert 1 <= len(graphs) <= 3
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "qwen3", "gpt2", "mistral", "gemma2", *HYBRID]
+)
+def test_one_capture_serves_a_batch_size_at_every_length(family):
+    policy, graphs = replace(tiny_policy(family), end_ids=()), ImitationGraphs()
+    assert_samples_as_the_plain_path(policy, 70 if family == "llama" else 8, graphs)
+    assert not graphs.failure
+    assert sorted(graphs.sizes) in ([16], [8, 16])
+
+
+def test_a_model_that_reads_a_value_on_the_host_decodes_without_graphs_and_the_run_says_so():
+    policy, graphs = tiny_policy("dynamic-rope"), ImitationGraphs()
+    (note,) = describe_fallbacks(LocalEngine(policy, static_runner(policy, graphs)))
+    assert note.startswith("Decoding runs without CUDA graphs")
+    assert_samples_as_the_plain_path(policy, 6, graphs)
 
 
 def test_an_adapter_in_bfloat16_can_be_recorded():
     policy = load_tiny(tiny_adapter(tiny_model()), dtype=torch.bfloat16)
-    episodes = sample(static_runner(policy, []), PROMPTS, 3, 6)
+    episodes = sample(static_runner(policy, ImitationGraphs()), PROMPTS, 3, 6)
     assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < 0.03
 
 

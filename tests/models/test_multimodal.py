@@ -43,7 +43,7 @@ def test_training_keeps_the_class_its_files_and_its_vision_tower(workplace):
 def test_a_fresh_adapter_is_on_the_text_model_alone_and_fits_the_published_one(family, tmp_path):
     folder = save_tiny(tmp_path / "base", family, multimodal=True)
     policy = load_tiny(folder, lora_rank=2)
-    assert choose_path(policy, longest=20)[0].name == ("fast" if family in FAST else "plain")
+    assert choose_path(policy, longest=20)[0].name == ("fast" if family in FAST else "hybrid")
     assert not any("lora" in n and not w.requires_grad for n, w in policy.model.named_parameters())
     nudge(policy.model)
     logits = policy.model(IDS).logits

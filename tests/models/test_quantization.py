@@ -115,7 +115,7 @@ def test_every_adapter_matrix_learns_after_sampling(form, dtype, family, tmp_pat
     folder = saved(tmp_path, family, initializer_range=0.05)
     policy = load_tiny(folder, lora_rank=2, base_precision=form, dtype=dtype)
     path, _ = choose_path(policy, longest=40)
-    assert path.name == ("plain" if family == "qwen3.5" else "fast")
+    assert path.name == ("hybrid" if family == "qwen3.5" else "fast")
     episodes = sampled(path.runner(policy))
     logp = path.logprobs(policy)(episodes).logp
     assert sampler_gap(logp, episodes).mean() < 0.02

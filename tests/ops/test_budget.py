@@ -177,7 +177,7 @@ def generations(lengths, sizes):
 
 def passes(runner, asked):
     """Each of the scheduler's, without a model. No two answers share a token."""
-    scheduler = Scheduler(runner.capacity, runner.max_rows, runner.token_budget)
+    scheduler = Scheduler(runner.limits)
     left = {generation: token for token, generation in enumerate(asked)}
     for generation in asked:
         scheduler.add(generation)
@@ -185,7 +185,7 @@ def passes(runner, asked):
         chunks, is_prefill = scheduler.schedule()
         yield chunks, is_prefill
         for generation, slots, _, end in chunks:
-            if end == len(slots):
+            if end == len(slots.full):
                 generation.append(left[generation], 0.0)
             if generation.finish_reason:
                 scheduler.finish(generation)
@@ -204,11 +204,11 @@ GROUPS = st.lists(st.tuples(st.integers(1, 900), st.integers(1, 40)), min_size=1
 @given(GROUPS)
 def test_every_request_is_answered_and_the_cache_exceeds_only_for_a_long_sequence(groups):
     runner, asked = PagedRunner(POLICY), generations(*zip(*groups, strict=True))
-    allowed = max(runner.capacity, LEAST_GROWTH * (max(groups)[0] + 8))
+    allowed = max(runner.limits.capacity, LEAST_GROWTH * (max(groups)[0] + 8))
     for chunks, is_prefill in passes(runner, asked):
-        assert max(max(chunk.slots) for chunk in chunks) <= allowed
-        assert len(chunks) <= runner.max_rows
-        assert not is_prefill or sum(c.end - c.start for c in chunks) <= runner.token_budget
+        assert max(max(chunk.slots.full) for chunk in chunks) <= allowed
+        assert len(chunks) <= runner.limits.max_rows
+        assert not is_prefill or sum(c.end - c.start for c in chunks) <= runner.limits.token_budget
     assert all(len(generation.logp) == 8 for generation in asked)
 
 

@@ -15,6 +15,7 @@ from tiny import (
     BOS,
     FAMILIES,
     FAST,
+    HYBRID,
     PLAIN,
     load_tiny,
     padded_logp,
@@ -29,14 +30,15 @@ from tiny import (
 def test_every_fast_family_has_a_tiny_model():
     inside = {f"{kind}_text" for kind in tiny_vision.FAST if kind.startswith("qwen")}
     assert {model_type for model_type, _ in FAST.values()} | inside == set(families.FAMILIES)
+    assert {model_type for model_type, _ in HYBRID.values()} == set(families.HYBRID_FAMILIES)
     assert set(tiny_vision.FAST) == families.IMAGE_FAMILIES
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_takes_its_path_and_the_plain_one_has_a_reason(family):
     path, reason = choose_path(tiny_policy(family), longest=200)
-    assert path.name == ("fast" if family in FAST else "plain")
-    assert (reason is None) == (family in FAST)
+    assert path.name == ("fast" if family in FAST else "hybrid" if family in HYBRID else "plain")
+    assert (reason is None) == (family not in PLAIN)
 
 
 def test_the_context_ends_where_positions_would_depend_on_the_batch():
@@ -159,3 +161,9 @@ def test_auto_takes_the_cpu_on_a_mac(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
     assert [hardware.choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+
+
+def test_a_card_is_named_with_its_index_for_the_threads_that_load_a_model(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert hardware.choose_device("auto") == torch.device("cuda", 3)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 
-from grpo.inference.runner import MAX_ROWS
+from grpo.inference.limits import MAX_ROWS
 from grpo.inference.sampling import TOKEN_BYTES, Generation, sample
 from grpo.models.families import can_skip_logits, sizes_of
 from grpo.models.memory import LEAST_GROWTH, BatchSize, cache_bytes, logit_bytes, working_bytes
@@ -74,7 +74,7 @@ class PaddedRunner:
         def is_too_large(rows: int) -> bool:
             groups = Counter(each.request.context_ids for each in alike[:rows])
             size = BatchSize(1, rows, max(map(len, groups)), first.params.max_tokens)
-            limit = self._limit(size) if len(groups) == 1 else self.policy.budget_bytes
+            limit = self._limit(size) if len(groups) == 1 else self.policy.engine_bytes
             return len(groups) > self.max_prompts or self.batch_bytes(size) > limit
 
         most = bisect_right(range(1, min(len(alike), MAX_ROWS) + 1), False, key=is_too_large)
@@ -133,7 +133,7 @@ class PaddedRunner:
 
     def _limit(self, size: BatchSize) -> int:
         alone = self.batch_bytes(replace(size, prompts=1, group_size=1))
-        return max(self.policy.budget_bytes, int(LEAST_GROWTH * alone))
+        return max(self.policy.engine_bytes, int(LEAST_GROWTH * alone))
 
 
 @contextmanager

@@ -61,6 +61,9 @@ FAMILIES = {
 # By the `model_type` of the whole model. In these, a picture only gives its placeholders their
 # embeddings and positions, whatever else is in the prompt, and attention stays causal.
 IMAGE_FAMILIES = {"idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm"}
+# Hybrids, with the name of the recurrent module in a block. They sample on the fast path, and train
+# on the plain one: a recurrent layer cannot run on a prefix tree.
+HYBRID_FAMILIES = {"lfm2": "conv", "qwen3_5_text": "linear_attn"}
 ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention"}  # in `config.layer_types`
 LINEAR_LAYERS = (nn.Linear, Conv1D)  # GPT-2 has the second, which stores its weight transposed
 
@@ -95,6 +98,32 @@ def fast_path_obstacle(config: Any) -> str | None:
 
 def _other_layers(config: Any) -> set[str]:
     return set(getattr(config, "layer_types", None) or ()) - ATTENTION_LAYERS
+
+
+def recurrent_modules(model: Any) -> list[Any]:
+    """Of the text model of one of HYBRID_FAMILIES."""
+    name = HYBRID_FAMILIES.get(model.config.model_type)
+    return [getattr(layer, name) for layer in model.layers if hasattr(layer, name)] if name else []
+
+
+def layer_counts(config: Any) -> tuple[int, int, int]:
+    """How many layers (see all earlier tokens, see a sliding window, are recurrent)."""
+    total, kinds = sizes_of(config).layers, getattr(config, "layer_types", None)
+    if not kinds:
+        return (0, total, 0) if sliding_window(config) else (total, 0, 0)
+    sliding = kinds.count("sliding_attention")
+    recurrent = sum(kind not in ATTENTION_LAYERS for kind in kinds)
+    return total - sliding - recurrent, sliding, recurrent
+
+
+def state_values(config: Any) -> int:
+    """What a recurrent layer of one of HYBRID_FAMILIES keeps for a sequence."""
+    if config.model_type == "lfm2":
+        return int(config.hidden_size * config.conv_L_cache)
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    values = config.linear_num_value_heads * config.linear_value_head_dim
+    convolution = (2 * keys + values) * config.linear_conv_kernel_dim
+    return int(convolution + values * config.linear_key_head_dim)
 
 
 def refuses_float16(config: Any) -> bool:

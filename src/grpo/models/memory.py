@@ -90,10 +90,10 @@ def working_bytes(config: Any) -> int:
     return 4 * (6 * s.hidden + 6 * s.queries + 5 * s.inner + 6 * s.state)
 
 
-def cache_bytes(config: Any, dtype: torch.dtype = torch.float32) -> int:
+def cache_bytes(config: Any) -> int:
     """One token's keys and values."""
     s = sizes_of(config)
-    return dtype.itemsize * s.layers * 2 * s.keys
+    return 4 * s.layers * 2 * s.keys
 
 
 def logit_bytes(config: Any) -> int:

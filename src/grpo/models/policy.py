@@ -68,6 +68,7 @@ class Policy:
     memory_budget: int | None = None  # in bytes, in place of the automatic one
     published: Published = field(default_factory=Published)
     tower: Any = None  # the Tower of ops/vision.py, if the prompts have images
+    engine_budget: int | None = None  # in bytes, in place of `memory_budget`
 
     @property
     def is_adapter(self) -> bool:
@@ -79,8 +80,13 @@ class Policy:
 
     @cached_property
     def budget_bytes(self) -> int:
-        """What one micro-batch may take, and what the engine may, with its KV cache."""
+        """What one micro-batch may take."""
         return self.memory_budget or automatic_budget(self.device)
+
+    @property
+    def engine_bytes(self) -> int:
+        """What sampling may take, with its KV cache. It gives all of that back for the update."""
+        return self.engine_budget or self.budget_bytes
 
     @property
     def text_config(self) -> Any:

@@ -5,7 +5,7 @@ Shapes: K key heads, F query heads for each key head, D head size, R rows being 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ Indices = NDArray[np.int64]
 
 LOW_MEMORY_BLOCK_NODES = 256
 MASK_SHARE = 1 / 32  # of the memory budget, for the masks that all layers share
+LEAST_GATHER = 8192  # slots that paged attention may copy at a time
 KEY_ALIGNMENT = 16  # CUDA's fused kernel would copy a mask of another width, in every layer
 
 
@@ -36,8 +37,16 @@ class Rule(NamedTuple):
     cap: float | None = None  # scores become cap * tanh(score / cap)
 
 
-# (rule, query [N, K, F, D], key and value [N, K, D]) -> as query
-Attend = Callable[[Rule, Tensor, Tensor, Tensor], Tensor]
+class Recurrence(NamedTuple):
+    """A hybrid model's recurrent layer, which reads earlier tokens through a state."""
+
+    layer: int
+    forward: Callable[[Tensor, Any], Tensor]  # (hidden [B, T, H], transformers' cache) -> as hidden
+
+
+# (rule, query [N, K, F, D], key and value [N, K, D]) -> as query. In sampling, a hybrid model also
+# calls it as (recurrence, hidden [N, H]) -> as hidden.
+Attend = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -195,26 +204,36 @@ class TreeAttention:
         return nodes, torch.where(visible, 0.0, -torch.inf).to(policy.dtype)
 
 
-class SlotTable(NamedTuple):
+@dataclass
+class SlotTable:
     """Where each row's tokens are in the KV cache. Its last token is the one being computed."""
 
     slots: Tensor  # [R, width], padded with slot 0
     lengths: Tensor  # [R]
+    _views: dict[int | None, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    def within(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """(the slots that each row reads, the latest first; their mask), once for all layers."""
+        if window not in self._views:
+            width = self.slots.shape[1]
+            width = min(width, (window or width) + -(window or 0) % KEY_ALIGNMENT)
+            ages = torch.arange(width, device=self.slots.device)
+            positions = self.lengths[:, None] - 1 - ages
+            visible = (positions >= 0) & (ages < (window or width))
+            slots = self.slots.gather(1, positions.clamp(min=0)).where(visible, 0)
+            self._views[window] = slots, torch.where(visible, 0.0, -torch.inf).to(dtype)[:, None]
+        return self._views[window]
 
 
 def paged_attention(
     rule: Rule, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: SlotTable
 ) -> Tensor:
     """One new token for each row. It writes that to `cache`, one layer's [K, slots, 2, D]."""
-    slots, last = table.slots, table.lengths[:, None] - 1
-    new = torch.stack([key, value], dim=2).transpose(0, 1).to(cache.dtype)
-    cache.index_copy_(1, slots.gather(1, last)[:, 0], new)
-    width = min(slots.shape[1], rule.window or slots.shape[1])
-    positions = last - torch.arange(width, device=slots.device)  # [R, width], the latest first
-    slots = slots.gather(1, positions.clamp(min=0))
-    masks = torch.where(positions >= 0, 0.0, -torch.inf).to(cache.dtype)[:, None]
-    # Rows that share a prompt each get a copy of it. In parts, those stay below one layer's cache.
-    rows, outputs = max(1, cache.shape[1] // width), []
+    slots, masks = table.within(rule.window, cache.dtype)
+    new = torch.stack([key, value], dim=2).transpose(0, 1)
+    cache.index_copy_(1, slots[:, 0], new.to(cache.dtype))
+    # Rows that share a prompt each get a copy of it. In parts, those stay near one layer's cache.
+    rows, outputs = max(1, max(cache.shape[1], LEAST_GATHER) // slots.shape[1]), []
     for queries, own, mask in zip(*(x.split(rows) for x in (query, slots, masks)), strict=True):
         keys, values = cache.index_select(1, own.flatten()).unflatten(1, own.shape).unbind(3)
         parts = queries.transpose(0, 1).to(cache.dtype), keys, values, mask[None]
@@ -222,7 +241,7 @@ def paged_attention(
             outputs.append(_capped_attention(rule, *parts))
         else:
             outputs.append(scaled_dot_product_attention(*parts, scale=rule.scale))
-    return torch.cat(outputs, dim=1).transpose(0, 1)
+    return (torch.cat(outputs, dim=1) if outputs[1:] else outputs[0]).transpose(0, 1)
 
 
 def _capped_attention(

@@ -5,7 +5,7 @@ A faster kernel is a method of a subclass, in cpu/ or cuda/. No other code asks 
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,17 +18,30 @@ from grpo.ops.attention import Attend, Indices, PrefixTree, TreeAttention, paged
 
 # (hidden [N, H] in float32, cos and sin [N, D], the attention) -> [N, H]
 RunBlocks = Callable[[Tensor, Tensor, Tensor, Attend], Tensor]
+# The forward pass for one new token in each row: (the attention) -> the logits
+DecodeStep = Callable[[Attend], Tensor]
+
+
+class Graphs(Protocol):
+    failure: str  # why this model cannot be captured, once that is known
+
+    def capture(self, step: DecodeStep) -> DecodeStep:
+        """`step`, in few launches. It must read its inputs from tensors that stay in place.
+
+        Each call may overwrite the result of any earlier one.
+        """
 
 
 class Backend:
     has_kernels = False  # for a block's small operators, so that our Llama block pays in training
-    static_shapes = True  # decoding pads to a few shapes, as graphs need. MPS compiles each shape.
+    static_shapes = True  # decoding pads to a few shapes: graphs need that, and MPS compiles each
     least_block = 64  # nodes in a block of tree attention
     paged_attention = staticmethod(paged_attention)
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         """`dtype` is that of the matrix products."""
         self.device, self.dtype = device, dtype
+        self.notes: list[str] = []  # for the user: what it could not use, and why
 
     @classmethod
     def is_available(cls, device: torch.device, dtype: torch.dtype) -> bool:
@@ -94,12 +107,9 @@ class Backend:
         """A kernel for these Llama blocks, which have prepared linear layers, if there is one."""
         return None
 
-    def graphed(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """`step`, launched in one call if that is possible. Each call may overwrite the result.
-
-        `step` must read its inputs from tensors that stay in place, and be harmless to run twice.
-        """
-        return step
+    def graphs(self) -> Graphs | None:
+        """For one model, if the device has them."""
+        return None
 
     # A block's small operators
 

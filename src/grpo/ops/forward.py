@@ -17,11 +17,11 @@ from torch.nn.functional import embedding, gelu, silu
 from transformers import AttentionInterface
 
 from grpo.models import families
-from grpo.models.layers import checkpointed, replaced_attention, replaced_forwards
+from grpo.models.layers import Forwards, checkpointed, replaced_attention, replaced_forwards
 from grpo.models.policy import Policy
 from grpo.models.quantization import Linear
 from grpo.ops import backend_for
-from grpo.ops.attention import Attend, Indices, PrefixTree, Rule, recomputed
+from grpo.ops.attention import Attend, Indices, PrefixTree, Recurrence, Rule, recomputed
 from grpo.ops.backend import Backend, RunBlocks
 from grpo.ops.linear import Head, Linears
 
@@ -43,6 +43,10 @@ class Forward:
         layers = _llama_layers(self._model, config)
         self._linears = Linears(policy, self.backend, bool(layers) and self.backend.has_kernels)
         self._blocks = [Block(x, self.backend).using(self._linears.for_training) for x in layers]
+        self._recurrences = {
+            module: Recurrence(module.layer_idx, module.forward)
+            for module in families.recurrent_modules(self._model)
+        }
         self._restated = [self._model, *(part for layer in layers for part in layer.modules())]
 
     def head(self) -> Head:
@@ -62,7 +66,8 @@ class Forward:
 
     def for_training(self, tree: PrefixTree) -> Tensor:
         """The hidden states of all the nodes, which can be differentiated."""
-        policy, table = self.policy, self.policy.model.get_input_embeddings()
+        policy = self.policy
+        table: Any = policy.model.get_input_embeddings()
         with policy.computing():  # or a 16-bit embedding would round the images beside it
             inputs, _ = self.tree_inputs(tree)
         attend = self.backend.tree_attention(policy, tree)
@@ -90,7 +95,8 @@ class Forward:
             blocks = [block.using(prepared) for block in self._blocks]
             run = self.backend.fused_blocks(blocks) or partial(_in_turn, blocks)
             return self.policy.computing, partial(self._run_restated, run)
-        forwards = {layer: prepared(layer) for layer in self._linears.within(self._model)}
+        forwards: Forwards = {layer: prepared(layer) for layer in self._linears.within(self._model)}
+        forwards |= {module: partial(_recur, layer) for module, layer in self._recurrences.items()}
 
         @contextmanager
         def patched() -> Iterator[None]:
@@ -165,6 +171,11 @@ def _dispatch(
     query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
     output = grpo_attend(rule, query.unflatten(1, (key.shape[1], -1)), key, value)
     return output.flatten(1, 2)[None], None  # [1, N, heads, D]
+
+
+def _recur(layer: Recurrence, hidden_states: Tensor, *, grpo_attend: Attend, **_: Any) -> Tensor:
+    """What a hybrid model's blocks call in place of their recurrent module."""
+    return grpo_attend(layer, hidden_states[0])[None]
 
 
 class Block:

@@ -42,7 +42,7 @@ def estimate_bytes(
     float32 = [weight.numel() for weight in weights if weight.dtype == torch.float32]
     copy = policy.dtype.itemsize * sum(float32)
     cast = copy if policy.dtype.itemsize < 4 else 0
-    sampling = copy * (path.name == "fast") + cast + engine  # the gradients are freed
+    sampling = copy * (path.name != "plain") + cast + engine  # the gradients are freed
     training = gradients + cast + path.logprobs(policy).pass_bytes(step)
     # The largest weight exists twice more while it is cast, or while its gradient is added up.
     spare = 2 * 4 * max(float32, default=0)

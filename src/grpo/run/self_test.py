@@ -17,6 +17,8 @@ from grpo.inference.runner import PagedRunner
 from grpo.models import families, lora
 from grpo.models.memory import is_out_of_memory
 from grpo.models.policy import Policy
+from grpo.ops import backend_for
+from grpo.ops.cpu import build
 from grpo.records import Episode, Request, SamplingParams, TokenIds
 from grpo.trainer.logprobs import Logprobs, TreeLogprobs, sampler_gap
 from grpo.trainer.padded import PaddedLogprobs
@@ -31,7 +33,7 @@ ROUNDED = 0.25, 0.75  # for the median gap, since rounding may send a token to a
 class Implementation(NamedTuple):
     """How a policy samples, and how it computes log-probabilities."""
 
-    name: Literal["fast", "plain"]
+    name: Literal["fast", "hybrid", "plain"]  # a hybrid samples fast, and trains on the plain path
     runner: Callable[[Policy], Runner]
     logprobs: Callable[[Policy], Logprobs]
 
@@ -59,9 +61,15 @@ def choose_path(
 
     `with_images` has some of the run's prompts that have any.
     """
-    obstacle = _fast_path_obstacle(policy) or self_test(policy, FAST_PATH, longest, with_images)
-    if obstacle is None:
-        return FAST_PATH, None
+    fast = FAST_PATH._replace(runner=partial(PagedRunner, longest=longest))
+    if (
+        obstacle := _fast_path_obstacle(policy) or self_test(policy, fast, longest, with_images)
+    ) is None:
+        return fast, None
+    if policy.text_config.model_type in families.HYBRID_FAMILIES and not with_images:
+        hybrid = Implementation("hybrid", fast.runner, PaddedLogprobs)
+        if (obstacle := _adapter_obstacle(policy) or self_test(policy, hybrid, longest)) is None:
+            return hybrid, None
     # Without a cache, a sampled placeholder would be counted among the images'.
     for options in PLAIN_OPTIONS[:-1] if with_images else PLAIN_OPTIONS:
         plain = PLAIN_PATH._replace(runner=partial(PaddedRunner, **options))
@@ -72,11 +80,29 @@ def choose_path(
     raise UserError(f"This model cannot be trained, since {str(error).rstrip('.')}. Use {fix}.")
 
 
+def describe_fallbacks(engine: LocalEngine) -> list[str]:
+    """What the fast path could not use. The self-test has built all its kernels."""
+    policy, graphs = engine.policy, getattr(engine.runner, "graphs", None)
+    notes = list(backend_for(policy.device, policy.dtype).notes)
+    if build.failures:
+        advice = "Steps would be quicker with a C compiler that has OpenMP, as cc or in $CC."
+        notes.append(f"{advice} {build.failures[0]}")
+    if graphs:
+        aio.run(engine.generate(Request(_made_up(policy, 2)[0], SamplingParams(NEW_TOKENS))))
+    if graphs and graphs.failure:
+        notes.append(f"Decoding runs without CUDA graphs, which is slower: {graphs.failure:.300}")
+    return notes
+
+
 def _fast_path_obstacle(policy: Policy) -> str | None:
     if obstacle := families.fast_path_obstacle(policy.model.config):
         return obstacle
     if policy.tower and (kind := policy.model.config.model_type) not in families.IMAGE_FAMILIES:
         return f"the fast path does not know how {kind} reads images"
+    return _adapter_obstacle(policy)
+
+
+def _adapter_obstacle(policy: Policy) -> str | None:
     head = policy.model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return "its output layer is adapted, or otherwise more than a matrix"

@@ -28,7 +28,6 @@ from grpo.models.options import LoadOptions
 from grpo.models.policy import Policy, with_views
 from grpo.models.quantization import storage_of
 from grpo.models.stops import add_end_tokens, split_stops
-from grpo.ops.cpu import build
 from grpo.records import (
     Conventions,
     Group,
@@ -43,7 +42,7 @@ from grpo.rollout.collector import Collector, MultiTurn
 from grpo.rollout.harness import Harness
 from grpo.rollout.session import SessionSettings
 from grpo.run.job import Job, Task
-from grpo.run.self_test import Implementation, choose_path
+from grpo.run.self_test import Implementation, choose_path, describe_fallbacks
 from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, Progress
 from grpo.trainer.learner import Learner
 from grpo.trainer.loop import Trainer
@@ -176,9 +175,9 @@ def load(
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
     display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
-    if path.name == "fast" and build.failures:  # the self-test has built all that it uses
-        advice = "Steps would be quicker with a C compiler that has OpenMP, as cc or in $CC."
-        display.note(f"{advice} {build.failures[0]}")
+    engine = LocalEngine(policy, path.runner(policy), renderer.tokenizer)
+    for note in describe_fallbacks(engine) if path.name != "plain" else ():
+        display.note(note)
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and renderer.wraps_text and texts and not task.harness:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
@@ -205,7 +204,6 @@ def load(
     }
     if shown and config.warm_start_lr is None:
         resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * _default_lr(policy))
-    engine = LocalEngine(policy, path.runner(policy), renderer.tokenizer)
     collector = eval_collector = _collector(config, task, renderer, policy, engine, world)
     if task.eval_rewards:
         eval_collector = replace(collector, rewards=task.eval_rewards, reward_weights=())

@@ -4,11 +4,11 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import AcquireReturnProxy, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 from grpo.errors import UserError, WriteError, describe
 
@@ -78,7 +78,7 @@ def new_folder(path: Path) -> Iterator[Path]:
             _remove(scratch)
 
 
-def lock(path: Path, refusal: str) -> AcquireReturnProxy:
+def lock(path: Path, refusal: str) -> AbstractContextManager[object]:
     """Take it now, or raise `refusal`. Leaving a `with` block on the result releases it."""
     try:
         return FileLock(path, blocking=False).acquire()

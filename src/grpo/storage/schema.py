@@ -61,7 +61,7 @@ Verdict = Literal["better", "worse", "no clear change"]
 class Header(BaseModel):
     format_version: Annotated[int, Field(ge=1)]
     grpo: Any = None  # the release that began the run
-    path: Literal["fast", "plain"] | None = None  # of the latest start, once the model has loaded
+    path: Literal["fast", "hybrid", "plain"] | None = None  # of the latest start, once it is known
     starting_dtype: str | None = None  # of the model as it came, which `grpo export` restores
     method_code: dict[str, str] = {}  # users' advantage, loss or objective: name -> hash of source
 

@@ -170,7 +170,7 @@ def _connect(device: str) -> World:
             "torchrun --nproc-per-node N -m grpo train; for one, unset WORLD_SIZE."
         )
     cuda = device in ("auto", "cuda") and torch.cuda.is_available()
-    if not cuda and device in ("auto", "mps") and torch.mps.is_available():
+    if device == "mps":
         raise UserError("Several processes cannot share MPS. Use one, or --device cpu.")
     if cuda:
         cards, own = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", "0"))

@@ -9,13 +9,14 @@ from grpo.errors import UserError
 def choose_device(name: Device) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.mps.is_available(), "cpu": True}
     if name == "auto":
-        return torch.device("cuda" if present["cuda"] else "cpu")  # MPS has never been tried
+        name = "cuda" if present["cuda"] else "cpu"  # MPS has never been tried
     if not present[name]:
         raise UserError(
             f"torch {torch.__version__} finds no {name} device. "
             "Install a build of torch that supports yours, or use --device cpu."
         )
-    return torch.device(name)
+    # With its index, since transformers loads on threads, whose current device is the first.
+    return torch.device(name, torch.cuda.current_device() if name == "cuda" else None)
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
