@@ -38,7 +38,7 @@ def main() -> None:
         for name in options.workload or WORKLOADS
         for seed in options.seed or range(WORKLOADS[name].seeds)
         for trainer in options.trainer or (baseline, "plain", "grpo")
-        if not (trainer == "loop" and (WORKLOADS[name].tools or WORKLOADS[name].picture))
+        if not (trainer == "loop" and (WORKLOADS[name].tools or WORKLOADS[name].image))
     ]
     runs = by_workload([stored_or_measured(case, options.results) for case in cases])
     names = [name for name in ("trl", "transformers", "torch") if find_spec(name)]

@@ -17,7 +17,7 @@ from typing import Any
 
 from grpo.utils.process import tune_allocator
 from models import RANDOM_MODELS, random_model
-from workloads import WHOLE_PICTURES, WORKLOADS, Workload
+from workloads import WHOLE_IMAGES, WORKLOADS, Workload
 
 STARTED = time.perf_counter()
 PHASES = ("sampling", "reference", "gradient", "optimizer")
@@ -102,8 +102,8 @@ def load_grpo(case: Case, workload: Workload) -> Any:
         | {"eval_data": [{"prompt": "never sampled", "answer": "0"}]}
     )
     setup = load(job, training_task(job), Display(), World())
-    if workload.picture:  # or a step would find the self-test's image encoded already
-        setup.policy.tower._known.clear()
+    if workload.image:  # or a step would find the self-test's image encoded already
+        setup.policy.tower._cache.clear()
     return on_path(setup, PLAIN_PATH) if case.trainer == "plain" else setup
 
 
@@ -197,8 +197,8 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
                 "generation_kwargs": {"max_new_tokens": workload.max_new_tokens},
                 "max_tool_calling_iterations": workload.max_turns - 1,
             }
-        if workload.picture:
-            tokenizer = AutoProcessor.from_pretrained(model, padding_side="left", **WHOLE_PICTURES)
+        if workload.image:
+            tokenizer = AutoProcessor.from_pretrained(model, padding_side="left", **WHOLE_IMAGES)
         answers = workload.prompts_per_step * workload.group_size
         config = GRPOConfig(
             output_dir=folder,
@@ -237,7 +237,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             tools=list(workload.tools) or None,
             peft_config=adapter if workload.lora_rank else None,
         )
-        if workload.picture:  # as ours is
+        if workload.image:  # as ours is
             for part in (trainer.model.model.vision_model, trainer.model.model.connector):
                 part.requires_grad_(False)
         for phase, name in {

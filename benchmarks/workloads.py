@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WHOLE_PICTURES = {"do_image_splitting": False}
+WHOLE_IMAGES = {"do_image_splitting": False}
 
 WORKED_EXAMPLES = """\
 Here are two problems with their solutions, and then one more problem. Solve the last problem in \
@@ -97,7 +97,7 @@ def order_question(rng: random.Random) -> tuple[str, int]:
     return f"Look up order O{number}. Once you have its details, look up the {fact}.", number
 
 
-def picture_question(rng: random.Random) -> tuple[str, int]:
+def image_question(rng: random.Random) -> tuple[str, int]:
     colour = rng.choice(["red", "green", "blue"])
     return f"Describe this picture. How many {colour} circles does it show?", 0
 
@@ -105,11 +105,11 @@ def picture_question(rng: random.Random) -> tuple[str, int]:
 def circles(rng: random.Random) -> Any:
     from PIL import Image, ImageDraw
 
-    picture = Image.new("RGB", (512, 512), "white")
+    image = Image.new("RGB", (512, 512), "white")
     for _ in range(rng.randint(2, 7)):
         centre = rng.randint(40, 472), rng.randint(40, 472)
-        ImageDraw.Draw(picture).circle(centre, 36, rng.choice(["red", "green", "blue"]))
-    return picture
+        ImageDraw.Draw(image).circle(centre, 36, rng.choice(["red", "green", "blue"]))
+    return image
 
 
 @dataclass(frozen=True)
@@ -129,14 +129,14 @@ class Workload:
     model: str = MODEL
     tools: tuple[Callable[..., Any], ...] = ()
     max_turns: int = 1
-    picture: Callable[[random.Random], Any] | None = None
+    image: Callable[[random.Random], Any] | None = None
     trl_passes: int = 1  # over which TRL accumulates a gradient, where one would not fit in 24 GB
 
     def settings(self) -> dict[str, Any]:
         """As keywords of `grpo.train`."""
         names = "prompts_per_step", "group_size", "max_new_tokens", "beta", "lr", "reward"
         names += ("lora_rank", "tools", "max_turns") if self.tools else ("lora_rank",)
-        tables = {"processor_kwargs": WHOLE_PICTURES} if self.picture else {}
+        tables = {"processor_kwargs": WHOLE_IMAGES} if self.image else {}
         return {name: getattr(self, name) for name in names} | tables
 
     def rows(self, seed: int, count: int | None = None) -> list[dict[str, Any]]:
@@ -147,7 +147,7 @@ class Workload:
             problems = [self.problem(rng) for _ in range(self.prompt_repeats)]
             message = {"role": "user", "content": "\n".join(text for text, _ in problems)}
             rows.append({"prompt": [message], "answer": str(problems[-1][1])})
-            rows[-1] |= {"image": self.picture(rng)} if self.picture else {}
+            rows[-1] |= {"image": self.image(rng)} if self.image else {}
         return rows
 
 
@@ -167,9 +167,9 @@ WORKLOADS = {
         tools=(get_order, get_customer, get_product),
     ),
     "vision": Workload(
-        *(picture_question, text_hash, 2, 16),
+        *(image_question, text_hash, 2, 16),
         **{"beta": 0.04, "lr": 1e-6, "steps": 3, "warm_up": 1},
         model="HuggingFaceTB/SmolVLM-256M-Instruct",
-        picture=circles,
+        image=circles,
     ),
 }

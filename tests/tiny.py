@@ -295,6 +295,6 @@ def nudge(model, size=0.05):
 
 
 def load_tiny(model, **options):
-    planned = {key: options.pop(key) for key in LoadOptions.__dataclass_fields__ if key in options}
-    plan = LoadOptions(**{"device": torch.device(DEVICE), "dtype": torch.float32} | planned)
-    return load_policy(model, tiny_tokenizer(), plan, **options)
+    own = {key: options.pop(key) for key in LoadOptions.__dataclass_fields__ if key in options}
+    load_options = LoadOptions(**{"device": torch.device(DEVICE), "dtype": torch.float32} | own)
+    return load_policy(model, tiny_tokenizer(), load_options, **options)

@@ -1,4 +1,4 @@
-"""Tiny random vision-language models, with their processors' files, and pictures for them."""
+"""Tiny random vision-language models, with their processors' files, and images for them."""
 
 import json
 import string
@@ -92,7 +92,7 @@ def save_seeing(folder, kind="idefics3"):
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
     for name, weight in model.named_parameters():
-        if "projector" in name or "connector" in name:  # some start at 0, and would show no picture
+        if "projector" in name or "connector" in name:  # some start at 0, and would show no image
             torch.nn.init.normal_(weight, std=0.2)
     model.save_pretrained(folder)
 

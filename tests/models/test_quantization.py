@@ -18,7 +18,7 @@ from commands import USUAL
 from grpo.errors import UserError
 from grpo.inference.padded import PaddedRunner
 from grpo.inference.runner import PagedRunner
-from grpo.models import options as plan
+from grpo.models import options as load_options
 from grpo.models import quantization
 from grpo.models.saving import save_policy
 from grpo.run.self_test import choose_path
@@ -254,7 +254,7 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(
     sizes = {"hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064}
     heads = {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2"} | sizes | heads))
-    monkeypatch.setattr(plan, "device_bytes", lambda _: gigabytes * 10**9)
+    monkeypatch.setattr(load_options, "device_bytes", lambda _: gigabytes * 10**9)
     with pytest.raises(UserError, match=r"needs 15\d\.\d GB") as refusal:
         load_tiny(tmp_path, with_reference=True)
     lines = str(refusal.value).splitlines()[1:]

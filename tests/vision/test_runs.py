@@ -36,7 +36,7 @@ def usual(folder_of, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
-def test_each_picture_goes_through_the_frozen_tower_once_in_a_step(
+def test_each_image_goes_through_the_frozen_tower_once_in_a_step(
     kind, usual, folder_of, monkeypatch
 ):
     monkeypatch.setattr(
@@ -60,7 +60,7 @@ def test_each_picture_goes_through_the_frozen_tower_once_in_a_step(
     assert not any(re.search("vision|connector|projector", name) for name in moved)
 
 
-def test_a_resumed_run_is_the_unbroken_one_and_knows_its_pictures(usual):
+def test_a_resumed_run_is_the_unbroken_one_and_knows_its_images(usual):
     grpo.train(**usual | {"out": "whole"})
     grpo.train(**usual | {"steps": 1})
     grpo.train(**usual, resume=True)

@@ -21,7 +21,7 @@ class Family:
     """
 
     logit_scale: Callable[[Any], float] = lambda config: 1.0  # the factor after the output layer
-    # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. ops/block.py
+    # Its layers are Llama's: RMS norm, rotary attention, RMS norm, gated MLP. ops/forward.py
     # then runs them in fewer operators. Without it, the model's own layers run.
     llama_block: bool = False
     query_key_norm: bool = False  # that block also has an RMS norm on each query and key head
@@ -31,7 +31,7 @@ class Family:
 
 _GRANITE = Family(lambda config: 1 / config.logits_scaling, llama_block=True, multipliers=True)
 _COHERE = Family(logit_scale=lambda config: config.logit_scale)
-# By the `model_type` of the text model. Each is tested, since the trial at load is short.
+# By the `model_type` of the text model. Each is tested, since the self-test at load is short.
 FAMILIES = {
     "cohere": _COHERE,
     "cohere2": _COHERE,
@@ -58,7 +58,7 @@ FAMILIES = {
     "smollm3": Family(),
     "starcoder2": Family(),
 }
-# By the `model_type` of the whole model. In these, a picture only gives its placeholders their
+# By the `model_type` of the whole model. In these, an image only gives its placeholders their
 # embeddings and positions, whatever else is in the prompt, and attention stays causal.
 IMAGE_FAMILIES = {"idefics3", "llava", "qwen2_5_vl", "qwen2_vl", "qwen3_vl", "smolvlm"}
 # Hybrids, with the name of the recurrent module in a block. They sample on the fast path, and train

@@ -30,7 +30,7 @@ from grpo.utils.process import trim_heap
 def load_policy(
     model: "str | Path | PreTrainedModel | PeftModel",
     tokenizer: PreTrainedTokenizerBase,
-    plan: LoadOptions,
+    options: LoadOptions,
     *,
     seed: int = 0,
     gradient_checkpointing: bool = False,
@@ -41,15 +41,15 @@ def load_policy(
         torch.default_generator.manual_seed(seed % 2**64)
         source = None
         if isinstance(model, str | Path):
-            source = Source(str(model), plan.trust_remote_code)
+            source = Source(str(model), options.trust_remote_code)
             if source.adapter_config() is None:
-                model = load_model(source, plan)
+                model = load_model(source, options)
             else:
-                model = lora.load_adapter(load_base(source, plan), source.name)
+                model = lora.load_adapter(load_base(source, options), source.name)
         adapter = lora.adapter_of(model)
         if adapter is not None:
-            lora.check_config(adapter.active_peft_config, plan.lora_rank)
-            lora.require_shape(adapter, plan.lora_alpha, plan.lora_targets)
+            lora.check_config(adapter.active_peft_config, options.lora_rank)
+            lora.require_shape(adapter, options.lora_alpha, options.lora_targets)
         inner = _checked(model if adapter is None else adapter.get_base_model())
         if gradient_checkpointing and not blocks(inner):
             raise UserError(
@@ -59,42 +59,46 @@ def load_policy(
         end_ids = end_tokens(inner, tokenizer)
         starting_dtype = (source.base().config().dtype or torch.float32) if source else inner.dtype
         if source is None:
-            _convert_object(inner, plan, adapter)
+            _convert_object(inner, options, adapter)
         quantization.keep_differentiable(inner)
-        if adapter is None and plan.lora_rank is not None:
+        if adapter is None and options.lora_rank is not None:
             adapter = lora.add_adapter(
-                inner, plan.lora_rank, plan.trains_all_layers, plan.lora_alpha, plan.lora_targets
+                inner,
+                options.lora_rank,
+                options.trains_all_layers,
+                options.lora_alpha,
+                options.lora_targets,
             )
-    _choose_trained(inner, adapter, plan)
-    if inner.device.type != plan.device.type or not quantization.is_quantised(inner):
-        inner.to(plan.device)
+    _choose_trained(inner, adapter, options)
+    if inner.device.type != options.device.type or not quantization.is_quantised(inner):
+        inner.to(options.device)
     (adapter or inner).eval().zero_grad()  # an old gradient would join the first update
-    start = Source(inner.name_or_path or "", plan.trust_remote_code).local()
+    start = Source(inner.name_or_path or "", options.trust_remote_code).local()
     published = Published(starting_dtype, _processor_files(inner), start)
     if adapter is not None and start:
         _carry_if_resized(adapter, start)
     return Policy(
-        inner, end_ids, plan.dtype, adapter, gradient_checkpointing, memory_budget, published
+        inner, end_ids, options.dtype, adapter, gradient_checkpointing, memory_budget, published
     )
 
 
-def load_base(adapter: Source, plan: LoadOptions) -> PreTrainedModel:
+def load_base(adapter: Source, options: LoadOptions) -> PreTrainedModel:
     """An adapter's base model, in the precision, class and size that it was trained on."""
     config = adapter.adapter_config()
-    lora.check_config(config, plan.lora_rank)  # before the base model, which may take minutes
-    base, plan = adapter.base(), replace(plan, lora_rank=config.r)
+    lora.check_config(config, options.lora_rank)  # before the base model, which may take minutes
+    base, options = adapter.base(), replace(options, lora_rank=config.r)
     form = read_base_form(adapter)
     if not quantisation(published := base.config()):
         # An initialisation that changes the base rounds what it leaves to the base's dtype.
         changes_base = lora.changes_base(config)
         matters = form and (form.rounds(published) or changes_base)
-        if form and matters and plan.base_precision in ("auto", form.name):
-            plan = replace(plan, base_precision=form.nearest, base_form=form)
-        elif plan.base_precision == "auto" and (changes_base or lora.saves_whole_layers(config)):
-            plan = replace(plan, base_precision="float32")
-    model = load_model(base, plan)
+        if form and matters and options.base_precision in ("auto", form.name):
+            options = replace(options, base_precision=form.nearest, base_form=form)
+        elif options.base_precision == "auto" and (changes_base or lora.saves_whole_layers(config)):
+            options = replace(options, base_precision="float32")
+    model = load_model(base, options)
     if families.is_multimodal(model.config) and lora.is_for_text_class(adapter.name, model):
-        model = load_model(base, replace(plan, causal_lm_class=True))
+        model = load_model(base, replace(options, causal_lm_class=True))
     rows = lora.saved_vocabulary(adapter.name, model)
     if rows := rows or (not form and _grown_vocabulary(adapter, model)):
         _resize_embeddings(model, rows)
@@ -130,20 +134,20 @@ def _carry_if_resized(adapter: PeftModel, start: Source) -> None:
             lora.save_with_embeddings(adapter)
 
 
-def load_model(source: Source, plan: LoadOptions) -> PreTrainedModel:
+def load_model(source: Source, options: LoadOptions) -> PreTrainedModel:
     """In its published class, and directly in its final dtype or quantisation."""
     config = source.config()
-    form = plan.storage(config, config.dtype or torch.float32, adapted=bool(plan.lora_rank))
+    form = options.storage(config, config.dtype or torch.float32, adapted=bool(options.lora_rank))
     if form == "nf4" or "load_in_4bit" in quantisation(config):
         quantization.bitsandbytes()
-    auto: Any = AutoModelForCausalLM if plan.causal_lm_class else auto_class(config)
+    auto: Any = AutoModelForCausalLM if options.causal_lm_class else auto_class(config)
     with source.loading(), torch.device("meta"):
         meta_model = auto.from_config(source.config(), trust_remote_code=source.trust_remote_code)
-    require_fit(source.name, meta_model, plan)
+    require_fit(source.name, meta_model, options)
 
     with source.loading():
-        options = source.options | _storage_options(form, plan)
-        model, report = auto.from_pretrained(source.name, output_loading_info=True, **options)
+        keywords = source.options | _storage_keywords(form, options)
+        model, report = auto.from_pretrained(source.name, output_loading_info=True, **keywords)
     if report["missing_keys"]:
         raise UserError(
             f"{source.name} lacks weights such as {min(report['missing_keys'])}, which would start "
@@ -161,27 +165,29 @@ def auto_class(config: Any) -> Any:
     return AutoModelForCausalLM
 
 
-def _storage_options(name: BasePrecision, plan: LoadOptions) -> dict[str, Any]:
+def _storage_keywords(name: BasePrecision, options: LoadOptions) -> dict[str, Any]:
     if name == "auto":  # it is quantised already
-        return {"dtype": "auto", "device_map": {"": plan.device}}
-    form = plan.base_form or BASE_FORMS[name]
-    options: dict[str, Any] = {"dtype": getattr(torch, form.dtype)}
+        return {"dtype": "auto", "device_map": {"": options.device}}
+    form = options.base_form or BASE_FORMS[name]
+    keywords: dict[str, Any] = {"dtype": getattr(torch, form.dtype)}
     if settings := form.quantization_config:
-        quantiser = BitsAndBytesConfig(**settings, bnb_4bit_compute_dtype=plan.dtype)
-        options |= {"device_map": {"": plan.device}, "quantization_config": quantiser}
-    return options
+        quantiser = BitsAndBytesConfig(**settings, bnb_4bit_compute_dtype=options.dtype)
+        keywords |= {"device_map": {"": options.device}, "quantization_config": quantiser}
+    return keywords
 
 
 def _release_checkpoint(model: PreTrainedModel) -> None:
     """The weights that were not quantised are views of the mapped files, and keep all in memory."""
-    for weight in filter(quantization.is_narrow, model.parameters()):
+    for weight in filter(quantization.is_16bit, model.parameters()):
         weight.data = weight.data.clone()
     trim_heap()
 
 
-def _convert_object(model: PreTrainedModel, plan: LoadOptions, adapter: PeftModel | None) -> None:
+def _convert_object(
+    model: PreTrainedModel, options: LoadOptions, adapter: PeftModel | None
+) -> None:
     """Cast a model object. Under an adapter, it keeps its dtype unless another is asked for."""
-    form = plan.storage(model.config, None, adapter is not None or bool(plan.lora_rank))
+    form = options.storage(model.config, None, adapter is not None or bool(options.lora_rank))
     if form == "nf4":
         raise UserError(
             "--base-precision nf4 quantises a model while it loads, and this one is loaded. Pass "
@@ -197,16 +203,18 @@ def _convert_object(model: PreTrainedModel, plan: LoadOptions, adapter: PeftMode
         quantization.convert(model, torch.bfloat16, but=own)
 
 
-def _choose_trained(model: PreTrainedModel, adapter: PeftModel | None, plan: LoadOptions) -> None:
+def _choose_trained(
+    model: PreTrainedModel, adapter: PeftModel | None, options: LoadOptions
+) -> None:
     if adapter is not None:
         lora.make_trainable(adapter)
-    for weight in [] if plan.trains_all_layers else families.unused_by_text(model):
+    for weight in [] if options.trains_all_layers else families.unused_by_text(model):
         weight.requires_grad_(False)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in trained if adapter else []:
         # In bfloat16, a weight near 0.02 would not move for an update below 6e-5.
         weight.data = weight.data.float()
-    if not plan.trains:
+    if not options.trains:
         model.requires_grad_(False)
     elif not trained:
         raise UserError(

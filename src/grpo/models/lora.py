@@ -20,7 +20,7 @@ from transformers import PreTrainedModel
 from grpo.errors import UserError, describe
 from grpo.models import families
 from grpo.models.layers import copy_with
-from grpo.models.quantization import is_4bit, is_foreign, is_narrow, quantised_data
+from grpo.models.quantization import is_4bit, is_16bit, is_foreign, quantised_data
 
 # The update is scaled by ALPHA / rank. With a fixed ALPHA, one learning rate suits most ranks.
 ALPHA = 32
@@ -118,7 +118,7 @@ def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> 
         config: Any = PeftConfig.from_pretrained(name)
         config.init_lora_weights = config.init_lora_weights if initialises else True
         adapter = PeftModel.from_pretrained(base, name, config=config, **_LOADING)
-        for weight in filter(is_narrow, own_weights(adapter)):  # peft used the base's dtype
+        for weight in filter(is_16bit, own_weights(adapter)):  # peft used the base's dtype
             weight.data = weight.data.float()
         _load_weights(adapter, name)
         _save_with(adapter, load_peft_weights(name, "cpu"))

@@ -13,7 +13,7 @@ from grpo.errors import UserError
 from grpo.models import families
 from grpo.models.hub import Source
 from grpo.models.memory import RUNTIME_BYTES, automatic_budget, device_bytes
-from grpo.models.quantization import is_narrow
+from grpo.models.quantization import is_16bit
 from grpo.records import Conventions
 
 NF4_BYTES = 0.52  # 4 bits, and the scales of the blocks
@@ -63,7 +63,7 @@ BASE_FORMS = {
 def save_base_form(model: Any, folder: Path) -> None:
     frozen = [w for w in model.parameters() if w.is_floating_point() and not w.requires_grad]
     largest = max(frozen, key=torch.numel)
-    dtype: Any = str(largest.dtype).removeprefix("torch.") if is_narrow(largest) else "float32"
+    dtype: Any = str(largest.dtype).removeprefix("torch.") if is_16bit(largest) else "float32"
     quantiser = getattr(model.config, "quantization_config", None)
     settings = {key: getattr(quantiser, key) for key in _QUANTISER_KEYS if hasattr(quantiser, key)}
     form = BaseForm(dtype=dtype, quantization_config=settings or None)

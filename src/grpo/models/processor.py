@@ -1,7 +1,7 @@
-"""A vision-language model's processor: from a prompt with pictures to tokens and pixel tensors.
+"""A vision-language model's processor: from a prompt with images to tokens and pixel tensors.
 
-In a prompt's ids, each placeholder token is replaced by its picture's key, a negative number. So
-contexts with other pictures differ wherever ids are compared, and share no node past them. A
+In a prompt's ids, each placeholder token is replaced by its image's key, a negative number. So
+contexts with other images differ wherever ids are compared, and share no node past them. A
 placeholder that the model samples keeps its own id, and is read as any other token.
 """
 
@@ -23,7 +23,7 @@ from grpo.models import hub
 from grpo.models.hub import IMAGE_CONFIG, PROCESSOR_CONFIG, PROCESSOR_TEMPLATE
 from grpo.records import ImageRef, TokenIds
 
-# The tokens depend only on a picture's size, so a blank one gives them, with the least work.
+# The tokens depend only on an image's size, so a blank one gives them, with the least work.
 LAYOUT_ONLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
 NOT_OPTIONS = "return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"
 CONFIG_FILES = PROCESSOR_CONFIG, IMAGE_CONFIG
@@ -65,24 +65,24 @@ class Processor:
                 "cannot be trained on images. Use its own tokenizer, or another --model."
             )
         self.mark, self._mark_id, self.placeholder = str(mark), marks[0], int(placeholder)
-        self.pictures: dict[int, ImageRef] = {}  # by key
+        self.images: dict[int, ImageRef] = {}  # by key
         self._prompts: dict[TokenIds, tuple[str, bool, tuple[ImageRef, ...]]] = {}
-        self._layouts: dict[tuple[int, int], list[int]] = {}  # by a picture's size
-        self._splices: dict[int, bool] = {}  # by the count of pictures: whether layouts suffice
+        self._layouts: dict[tuple[int, int], list[int]] = {}  # by an image's size
+        self._splices: dict[int, bool] = {}  # by the count of images: whether layouts suffice
 
     def encode(
-        self, text: str, add_special: bool, pictures: Sequence[ImageRef], row: str
+        self, text: str, add_special: bool, images: Sequence[ImageRef], row: str
     ) -> TokenIds:
-        """The ids of a text that has a mark for each picture."""
-        if (marks := text.count(self.mark)) != len(pictures):
+        """The ids of a text that has a mark for each image."""
+        if (marks := text.count(self.mark)) != len(images):
             raise UserError(
-                f"{row} has {len(pictures)} image{'s' * (len(pictures) != 1)}, and as the model "
+                f"{row} has {len(images)} image{'s' * (len(images) != 1)}, and as the model "
                 f"reads its prompt, {self.mark} stands there {marks} times. Check that the chat "
                 "template shows images, and that the text does not spell that token."
             )
         try:
-            layouts = [self._layout(picture) for picture in pictures]
-            ids = np.array(self._ids(text, add_special, pictures, layouts))
+            layouts = [self._layout(image) for image in images]
+            ids = np.array(self._ids(text, add_special, images, layouts))
         except Exception as error:  # each processor has its own limits
             raise UserError(
                 f"{row}: the processor refuses its image: {describe(error).rstrip('.'):.300}. "
@@ -90,35 +90,35 @@ class Processor:
             ) from None
         indices = np.flatnonzero(ids == self.placeholder)
         counts = [layout.count(self.placeholder) for layout in layouts]
-        # Some models give a picture fewer tokens beside others. They take the plain path.
-        cuts = np.cumsum(counts)[:-1] if sum(counts) == len(indices) else len(pictures)
+        # Some models give an image fewer tokens beside others. They take the plain path.
+        cuts = np.cumsum(counts)[:-1] if sum(counts) == len(indices) else len(images)
         keys: list[int] = ids.tolist()
-        for picture, own in zip(pictures, np.array_split(indices, cuts), strict=True):
+        for image, own in zip(images, np.array_split(indices, cuts), strict=True):
             if not len(own):
                 raise UserError(f"{row}: the model's processor gives its image no tokens.")
-            self.pictures.setdefault(key := picture.key, picture)
+            self.images.setdefault(key := image.key, image)
             for index in own:
                 keys[index] = key
-        self._prompts[found := tuple(keys)] = text, add_special, tuple(pictures)
+        self._prompts[found := tuple(keys)] = text, add_special, tuple(images)
         return found
 
-    def pictures_in(self, context: TokenIds) -> tuple[ImageRef, ...]:
+    def images_in(self, context: TokenIds) -> tuple[ImageRef, ...]:
         return self._prompts[context][2]
 
     def inputs(self, context: TokenIds) -> dict[str, Tensor]:
         """All that the model's own `forward` takes for this prompt, as a batch of one."""
-        text, add_special, pictures = self._prompts[context]
-        found = self._call(text, add_special, list(map(pixels, pictures)))
+        text, add_special, images = self._prompts[context]
+        found = self._call(text, add_special, list(map(pixels, images)))
         if found["input_ids"][0].tolist() != [self.placeholder if t < 0 else t for t in context]:
             raise UserError(
-                f"{pictures[0].where} gets other tokens than a blank image of its size, so this "
+                f"{images[0].where} gets other tokens than a blank image of its size, so this "
                 "model's processor cannot be used. Use another --model."
             )
         return found
 
-    def inputs_alone(self, pictures: Sequence[ImageRef]) -> dict[str, Tensor]:
-        """The same for these pictures, with no text."""
-        return self._call(",".join([self.mark] * len(pictures)), False, list(map(pixels, pictures)))
+    def inputs_alone(self, images: Sequence[ImageRef]) -> dict[str, Tensor]:
+        """The same for these images, with no text."""
+        return self._call(",".join([self.mark] * len(images)), False, list(map(pixels, images)))
 
     def files(self, published: Mapping[str, bytes]) -> dict[str, bytes]:
         """With the user's options in them, so that a saved model sees as it was trained to."""
@@ -141,38 +141,38 @@ class Processor:
         return files
 
     def _ids(
-        self, text: str, add_special: bool, pictures: Sequence[ImageRef], layouts: list[list[int]]
+        self, text: str, add_special: bool, images: Sequence[ImageRef], layouts: list[list[int]]
     ) -> list[int]:
         """The processor takes long, so each mark gets its layout where that gives the same."""
         rest, spliced = iter(layouts), list[int]()
         for token in self._tokenizer.encode(text, add_special_tokens=add_special):
             spliced += next(rest) if token == self._mark_id else [token]
-        if self._splices.get(len(pictures)):
+        if self._splices.get(len(images)):
             return spliced
-        whole = self._on_blanks(text, add_special, pictures)
+        whole = self._on_blanks(text, add_special, images)
         # At an end that is ordinary text, a layout could merge with its neighbour.
         added = self._tokenizer.added_tokens_decoder
         is_closed = all(layout[0] in added and layout[-1] in added for layout in layouts)
-        self._splices.setdefault(len(pictures), is_closed and whole == spliced)
+        self._splices.setdefault(len(images), is_closed and whole == spliced)
         return whole
 
-    def _layout(self, picture: ImageRef) -> list[int]:
-        if picture.size not in self._layouts:
-            self._layouts[picture.size] = self._on_blanks(self.mark, False, [picture])
-        return self._layouts[picture.size]
+    def _layout(self, image: ImageRef) -> list[int]:
+        if image.size not in self._layouts:
+            self._layouts[image.size] = self._on_blanks(self.mark, False, [image])
+        return self._layouts[image.size]
 
-    def _on_blanks(self, text: str, add_special: bool, pictures: Sequence[ImageRef]) -> list[int]:
+    def _on_blanks(self, text: str, add_special: bool, images: Sequence[ImageRef]) -> list[int]:
         from PIL import Image
 
-        blanks = [Image.new("RGB", picture.size) for picture in pictures]
+        blanks = [Image.new("RGB", image.size) for image in images]
         found = self._call(text, add_special, blanks, **LAYOUT_ONLY)
         ids: list[int] = found["input_ids"][0].tolist()
         return ids
 
     def _call(
-        self, text: str, add_special: bool, images: list[Any], **options: Any
+        self, text: str, add_special: bool, loaded: list[Any], **options: Any
     ) -> dict[str, Tensor]:
-        given = {"text": [text], "images": [images], "add_special_tokens": add_special}
+        given = {"text": [text], "images": [loaded], "add_special_tokens": add_special}
         # Again, since the defaults of some processors' calls override their image processor's.
         again = {k: v for k, v in self._options.items() if hasattr(self._own.image_processor, k)}
         return dict(self._own(**given, **again | options, return_tensors="pt"))

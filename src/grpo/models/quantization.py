@@ -1,7 +1,7 @@
 """Frozen weights in 16 or 4 bits: how they are held, and how a pass computes with them.
 
-Under an adapter, the base model is held once, as an ordinary bfloat16 or quantised model. Only for
-the length of a pass do its layers get stand-ins, which widen a piece of a weight at a time.
+Under an adapter, the base model is held once, as an ordinary bfloat16 or quantised model. During a
+pass, its layers get patched forwards, which dequantise one piece of a weight at a time.
 """
 
 import copy
@@ -40,7 +40,7 @@ def is_4bit(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Linear4bit" and type(layer).__module__.startswith("bitsandb")
 
 
-def is_narrow(weight: Tensor) -> bool:
+def is_16bit(weight: Tensor) -> bool:
     return weight.dtype in (torch.bfloat16, torch.float16)
 
 
@@ -66,7 +66,7 @@ def restore_frequencies(model: nn.Module) -> None:
     They are not saved, so the trained model would load with others than it was trained with.
     """
     for module in model.modules():
-        rounded = [name for name, part in module.named_buffers(recurse=False) if is_narrow(part)]
+        rounded = [name for name, part in module.named_buffers(recurse=False) if is_16bit(part)]
         if any(name.endswith("inv_freq") for name in rounded) and hasattr(module, "config"):
             fresh = type(module)(module.config)
             for name in rounded:
@@ -81,7 +81,7 @@ def keep_differentiable(model: nn.Module) -> None:
 
 
 class Dequantizer:
-    """Has a model with narrow weights compute as one with float32 weights of the same values."""
+    """Makes a model with 16-bit or 4-bit weights compute as if they were float32."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         """`dtype` is that of the matrix work."""
@@ -90,21 +90,21 @@ class Dequantizer:
         self.exact = True  # whether all the arithmetic is then as precise as `dtype`
         for path, module in model.named_modules():
             weights = dict(module.named_parameters(recurse=False))
-            narrow = [name for name, weight in weights.items() if is_narrow(weight)]
+            in_16bit = [name for name, weight in weights.items() if is_16bit(weight)]
             if linear := dequantizing(module, dtype):
                 self._forwards[module] = linear
-            elif narrow and isinstance(module, nn.Embedding):
+            elif in_16bit and isinstance(module, nn.Embedding):
                 self._forwards[module] = partial(_in_float32, module.forward)
-            elif narrow and "experts" in path and weights[narrow[0]].ndim == 3:
-                self._forwards[module] = partial(_as_stored, module.forward, weights[narrow[0]])
+            elif in_16bit and "experts" in path and weights[in_16bit[0]].ndim == 3:
+                self._forwards[module] = partial(_as_stored, module.forward, weights[in_16bit[0]])
                 self.exact = False
             elif is_foreign(module):
                 self.exact = False
             else:
-                self._small += [(module, name) for name in narrow]
+                self._small += [(module, name) for name in in_16bit]
 
     def __bool__(self) -> bool:
-        """Whether the model has any narrow or quantised weights."""
+        """Whether the model has any 16-bit or quantised weights."""
         return bool(self._forwards or self._small) or not self.exact
 
     @contextmanager
@@ -138,13 +138,13 @@ def quantised_data(model: nn.Module) -> dict[int, Any]:
 
 
 def dequantizing(layer: Any, dtype: torch.dtype) -> Linear | None:
-    """A linear layer with narrow or 4-bit weights, computing in `dtype`. None for other modules."""
+    """A linear layer with 16-bit or 4-bit weights, computing in `dtype`. None for other modules."""
     if "forward" in vars(layer):
         return None
     if is_4bit(layer):
         return partial(_4bit_linear, bitsandbytes().matmul_4bit, layer, dtype)
-    if type(layer) in LINEAR_LAYERS and is_narrow(layer.weight):
-        return partial(_narrow_linear, layer, dtype)
+    if type(layer) in LINEAR_LAYERS and is_16bit(layer.weight):
+        return partial(_16bit_linear, layer, dtype)
     return None
 
 
@@ -156,16 +156,16 @@ def _4bit_linear(matmul: Any, layer: Any, dtype: torch.dtype, inputs: Tensor) ->
     return outputs
 
 
-def _narrow_linear(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
+def _16bit_linear(layer: Any, dtype: torch.dtype, inputs: Tensor) -> Tensor:
     weight, bias = linear_weight(layer), None if layer.bias is None else layer.bias.to(dtype)
     if weight.dtype == dtype:
         return nn.functional.linear(inputs.to(dtype), weight, bias)
-    outputs: Tensor = _WidenedProduct.apply(inputs.to(dtype), weight)  # type: ignore[no-untyped-call]
+    outputs: Tensor = _DequantizedProduct.apply(inputs.to(dtype), weight)  # type: ignore[no-untyped-call]
     return outputs if bias is None else outputs + bias
 
 
-class _WidenedProduct(torch.autograd.Function):
-    """`inputs @ weight.T` for a frozen weight. Autograd itself would keep the widened copy."""
+class _DequantizedProduct(torch.autograd.Function):
+    """`inputs @ weight.T` for a frozen weight. Autograd itself would keep the dequantised copy."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -208,6 +208,6 @@ def _in_float32(own: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Ten
 def _as_stored(
     own: Callable[..., Tensor], weight: Tensor, hidden: Tensor, /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """A layer's experts are one tensor, which is too large to widen."""
+    """A layer's experts are one tensor, which is too large to dequantise."""
     with torch.autocast(hidden.device.type, weight.dtype):
         return own(hidden, *args, **kwargs).to(hidden.dtype)

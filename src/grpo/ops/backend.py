@@ -35,6 +35,7 @@ class Graphs(Protocol):
 class Backend:
     has_kernels = False  # for a block's small operators, so that our Llama block pays in training
     static_shapes = True  # decoding pads to a few shapes: graphs need that, and MPS compiles each
+    sparse_gradients = False  # for a tied embedding: quicker than a dense table of mostly zeros
     least_block = 64  # nodes in a block of tree attention
     paged_attention = staticmethod(paged_attention)
 

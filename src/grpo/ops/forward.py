@@ -113,10 +113,8 @@ class Forward:
         """A tied embedding adds its few rows to the output layer's gradient, and fills no other."""
         is_plain = type(table) is nn.Embedding and "forward" not in vars(table)
         is_tied = table.weight is self.policy.model.get_output_embeddings().weight
-        on_cpu = self.policy.device.type == "cpu"
-        return (
-            is_plain and is_tied and on_cpu and table.weight.requires_grad and not _is_hooked(table)
-        )
+        is_trained = table.weight.requires_grad and not _is_hooked(table)
+        return self.backend.sparse_gradients and is_plain and is_tied and is_trained
 
     def _run_restated(self, run: RunBlocks, inputs: Inputs, attend: Attend) -> Tensor:
         model, hidden = self._model, inputs.get("inputs_embeds")

@@ -1,4 +1,4 @@
-"""The frozen vision tower, through which each picture goes once while it is remembered.
+"""The frozen vision tower, with a cache, so that each image goes through it once.
 
 The model's own `forward` runs as far as its text model, so nothing here restates a family.
 """
@@ -32,7 +32,7 @@ BULKY = "last_hidden_state", "hidden_states", "attentions"  # of its result, and
 
 @dataclass(frozen=True)
 class Encoded:
-    """What the text model reads at the placeholders of some pictures."""
+    """What the text model reads at the placeholders of some images."""
 
     embeddings: Tensor  # [placeholders, H]
     layers: list[Tensor]  # the same shape, to add after the first layers, as in Qwen3-VL
@@ -52,14 +52,12 @@ class Tower:
     """The policy and its reference share one."""
 
     def __init__(self, processor: Processor, policy: Policy, least: int) -> None:
-        """It remembers the `least` latest, a step's worth, and others while they fit its share."""
+        """It caches the `least` latest images, a step's worth, and others within a budget."""
         self.processor, self._policy, self._model = processor, policy, policy.model
-        bool(
-            policy.dequantizer
-        )  # it reads the layers at first use, which must not be within a pass
+        _ = policy.dequantizer  # it reads the layers at first use, which must not be within a pass
         self._forwards = _faster_forwards(policy)
-        self._least, self._room, self._bytes = least, BUDGET_SHARE * policy.budget_bytes, 0
-        self._known: OrderedDict[tuple[int, ...], Encoded] = OrderedDict()
+        self._least, self._budget, self._bytes = least, BUDGET_SHARE * policy.budget_bytes, 0
+        self._cache: OrderedDict[tuple[int, ...], Encoded] = OrderedDict()
 
     def tree_inputs(
         self, tree: PrefixTree, nodes: Indices | slice, policy: Policy
@@ -88,7 +86,7 @@ class Tower:
         """Each with its nodes. The tree cannot fork within an image, so they are consecutive."""
         nodes = np.flatnonzero(tree.tokens < 0)
         keys = list(dict.fromkeys(tree.tokens[nodes].tolist()))
-        images = [self.processor.pictures[key] for key in keys]
+        images = [self.processor.images[key] for key in keys]
         by_key = dict(zip(keys, self.each_encoded(images), strict=True))
         while len(nodes):
             encoded = by_key[tree.tokens[nodes[0]]]
@@ -97,31 +95,31 @@ class Tower:
                 raise NotImplementedError("an image's tokens depend on the others in its prompt")
             yield own, encoded
 
-    def each_encoded(self, pictures: Sequence[ImageRef]) -> Iterator[Encoded]:
-        """The processor resizes on one thread, so it gets several pictures at once."""
+    def each_encoded(self, images: Sequence[ImageRef]) -> Iterator[Encoded]:
+        """The processor resizes on one thread, so it gets several images at once."""
         threads = torch.get_num_threads()
-        for some in (pictures[at : at + threads] for at in range(0, len(pictures), threads)):
-            new = list(dict.fromkeys(each for each in some if (each.key,) not in self._known))
+        for some in (images[at : at + threads] for at in range(0, len(images), threads)):
+            new = list(dict.fromkeys(each for each in some if (each.key,) not in self._cache))
             # Threads that each silence warnings may restore the filters out of order.
             with warnings.catch_warnings(), ThreadPoolExecutor(threads) as pool:
                 ready = pool.map(self.processor.inputs_alone, [[each] for each in new])
                 inputs = dict(zip(new, ready, strict=True))
             yield from (self.encoded([each], inputs.get(each)) for each in some)
 
-    def encoded(self, pictures: Sequence[ImageRef], inputs: Any = None) -> Encoded:
-        if (keys := tuple(picture.key for picture in pictures)) not in self._known:
-            inputs = self._on_device(inputs or self.processor.inputs_alone(pictures))
-            self._known[keys] = self._encode(inputs)
-            self._bytes += self._known[keys].nbytes
-        self._known.move_to_end(keys)
-        while len(self._known) > self._least and self._bytes > self._room:
-            self._bytes -= self._known.popitem(last=False)[1].nbytes
-        return self._known[keys]
+    def encoded(self, images: Sequence[ImageRef], inputs: Any = None) -> Encoded:
+        if (keys := tuple(image.key for image in images)) not in self._cache:
+            inputs = self._on_device(inputs or self.processor.inputs_alone(images))
+            self._cache[keys] = self._encode(inputs)
+            self._bytes += self._cache[keys].nbytes
+        self._cache.move_to_end(keys)
+        while len(self._cache) > self._least and self._bytes > self._budget:
+            self._bytes -= self._cache.popitem(last=False)[1].nbytes
+        return self._cache[keys]
 
     @contextmanager
     def remembered(self, model: Any, context: TokenIds) -> Iterator[None]:
         """Within this, the model's own `forward` on this prompt alone does not run its tower."""
-        result = self.encoded(self.processor.pictures_in(context)).result
+        result = self.encoded(self.processor.images_in(context)).result
         with _encoding_by(model, lambda own, *args, **kwargs: result):
             yield
 

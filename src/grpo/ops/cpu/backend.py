@@ -29,6 +29,7 @@ class CpuBackend(Backend):
     """For a machine without a C compiler."""
 
     static_shapes = False
+    sparse_gradients = True
 
     @classmethod
     def is_available(cls, device: torch.device, dtype: torch.dtype) -> bool:
