@@ -1,5 +1,6 @@
 import ast
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -121,3 +122,5 @@ def test_a_plain_step_with_its_logging_runs_code_in_at_most_30_files(workplace):
     assert json.loads(Path("run/run.json").read_text())["path"] == "fast"
     assert {"inference/engine.py", "trainer/learner.py", "run/logger.py"} <= files
     assert len(files) <= 30, sorted(files)
+    page = (ROOT.parents[1] / "docs/design.md").read_text().partition("| Phase |")[2]
+    assert set(re.findall(r"`([\w/]+\.py)`", page.partition("\n\n")[0])) == set(files)

@@ -83,8 +83,8 @@ def test_with_few_slots_requests_wait_or_restart_and_get_the_same_answers(
     monkeypatch.setattr(Scheduler, "schedule", lambda self: passes.append(own(self)) or passes[-1])
     runner = PagedRunner(policy, None if compiler else CpuBackend(policy.device, torch.float32))
     runner.limits = replace(runner.limits, capacity=150, token_budget=10)
-    expected = sample(PaddedRunner(policy), PROMPTS, 3, 24)
-    episodes = sample(runner, PROMPTS, 3, 24)
+    expected = sample(PaddedRunner(policy), PROMPTS[::-1], 3, 24)
+    episodes = sample(runner, PROMPTS[::-1], 3, 24)
     assert [e.sampled_ids for e in episodes] == [e.sampled_ids for e in expected]
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
     prefills = [chunk for chunks, is_prefill in passes if is_prefill for chunk in chunks]

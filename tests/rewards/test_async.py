@@ -72,6 +72,17 @@ def test_an_async_function_that_raises_is_named_with_its_sample(run, fail):
         run(scorer(read))
 
 
+def test_an_exit_in_a_task_of_its_own_is_the_functions_error():
+    async def exits():
+        sys.exit("bye")
+
+    async def gathers():
+        await asyncio.gather(exits())
+
+    with pytest.raises(UserError, match="gathers raised SystemExit: bye"):
+        scorer(gathers)()
+
+
 def test_a_failure_leaves_no_coroutine_waiting():
     async def never(): ...
 

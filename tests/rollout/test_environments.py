@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import sqlite3
+import threading
 import time
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -198,15 +199,45 @@ def test_a_reward_reaches_what_cannot_be_copied_out_of_an_environment():
 
         _doubled, doubled = doubled, None
 
+        def _refuse(self):
+            raise Illegal("e4", "taken")
+
     async def reads(environments):
         assert all(isinstance(each, Busy) and not hasattr(each, "x") for each in environments)
         assert all("total" in vars(each) for each in environments)
         sevens = [[*each._database.execute("select 7")] for each in environments]
         assert sevens == [[(7,)]] * len(environments)
+        with environments[0]._database, pytest.raises(Illegal, match="e4: taken") as raised:
+            environments[0]._refuse()
+        assert raised.value.move == "e4"
         return [await each._doubled() for each in environments]
 
     for sample in train(environment=Busy, reward=reads):
         assert sample["reward/reads"] == 2 * int(results(sample)[-1])
+
+
+def test_instances_that_wait_for_a_place_in_a_pool_get_their_turn():
+    pool = threading.Semaphore(2)
+
+    class Pooled(Counter):
+        def reset(self, **row):
+            pool.acquire()
+            return super().reset(**row)
+
+        def get_reward(self):
+            pool.release()
+            return super().get_reward()
+
+    settings = {"prompts_per_step": 1, "eval_data": [{"prompt": "a"}], "tool_timeout": 6}
+    assert [sample["ending"] for sample in train(environment=Pooled, **settings)] == [
+        "finished"
+    ] * 3
+
+
+class Illegal(Exception):
+    def __init__(self, move, reason):
+        super().__init__(f"{move}: {reason}")
+        self.move = move
 
 
 def test_an_environment_that_must_be_killed_fails_its_episode_alone():

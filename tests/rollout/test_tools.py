@@ -8,6 +8,7 @@ import random
 import signal
 import sqlite3
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 
 import grpo
 from commands import invoke, metrics, outcome
+from grpo.utils import aio
 from scripted import (
     SETTINGS,
     TOKENIZER,
@@ -190,6 +192,21 @@ def test_on_threads_tools_share_everything_with_the_trainer_and_its_async_reward
     assert all(results(sample)[0].isdigit() for sample in found)
     assert len(loops) == 1
     assert {own.get() for _ in range(own.qsize())} == {os.getpid()}
+
+
+def test_on_threads_an_async_tool_that_blocks_its_loop_still_times_out(speak, monkeypatch):
+    monkeypatch.setattr(aio, "STUCK_SECONDS", 0.2)
+    speak(ONE_CALL)
+    released, once = threading.Event(), threading.Lock()
+
+    async def blocks_once(key):
+        return released.wait(60) if once.acquire(blocking=False) else key
+
+    settings = {"tool_timeout": 2, "tool_isolation": "thread", "eval_data": [{"prompt": "a"}]}
+    found = train(tools=tool(blocks_once), reward=last_digit, **settings)
+    released.set()
+    assert not any(sample["tool_errors"] for sample in found)
+    assert once.locked()
 
 
 def test_tools_that_need_the_main_thread_get_it(speak):

@@ -1,9 +1,17 @@
 """Users' code cannot freeze or corrupt a run, and what it changes is not lost."""
 
+import argparse
 import asyncio
+import atexit
 import contextlib
+import csv
 import ctypes
+import dataclasses
+import importlib
+import itertools
 import os
+import pickle
+import random
 import re
 import signal
 import socket
@@ -12,11 +20,16 @@ import subprocess
 import sys
 import threading
 import time
+import types
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import grpo
 from grpo.rollout.host import CallError
@@ -208,19 +221,135 @@ def test_rewards_and_the_caller_see_what_tools_wrote_and_tools_what_callbacks_wr
     assert "own copy" not in warned()
 
 
-def test_appending_needs_no_turns_and_reaches_each_name_of_the_list_once(run):
-    log = []
-    both = {"log": log}
+def test_each_call_sees_what_the_one_before_it_left(run):
+    tickets, numbers, table = [], itertools.count(), np.zeros(2)
+    names = {"tickets": tickets}
 
-    def appends():
-        log.append(os.getpid())
-        time.sleep(0.05)
-        return len(both["log"])
+    def takes():
+        tickets.append("one more")
+        table[0] += 1
+        return len(names["tickets"]), next(numbers) + 1, table[0]
 
-    run(appends, count=5, rounds=2)
-    assert both["log"] is log
-    assert (len(log), len(set(log))) == (10, 5)
+    assert sorted(run(takes, count=4, rounds=2)) == [(n, n, n) for n in range(1, 9)]
+    assert (len(tickets), table[0], next(numbers)) == (8, 8, 8)
+
+
+@dataclasses.dataclass
+class Settings:
+    level: int = 1
+    calls: int = 0
+
+
+class Holder:
+    def __init__(self, settings):
+        self.settings = settings
+
+    def __call__(self):
+        self.settings.calls += 1
+        return self.settings.level
+
+
+@pytest.mark.parametrize("kind", [Settings, argparse.Namespace, types.SimpleNamespace])
+@pytest.mark.parametrize("wrap", [Holder, lambda x: partial(lambda y: Holder(y)(), x)])
+def test_an_object_is_changed_in_place_under_whatever_name(kind, wrap, run):
+    settings = kind(level=1, calls=0)
+    assert run(function := wrap(settings), count=2) == [1, 1]
+    settings.level = 5
+    assert aio.run(run.workers.call(run.workers[1], "it", invoke, function)) == 5
+    assert settings.calls == 3
+
+
+def test_giving_a_name_another_object_leaves_the_first_as_it_was(run):
+    tasks = [{"n": n} for n in range(3)]
+    state = {"current": tasks[0]}
+
+    def moves_on():
+        state["current"] = tasks[state["current"]["n"] + 1]
+
+    run(moves_on, count=2)
+    assert tasks == [{"n": n} for n in range(3)]
+    assert state["current"] is tasks[2]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 7), st.integers(0, 99)), max_size=25))
+@settings(max_examples=12)
+def test_any_changes_from_any_process_give_what_one_process_gets(moves):
+    def apply(root, kind, choice):
+        reached = [root]
+        for each in reached:
+            items = each.values() if isinstance(each, dict) else each
+            reached += [
+                x for x in items if type(x) in (list, dict) and id(x) not in map(id, reached)
+            ]
+        target, other = reached[choice % len(reached)], reached[choice // 10 % len(reached)]
+        value = [choice, [], {}, other, (other, choice), {choice}][kind % 6]
+        if kind > 5 and target:
+            target.pop(next(iter(target)) if isinstance(target, dict) else 0)
+        else:
+            target.update({choice % 3: value}) if isinstance(target, dict) else target.append(value)
+
+    shared, alone = {"start": []}, {"start": []}
+    function = partial(apply, shared)
+    with contextlib.closing(Workers([function], [], 20, isolated=True)) as workers:
+        for index, *move in moves:
+            apply(alone, *move)
+            if index:
+                aio.run(workers.call(workers[index], "it", invoke, partial(function, *move)))
+            else:
+                function(*move)
+    assert pickle.dumps(shared) == pickle.dumps(alone)  # with what has two names
+
+
+def test_a_submodule_is_shared_and_one_that_is_imported_late_is_named(run, monkeypatch, capsys):
+    Path("mine").mkdir()
+    for name in ("mine/state.py", "late.py"):
+        Path(name).write_text("CALLS = []")
+    Path("own_tool.py").write_text(
+        "import mine.state\ndef tool():\n    import late\n    mine.state.CALLS.append(1)"
+    )
+    monkeypatch.syspath_prepend(os.getcwd())
+    run(importlib.import_module("own_tool").tool, count=2)
+    assert sys.modules["mine.state"].CALLS == [1, 1]
+    assert "imports late as it runs" in capsys.readouterr().err
+
+
+def test_the_global_generators_are_each_workers_own_and_repeat_after_a_seed(run):
+    from random import random as draw
+
+    found = []
+    for _ in range(2):
+        random.seed(0)
+        found.append(run(lambda: (draw(), np.random.random()), count=3))
+    assert found[0] == found[1]
+    assert len({number for pair in found[0] for number in pair}) == 6
     assert run.workers._takes_turns == {"it": False}
+
+
+def test_a_pool_of_threads_works_and_a_running_thread_is_refused(run):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert run(lambda: pool.submit(abs, -5).result(), timeout=10) == [5]
+        thread = pool.submit(threading.current_thread).result()
+        with pytest.raises(grpo.UserError, match="thread runs on a thread"):
+            run(lambda: thread.name)
+
+
+def test_exit_handlers_run_and_what_was_detached_ends_with_the_workers(run):
+    def starts():
+        atexit.register(note, 0)
+        subprocess.run("sleep 300 & echo $! > pid", shell=True, start_new_session=True)
+
+    run(starts)
+    run.workers.close()
+    assert notes() == ["0"]
+    assert have_ended([Path("pid").read_text()])
+
+
+def test_each_worker_has_its_own_position_in_a_file(run):
+    Path("lines").write_text("".join(f"{n:9999}\n" for n in range(9)))
+    with open("lines") as file:
+        found = run(lambda: int(file.readline()), count=3, rounds=3)
+    assert found == [0, 0, 0, 1, 1, 1, 2, 2, 2]
 
 
 def test_a_change_that_cannot_be_copied_or_meets_another_is_named(run, capsys):
@@ -254,7 +383,8 @@ def test_what_each_process_has_for_itself_is_named_and_shares_no_connection(run)
 def test_a_file_that_is_held_open_gets_each_line_once(run):
     with open("notes.txt", "a") as file:
         print("before", file=file)
-        run(lambda: print("line", file=file), count=3)
+        writer = csv.writer(file)
+        run(lambda: writer.writerow(["line"]), count=3)
     assert notes() == ["before", "line", "line", "line"]
 
 

@@ -233,7 +233,7 @@ class Rewards:
             pending = [call for call in calls if inspect.isawaitable(call.outcome)]
             if pending:
                 with never_stranded():
-                    aio.run(aio.gather(map(_await, pending)))
+                    aio.run(aio.gather(map(_await, pending)), is_users=True)
         finally:
             for unstarted in filter(inspect.iscoroutine, (call.outcome for call in calls)):
                 unstarted.close()

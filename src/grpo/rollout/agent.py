@@ -9,11 +9,11 @@ from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.calling import as_reward, seed_generators
 from grpo.rewards.loading import fingerprint
-from grpo.rollout.endpoint import AgentConnection, Endpoint
+from grpo.rollout.endpoint import Endpoint
 from grpo.rollout.harness import Harness, call_with, name_of, require_keywords
 from grpo.rollout.host import CallError, Host
 from grpo.rollout.openai_protocol import MODEL_NAME
-from grpo.rollout.workers import Worker, Workers
+from grpo.rollout.workers import Workers
 from grpo.utils import aio
 
 if TYPE_CHECKING:
@@ -45,7 +45,10 @@ class Agent(Harness):
         async with self._endpoint.connection(session) as connection:
             seed = session.seed if workers.isolated else None
             await worker.begin(_run, self._name, self._function, row, connection.base_url, seed)
-            while (in_time := await self._wait(worker, connection)) and not worker.is_done:
+            # Its clock stands still while it waits for the model.
+            while (
+                in_time := await workers.wait(worker, session, connection.called)
+            ) and not worker.is_done:
                 await connection.answer()
         session.leave()
         try:
@@ -66,16 +69,6 @@ class Agent(Harness):
             super().close()
         finally:
             aio.run(self._endpoint.close())
-
-    async def _wait(self, worker: Worker, connection: AgentConnection) -> bool:
-        """For its next call, or its end. Its clock stands still while it waits for the model."""
-        if await worker.wait(half := self.workers.timeout / 2, connection.called):
-            return True
-        connection.session.leave()  # it may need what another episode holds, such as a sandbox
-        try:
-            return await worker.wait(half, connection.called)
-        finally:
-            connection.session.join()
 
 
 def _run(

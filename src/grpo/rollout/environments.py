@@ -78,11 +78,13 @@ class Environments:
         row, workers = session.prompt.row, self._workers
         if not self._factories:
             return _opening(row, None)
-        worker = await self._with_instance(session.index, kind := self.kind_of(row))
+        worker = await self._with_instance(session.index, kind := self.kind_of(row), session)
         session.environment, name = worker.environment, f"{self.specs[kind].name}.reset"
-        arguments = name, row, kind, session.group_seed, workers.isolated
+        reset = partial(
+            _reset, name=name, kind=kind, seed=session.group_seed, isolated=workers.isolated
+        )
         opening: Messages = await workers.call(
-            worker, name, _reset, *arguments, alone=not workers.isolated
+            worker, name, reset, row, session=session, alone=not workers.isolated
         )
         return opening
 
@@ -92,12 +94,16 @@ class Environments:
             worker, name = self._workers[session.index], f"{spec.name}.get_reward"
             session.reward = await self._workers.call(worker, name, _get_reward, name, row)
 
-    async def _with_instance(self, index: int, kind: str | None) -> Worker:
+    async def _with_instance(
+        self, index: int, kind: str | None, session: "Session | None" = None
+    ) -> Worker:
         if self._workers[index].kind != kind:
             await self._workers.close_environment(self._workers[index])
         worker, factory = self._workers[index], self._factories[kind]
         if worker.environment is None:
-            worker.environment = await self._workers.call(worker, name_of(factory), _build, factory)
+            worker.environment = await self._workers.call(
+                worker, name_of(factory), _build, factory, session=session
+            )
             worker.kind = kind
         return worker
 
@@ -137,7 +143,7 @@ def _spec(host: Host) -> EnvironmentSpec:
 
 
 def _reset(
-    host: Host, name: str, row: Row, kind: str | None, seed: list[int], isolated: bool
+    host: Host, row: Row, name: str, kind: str | None, seed: list[int], isolated: bool
 ) -> Messages:
     """Only in a process of its own do the generators stay seeded for the episode."""
     host.forget_exports()

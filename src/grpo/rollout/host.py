@@ -1,6 +1,7 @@
 """The inside of a worker: where users' code is called, and where an environment lives."""
 
 import asyncio
+import atexit
 import builtins
 import copy
 import gc
@@ -8,18 +9,17 @@ import inspect
 import operator
 import os
 import signal
+import sys
 from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-import numpy as np
-
 from grpo.errors import UserError, describe
-from grpo.rewards.calling import seed_generators
 from grpo.rewards.errors import describe_error, is_outage
-from grpo.rollout.processes import flush_output
-from grpo.rollout.shared_state import SharedState, reference
+from grpo.rollout.processes import flush, open_files
+from grpo.rollout.shared_state import SharedState
 from grpo.utils import aio
 
 
@@ -39,6 +39,7 @@ class Host:
     """As it stands, it is for a thread of the trainer's process."""
 
     environment: Any = None
+    pending: Future[Any] | None = None  # the latest async call
 
     def invoke(self, name: str, function: Callable[[], Any]) -> Any:
         """Call users' code, plain or async, once."""
@@ -53,7 +54,8 @@ class Host:
         return value
 
     def wait_for(self, coroutine: Any) -> Any:
-        return aio.run(coroutine)
+        self.pending = aio.start_users(coroutine)
+        return self.pending.result()
 
     def export(self, value: Any) -> Any:
         """So that the trainer gets the object itself, or a `Remote` for it, and not a copy."""
@@ -65,6 +67,9 @@ class Host:
 
     def forget_exports(self) -> None:
         """All but the environment."""
+
+    def exit(self) -> None:
+        """The worker is about to end."""
 
     def close_environment(self) -> None:
         environment, self.environment = self.environment, None
@@ -81,28 +86,36 @@ class ProcessHost(Host):
         self._is_invoking = False
         shared.find_exported = self._find
 
-    def serve(self) -> None:
-        seed_generators(np.random.SeedSequence().generate_state(1).tolist())  # forks begin alike
+    def serve(self, files: list[Any]) -> None:
+        """`files` are those that the trainer had open."""
         signal.signal(signal.SIGINT, self._interrupt)
-        shared, before = self._shared, self._shared.snapshot()
+        shared, before, modules = self._shared, self._shared.snapshot(), set(sys.modules)
         try:
             while True:
-                updates, function, args = shared.loads(self._next_message())
+                updates, call = shared.loads(self._next_message())
                 if updates:
-                    shared.merge(before, updates)
+                    shared.merge(updates)
                     before = shared.snapshot()
+                function, args = shared.loads(call)
                 try:
                     value, error = function(self, *args), None
                 except (CallError, UserError) as raised:
                     value, error = None, raised
-                after = shared.snapshot()
-                changed = {key: data for key, data in after.items() if data != before.get(key)}
-                bases, before = {key: before[key] for key in changed.keys() & before.keys()}, after
-                flush_output()
-                self._connection.send_bytes(shared.dumps((bases, changed, value, error)))
+                changes = shared.changes(before, before := shared.snapshot(), with_base=True)
+                imported = self._users_modules(sys.modules.keys() - modules)
+                modules.update(sys.modules)
+                flush(files)
+                self._connection.send_bytes(shared.dumps((changes, imported, value, error)))
         finally:
             with suppress(CallError):
                 self.close_environment()
+            self.exit()
+
+    def exit(self) -> None:
+        """What Python would do at its end, and a fork does not."""
+        with suppress(CallError):
+            self.invoke("An atexit handler", atexit._run_exitfuncs)
+        flush(open_files())
 
     def invoke(self, name: str, function: Callable[[], Any]) -> Any:
         def interruptible() -> Any:
@@ -152,10 +165,22 @@ class ProcessHost(Host):
         except Exception as raised:
             error = raised
         if error:
-            return None, error if self._shared.try_dumps(error) else RuntimeError(describe(error))
+            parts = type(error), error.args, vars(error)  # its __init__ may take other arguments
+            return None, parts if self._shared.try_dumps(parts) else (
+                RuntimeError,
+                [describe(error)],
+                {},
+            )
         if inspect.isroutine(value) or not self._shared.try_dumps(value):
             value = self.export(value)
         return _Awaited(value) if is_awaited else value, None
+
+    def _users_modules(self, names: set[str]) -> list[str]:
+        modules = {name: getattr(sys.modules[name], "__dict__", {}) for name in names}
+        is_users = self._shared.search.is_users
+        return [
+            name for name, module in modules.items() if module.get("__file__") and is_users(module)
+        ]
 
     def _find(self, pid: int, key: int, kind: type) -> Any:
         if pid == os.getpid() and key in self._exported:
@@ -187,6 +212,7 @@ class Remote:
 
     __slots__ = ("_remote_apply", "_remote_token")
     _remote_token: tuple[Any, ...]
+    __getattr__: Callable[[str], Any]
 
     def __init__(self, token: tuple[Any, ...], apply: Callable[..., Any] | None) -> None:
         object.__setattr__(self, "_remote_token", token)
@@ -196,8 +222,16 @@ class Remote:
     def __class__(self) -> Any:  # for isinstance
         return self._remote_token[2]
 
-    def __reduce_ex__(self, _: Any) -> Any:
-        return reference, self._remote_token
+    @staticmethod
+    def token_of(remote: "Remote") -> tuple[Any, ...]:
+        """For `SharedState`, which pickles this in its place."""
+        return remote._remote_token
+
+    def __exit__(self, kind: Any, error: Any, _: Any) -> Any:
+        return self.__getattr__("__exit__")(kind, error, None)
+
+    def __enter__(self) -> Any:
+        return self.__getattr__("__enter__")()
 
     def __deepcopy__(self, _: Any) -> "Remote":
         return self

@@ -4,7 +4,10 @@ A server that never runs users' code forks them, and ends them if the trainer di
 trainer itself would hold on to old weights, and could not use the threads or the GPU that it has.
 """
 
+import atexit
+import ctypes
 import gc
+import io
 import os
 import signal
 import socket
@@ -12,14 +15,15 @@ import stat
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
+_SET_CHILD_SUBREAPER = 36  # of prctl
 CLOSING_SECONDS = 5.0  # for the workers of a trainer that has died
 
 
@@ -27,7 +31,7 @@ class ForkServer:
     def __init__(self, serve: Callable[[Connection], None]) -> None:
         """Each worker runs `serve` on its connection to the trainer."""
         self._socket, theirs = socket.socketpair()
-        flush_output()
+        flush()
         with theirs, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             if not (pid := os.fork()):
                 _run_and_exit(lambda: _fork_workers(theirs, serve))
@@ -52,6 +56,8 @@ def kill(worker: psutil.Process) -> None:
         for process in worker.children(recursive=True):
             with suppress(psutil.Error):
                 process.kill()
+    with suppress(psutil.Error):
+        worker.kill()
     with suppress(OSError):
         os.killpg(worker.pid, signal.SIGKILL)
 
@@ -67,10 +73,16 @@ def queued_seconds(worker: psutil.Process, with_children: bool) -> dict[Path, fl
     return seconds
 
 
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
+def open_files() -> list[Any]:
+    """Those that buffer what is written. A fork would lose that, or write it again."""
+    kinds = io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom
+    return [each for each in gc.get_objects() if type(each) in kinds]
+
+
+def flush(files: Iterable[Any] = ()) -> None:
+    for file in (sys.stdout, sys.stderr, *files):
         with suppress(AttributeError, OSError, ValueError):
-            stream.flush()
+            file.flush()
 
 
 def _fork_workers(trainer: socket.socket, serve: Callable[[Connection], None]) -> None:
@@ -78,7 +90,10 @@ def _fork_workers(trainer: socket.socket, serve: Callable[[Connection], None]) -
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nobody need wait for a worker
     _disconnect(but=trainer.fileno())
-    gc.freeze()  # the trainer's objects are not ours to finalise
+    gc.freeze()  # the trainer's objects and exit handlers are not ours to run
+    atexit._clear()
+    if sys.platform == "linux":  # what a tool leaves behind becomes our child, and ends with us
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a fork has none of OpenMP's threads
 
@@ -87,20 +102,23 @@ def _fork_workers(trainer: socket.socket, serve: Callable[[Connection], None]) -
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.set_inheritable(descriptor, False)
+        _reopen_for_reading()
         (connection := Connection(descriptor)).send(os.getpid())
         serve(connection)
 
+    pids = set()
     while descriptors := socket.recv_fds(trainer, 1, 1)[1]:
-        if not os.fork():
+        if not (pid := os.fork()):
             _run_and_exit(lambda: work(descriptors[0]))
+        pids.add(pid)
         os.close(descriptors[0])
-    workers = psutil.Process().children()
+    workers = [child for child in psutil.Process().children() if child.pid in pids]
     for worker in workers:
         with suppress(psutil.Error):
             worker.send_signal(signal.SIGINT)
     psutil.wait_procs(workers, CLOSING_SECONDS)
-    for worker in workers:
-        kill(worker)
+    for child in psutil.Process().children():
+        kill(child)
 
 
 def _disconnect(but: int) -> None:
@@ -115,6 +133,15 @@ def _disconnect(but: int) -> None:
                     os.dup2(dead.fileno(), descriptor, inheritable=False)
 
 
+def _reopen_for_reading() -> None:
+    """Forks share their position in a file, so each would move that of the others."""
+    for file in psutil.Process().open_files():
+        if getattr(file, "mode", "") == "r":  # only Linux says
+            with suppress(OSError), open(f"/proc/self/fd/{file.fd}", "rb", 0) as own:
+                own.seek(file.position)
+                os.dup2(own.fileno(), file.fd, inheritable=False)
+
+
 def _run_and_exit(work: Callable[[], None]) -> NoReturn:
     """A fork must never return into the trainer's code."""
     try:
@@ -124,5 +151,5 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
     except BaseException:
         traceback.print_exc()
     finally:
-        flush_output()
+        flush()
         os._exit(0)

@@ -3,7 +3,8 @@
 import zlib
 from array import array
 from collections import Counter
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -68,10 +69,20 @@ class Session:
 
     def join(self) -> None:
         """From now on, the engine may wait for its next request."""
+        self._is_joined = True
         self._joined.enter_context(self.engine.session(self.index))
 
     def leave(self) -> None:
+        self._is_joined = False
         self._joined.close()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        was_joined = self._is_joined
+        self.leave()
+        yield
+        if was_joined:
+            self.join()
 
     async def chat(self, chat: Chat) -> Reply:
         """Call the model. It may raise BadRequest."""

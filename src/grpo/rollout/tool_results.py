@@ -14,7 +14,7 @@ from grpo.errors import UserError
 from grpo.rollout.harness import name_of
 
 MAX_RESULT_CHARACTERS = 500_000
-MAX_ARRAY_ITEMS = 1000  # beyond that it is a picture or a sound, and numpy prints only its ends
+MAX_ARRAY_ITEMS = 1000  # beyond that it is an image or a sound, and numpy prints only its ends
 
 _MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video")
 _PAYLOADS = {*_MEDIA, "url", "path", "data", "source", "base64"}

@@ -100,7 +100,14 @@ class ToolLoop(Harness):
             seed = [*session.seed, session.counts["made"]] if seeds else None
             try:
                 text, items = await self.workers.call(
-                    worker, name, _call_tool, tool, call["arguments"], seed, row.source
+                    worker,
+                    name,
+                    _call_tool,
+                    tool,
+                    call["arguments"],
+                    seed,
+                    row.source,
+                    session=session,
                 )
                 return text if items is None else ListResult(text, items)
             except CallError as error:

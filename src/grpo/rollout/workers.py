@@ -5,28 +5,34 @@ sys.stdout and the global random generators to itself.
 """
 
 import asyncio
+import io
+import random
 import signal
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from contextlib import AsyncExitStack, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from grpo.errors import UserError
+from grpo.rewards.calling import seed_generators
 from grpo.rollout import processes
 from grpo.rollout.host import CallError, Host, ProcessHost, Remote
 from grpo.rollout.locks import across_processes
-from grpo.rollout.shared_state import Changes, SharedState
+from grpo.rollout.shared_state import Changes, SharedState, Snapshot
 from grpo.utils import aio
 from grpo.utils.display import Display
+
+if TYPE_CHECKING:
+    from grpo.rollout.session import Session
 
 GRACE_SECONDS = 1.0  # between an interrupt and a kill
 USE_THREADS = "pass --tool-isolation thread"
@@ -41,6 +47,7 @@ class Worker(ABC):
         self.timed_out = False  # so it is not used for another episode
         self.is_lost = False  # with its environment
         self.changes = Changes([], [])  # that its latest call made to shared variables
+        self.imported: list[str] = []  # users' modules that only it has
 
     @abstractmethod
     async def begin(self, function: Callable[..., Any], *args: Any) -> None: ...
@@ -67,14 +74,18 @@ class Worker(ABC):
 class ProcessWorker(Worker):
     """Shared variables are read and written on the trainer's thread, where rewards use them."""
 
-    def __init__(self, shared: SharedState, server: processes.ForkServer, seen: Any) -> None:
-        """`seen` is the snapshot from before the server's fork."""
+    def __init__(
+        self, shared: SharedState, server: processes.ForkServer, seen: Snapshot, seed: list[int]
+    ) -> None:
+        """`seen` is the snapshot from before the server's fork. `seed` sets the forks apart."""
         super().__init__()
         self._shared, self._seen, self._is_busy = shared, seen, False
         self.process, self._connection = server.start_worker()
-        self._lock = threading.Lock()  # a reward may have threads
+        self._lock, self._seed = threading.Lock(), seed  # a reward may have threads
 
     async def begin(self, function: Callable[..., Any], *args: Any) -> None:
+        if self._seed:
+            function, args, self._seed = _seed, (self._seed, function, *args), []
         await aio.on_calling_thread(partial(self._send, function, args))
 
     async def wait(self, timeout: float, *others: asyncio.Future[Any]) -> bool:
@@ -124,28 +135,35 @@ class ProcessWorker(Worker):
             self._send(ProcessHost.apply, (function, args, kwargs))
             if not self._connection.poll(timeout):
                 self.end()
-                raise TimeoutError(f"The environment gave no result within {timeout:g} seconds.")
-            value, error = self._receive()
-        if error:
+                raise TimeoutError(
+                    f"The environment gave no result within --tool-timeout {timeout:g}."
+                )
+            value, failure = self._receive()
+        if failure:
+            kind, arguments, attributes = failure
+            (error := kind.__new__(kind, *arguments)).args = arguments
+            vars(error).update(attributes)
             raise error
         return value
 
     def _send(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        seen, now = self._seen, self._shared.snapshot()
-        updates = {key: data for key, data in now.items() if data and data != seen.get(key)}
-        message = self._shared.dumps((updates, function, args))
+        updates = self._shared.changes(self._seen, now := self._shared.snapshot(), with_base=False)
+        message = self._shared.dumps((updates, self._shared.dumps((function, args), by_key=True)))
         self._seen, self._is_busy = now, True
         with suppress(OSError):  # it has died, which `_receive` will say
             self._connection.send_bytes(message)
 
     def _receive(self) -> Any:
         try:
-            before, after, value, error = self._shared.loads(self._connection.recv_bytes())
+            changes, imported, value, error = self._shared.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             self.end()
             raise ChildProcessError("Its process crashed, or was killed.") from None
-        self._is_busy, self.changes = False, self._shared.merge(before, after)
-        self._seen = {key: data for key, data in self._seen.items() if key not in after}
+        self._is_busy, self.changes = False, self._shared.merge(changes)
+        self.imported += imported
+        if changes:  # it gets those back, as they are after the merge
+            changed = {key for key, *_ in changes}
+            self._seen = {key: node for key, node in self._seen.items() if key not in changed}
         if error:
             raise error
         return value
@@ -181,6 +199,8 @@ class ThreadWorker(Worker):
         if not self.is_done:
             self.end()
             self._start()
+            if self._host.pending and self._host.pending.cancel():
+                await asyncio.to_thread(aio.replace_users_loop_if_stuck)
 
     def end(self) -> None:
         self._jobs.put(None)
@@ -211,13 +231,13 @@ class Workers:
         self._workers: dict[int, Worker] = {}
         self._takes_turns: dict[str, bool] = {}  # by function, once it has been called
         self._turn, self._said = asyncio.Lock(), set[str]()
-        self._new_worker: Callable[[], Worker] = ThreadWorker
+        self._new_worker: Callable[[int], Worker] = lambda index: ThreadWorker()
         server = self._fork(SharedState(list(code), constants), shares_locks) if isolated else None
         self._end = weakref.finalize(self, _end, self._workers, server)
 
     def __getitem__(self, index: int) -> Worker:
         if index not in self._workers or self._workers[index].is_lost:
-            self._workers[index] = self._new_worker()
+            self._workers[index] = self._new_worker(index)
         return self._workers[index]
 
     async def call(
@@ -226,11 +246,12 @@ class Workers:
         name: str,
         function: Callable[..., Any],
         *args: Any,
+        session: "Session | None" = None,
         alone: bool = False,
     ) -> Any:
         """Its result, or a CallError. The clock starts when the call does.
 
-        Calls that overwrite shared variables take turns, so that each sees what the last one left.
+        Calls that change shared variables take turns, so that each sees what the last one left.
         A function's first call shows whether it does.
         """
         async with AsyncExitStack() as turn:
@@ -240,9 +261,21 @@ class Workers:
                 await turn.aclose()
             try:
                 await worker.begin(function, *args)
-                return await self.finish(worker, name, await worker.wait(self.timeout))
+                return await self.finish(worker, name, await self.wait(worker, session))
             finally:
-                self._note_overwrites(name, worker.changes.overwritten)
+                self._note_changes(name, worker.changes.made)
+
+    async def wait(
+        self, worker: Worker, session: "Session | None", *others: asyncio.Future[Any]
+    ) -> bool:
+        """As `Worker.wait`. After half the time, the engine goes on without this episode.
+
+        It may need what another episode holds until its end, such as a sandbox from a pool.
+        """
+        if await worker.wait(self.timeout / 2, *others):
+            return True
+        with session.paused() if session else nullcontext():
+            return await worker.wait(self.timeout / 2, *others)
 
     async def finish(self, worker: Worker, name: str, in_time: bool, late: str = "") -> Any:
         """The result of the call that the worker has begun. `late` says how it was too slow."""
@@ -255,6 +288,11 @@ class Workers:
         except (TimeoutError, ChildProcessError) as error:
             raise CallError.of(name, error) from None
         finally:
+            while worker.imported:
+                self.say_once(
+                    f"Warning: {name} imports {worker.imported.pop()} as it runs, so each "
+                    "episode has its own copy of its variables. To share them, import it first."
+                )
             for variable in worker.changes.lost:
                 self.say_once(
                     f"Warning: {name} changed {variable}, and the other episodes and the rewards "
@@ -274,8 +312,11 @@ class Workers:
         """Close their environments, and end them with all that they have started."""
 
         async def retire(index: int) -> None:
-            await self._workers[index].stop()
-            await self.close_environment(self._workers[index])
+            await (worker := self._workers[index]).stop()
+            await self.close_environment(worker)
+            if self.isolated and not worker.is_lost:
+                with suppress(CallError):
+                    await self.call(worker, "An atexit handler", _exit)
             self._workers.pop(index).end()
 
         if chosen := [i for i, w in self._workers.items() if w.timed_out or not only_timed_out]:
@@ -292,38 +333,70 @@ class Workers:
             self._said.add(kind or text)
             Display().note(text)
 
-    def _note_overwrites(self, name: str, variables: list[str]) -> None:
+    def _note_changes(self, name: str, variables: list[str]) -> None:
         if variables and not self._takes_turns.get(name):
             self.say_once(
                 f"{name} changes {variables[0]}, which episodes share, so its calls take turns. "
-                f"To run them side by side, {USE_THREADS}."
+                f"To run them side by side, write to a file, or {USE_THREADS}."
             )
         self._takes_turns[name] = bool(variables) or self._takes_turns.get(name, False)
 
     def _fork(self, shared: SharedState, shares_locks: bool) -> processes.ForkServer:
         workers, timeout = self._workers, self.timeout
-        replace_locks = shared.replacements(across_processes if shares_locks else lambda _: None)
-        if own := set(shared.unshared.values()) - {""}:
+        files, own, replacements = processes.open_files(), set(), list[tuple[Any, Any]]()
+        for name, value in shared.unshared.values():
+            _require_no_thread(name, value)
+            if new := (shares_locks and across_processes(value)) or _without_threads(value):
+                replacements.append((value, new))
+            elif isinstance(value, io.IOBase):
+                files.append(value)
+            else:
+                own.add(name)
+        if own:
             self.warnings.append(
-                f"Each episode runs in a process of its own, with its own copy of "
+                "Each episode runs in a process of its own, with its own copy of "
                 f"{', '.join(sorted(own))}. A connection in it is closed. If episodes or rewards "
                 f"must share it, {USE_THREADS}."
             )
 
         def serve(connection: Connection) -> None:
-            replace_locks()
-            ProcessHost(shared, connection).serve()
+            for old, new in replacements:
+                shared.replace_constant(old, new)
+            ProcessHost(shared, connection).serve(files)
 
         def remote(*token: Any) -> Remote:
             owners = [w for w in workers.values() if isinstance(w, ProcessWorker)]
             calls = (partial(w.apply, timeout) for w in owners if w.process.pid == token[0])
             return Remote(token, next(calls, None))
 
+        processes.flush(files)
         start, shared.find_exported = shared.snapshot(), remote
-        self._new_worker = partial(
-            ProcessWorker, shared, server := processes.ForkServer(serve), start
-        )
+        server, seed = processes.ForkServer(serve), hash(random.getstate()[1]) % 2**32
+        self._new_worker = lambda index: ProcessWorker(shared, server, start, [seed, index])
         return server
+
+
+def _require_no_thread(name: str, value: Any) -> None:
+    is_running = isinstance(value, asyncio.AbstractEventLoop) and value.is_running()
+    if is_running or (isinstance(value, threading.Thread) and value.is_alive()):
+        raise UserError(
+            f"{name} runs on a thread, which an episode's process would not have. Start it in an "
+            f"environment's __init__, or {USE_THREADS}."
+        )
+
+
+def _without_threads(value: Any) -> ThreadPoolExecutor | None:
+    """A pool that has been used would wait for threads that a fork does not have."""
+    return ThreadPoolExecutor(value._max_workers) if type(value) is ThreadPoolExecutor else None
+
+
+def _seed(host: Host, seed: list[int], function: Callable[..., Any], *args: Any) -> Any:
+    seed_generators(seed)
+    return function(host, *args)
+
+
+def _exit(host: Host) -> None:
+    host.exit()
 
 
 def _close_environment(host: Host) -> None:

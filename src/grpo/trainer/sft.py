@@ -22,8 +22,8 @@ def warm_start(trainer: Trainer, shown: Sequence[Group], display: Display) -> li
     steps = config.warm_start_steps or math.ceil(len(shown) / size)
     with display.working(f"Warm start on {len(shown)} demonstrations", steps):
         for step in range(1, steps + 1):
-            indexs = row_order(len(shown), config.seed, range((step - 1) * size, step * size))
-            batch = learner.prepare([shown[index] for index in indexs], SUPERVISED)
+            indices = row_order(len(shown), config.seed, range((step - 1) * size, step * size))
+            batch = learner.prepare([shown[index] for index in indices], SUPERVISED)
             stats = learner.forward_backward(batch, np.ones(size))
             grad_norm = learner.optim_step(config.warm_start_lr or 0).grad_norm
             if not math.isfinite(grad_norm):

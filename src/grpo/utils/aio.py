@@ -1,7 +1,8 @@
 """Run coroutines from ordinary code, also in a notebook, whose own event loop is running.
 
-The process has one loop, on a thread of its own. Users' async clients bind to it, and outlive a
-run. The calling thread stays free for torch's work, and is the one that Ctrl-C reaches.
+Our loop has a thread of its own. The calling thread stays free for torch's work, and is the one
+that Ctrl-C reaches. Users' async rewards get a second loop, which they may block. Their clients
+bind to it, and outlive a run.
 """
 
 import asyncio
@@ -10,17 +11,20 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
 from queue import Empty, SimpleQueue
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+STUCK_SECONDS = 2.0
 
+# By (process, whether it is the users'): a forked child cannot share its parent's.
+_loops: dict[tuple[int, bool], asyncio.AbstractEventLoop] = {}
+_starting = Lock()
 _jobs: ContextVar[SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]] = ContextVar("jobs")
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
+def run(coroutine: Coroutine[Any, Any, T], is_users: bool = False) -> T:
     """Its result. Meanwhile this thread does what the coroutine passes to `on_calling_thread`."""
     jobs, caller = SimpleQueue[Any](), None
     with suppress(RuntimeError):
@@ -31,7 +35,7 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
         _jobs.set(jobs)
         return await coroutine
 
-    result = asyncio.run_coroutine_threadsafe(main(), _loop(os.getpid()))
+    result = asyncio.run_coroutine_threadsafe(main(), _loop(is_users))
     result.add_done_callback(lambda _: jobs.put(None))
     try:
         while not result.done():
@@ -42,7 +46,20 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
                 raise KeyboardInterrupt
         return result.result()
     finally:
-        result.cancel()
+        if result.cancel() and is_users:
+            replace_users_loop_if_stuck()
+
+
+def start_users(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop(is_users=True))
+
+
+def replace_users_loop_if_stuck() -> None:
+    """After a call was given up. It may be blocking, and would then hold up every later one."""
+    try:
+        start_users(asyncio.sleep(0)).result(STUCK_SECONDS)
+    except TimeoutError:
+        _loops.pop((os.getpid(), True), None)
 
 
 async def on_calling_thread(work: Callable[[], T]) -> T:
@@ -88,9 +105,14 @@ async def outcome(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]
         return None, error
 
 
-@cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """A forked child cannot share its parent's."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def _loop(is_users: bool) -> asyncio.AbstractEventLoop:
+    def keep_running(loop: asyncio.AbstractEventLoop) -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a task, which has failed with it
+                loop.run_forever()
+
+    with _starting:
+        if (key := (os.getpid(), is_users)) not in _loops:
+            _loops[key] = asyncio.new_event_loop()
+            Thread(target=keep_running, args=(_loops[key],), daemon=True).start()
+        return _loops[key]
