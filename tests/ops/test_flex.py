@@ -72,3 +72,15 @@ def test_the_backend_trains_with_it_unless_it_fails_its_check(kernel, checkpoint
     )
     assert (fast - plain).norm() < 0.1 * plain.norm()
     assert len(backend.notes) == (kernel != "sound")
+
+
+def test_a_tree_that_needs_no_padding_gives_the_kernel_the_same_strides(monkeypatch):
+    strides = []
+    monkeypatch.setattr(
+        flex, "compiled", lambda: lambda query, key, *_, **__: strides.append(key.stride()) or query
+    )
+    for size in (255, 256):
+        attend = flex.FlexTreeAttention(build_tree([(0,) * size]), CPU, torch.float32)
+        key = torch.zeros(2, size, 16).transpose(0, 1)  # as a model's own layer may lay it out
+        attend(Rule(0, 1.0), torch.zeros(size, 2, 3, 16), key, key)
+    assert strides[0] == strides[1]

@@ -14,6 +14,7 @@ from grpo.ops.backend import Backend, Graphs
 from grpo.ops.cuda.graphs import CudaGraphs
 
 MAX_FLEX_ERROR = 0.05  # relative; bfloat16 rounding is about 0.005
+CHECKED_LENGTHS = 150, 260  # of a prompt. The second compiles the kernels that later trees use.
 
 
 class CudaBackend(Backend):
@@ -65,8 +66,9 @@ class CudaBackend(Backend):
         from grpo.ops.cuda.flex import FlexTreeAttention
 
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+        rule = rule._replace(window=200)
         try:
-            for length in (150, 260):  # the second size compiles the kernel that later trees use
+            for length in CHECKED_LENGTHS:
                 tree = build_tree([(0,) * length + (n,) * 70 for n in (1, 2)])
                 shapes = [(len(tree.tokens), *heads), *[(len(tree.tokens), heads[0], heads[2])] * 2]
                 inputs = [draw(shape).to(self.device, self.dtype) for shape in [*shapes, shapes[0]]]
@@ -74,9 +76,11 @@ class CudaBackend(Backend):
                     FlexTreeAttention(tree, self.device, self.dtype),
                     super().tree_attention(policy, tree),
                 )
-                flex, blocks = (
-                    _with_gradients(each, rule._replace(window=200), *inputs) for each in attends
-                )
+                flex, blocks = (_with_gradients(each, rule, *inputs) for each in attends)
+                if length == CHECKED_LENGTHS[-1]:
+                    with torch.no_grad():  # as for the reference, which takes another kernel
+                        flex.append(attends[0](rule, *inputs[:3]).float())
+                    blocks.append(blocks[0])
                 for ours, theirs in zip(flex, blocks, strict=True):
                     if not (ours - theirs).norm() <= MAX_FLEX_ERROR * theirs.norm():
                         raise ValueError("it disagrees with SDPA")

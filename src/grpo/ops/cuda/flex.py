@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from grpo.ops.attention import PrefixTree, Rule
 
 BLOCK = 128  # nodes
-RECOMPILE_LIMIT = 64  # past torch's 8, it would silently make the whole N x N table of scores
+RECOMPILE_LIMIT = 64  # torch's is 8, and each size of head takes several
 
 
 class FlexTreeAttention:
@@ -29,8 +29,8 @@ class FlexTreeAttention:
         if rule.window not in self._masks:
             self._masks[rule.window] = self._block_mask(rule.window or len(self._ends))
         missing = len(self._ends) - self._size
-        inputs = [  # [1, heads, N, D]
-            pad(part.to(self._dtype), (0, 0, 0, 0, 0, missing)).transpose(0, 1)[None]
+        inputs = [  # [1, heads, N, D]. Other strides would compile anew.
+            pad(part.to(self._dtype), (0, 0, 0, 0, 0, missing)).contiguous().transpose(0, 1)[None]
             for part in (query.flatten(1, 2), key, value)
         ]
         options = {"block_mask": self._masks[rule.window], "scale": rule.scale, "enable_gqa": True}
@@ -63,8 +63,11 @@ class FlexTreeAttention:
 
 @cache
 def compiled() -> Callable[..., Tensor]:
-    """The first size compiles as it is, and the second for all sizes."""
-    return torch.compile(flex_attention)  # type: ignore[return-value]
+    """The first size compiles as it is, and the second for all sizes.
+
+    Without `fullgraph`, what cannot be compiled would silently make the N x N table of scores.
+    """
+    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
 
 
 @cache

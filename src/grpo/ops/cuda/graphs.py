@@ -5,11 +5,11 @@ graphs depend neither on the sequences' lengths nor on where the KV cache lies, 
 serves a batch size.
 """
 
+import gc
 import warnings
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,18 +21,19 @@ from grpo.ops.attention import Attend
 from grpo.ops.backend import DecodeStep
 
 Call = tuple[Any, tuple[Tensor, ...], Tensor]  # of attention: (its layer, its inputs, its output)
+LEAST_FREE_BYTES = 2**31  # on the card, for one capture
 
 
 class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._device, self.failure, self._is_checked = device, "", False
-        self._alive: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._abandoned: list[Any] = []  # destroying them would break the others: see `_stream`
 
     def capture(self, step: DecodeStep) -> DecodeStep:
         if self.failure:
             return step
         try:
-            with self.side_stream():
+            with self.side_stream(), _without_gc():
                 # Libraries set up their workspaces at first use, which no graph may do.
                 with self._forbidding_waits():
                     step(lambda _, first, *others: torch.zeros_like(first))
@@ -59,29 +60,46 @@ class CudaGraphs:
     def side_stream(self) -> Iterator[None]:
         """The default stream cannot be captured."""
         with torch.cuda.device(self._device):
-            own, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
             torch.cuda.synchronize()
-            with torch.cuda.stream(side):
-                yield
-            own.wait_stream(side)
+            # Within a capture, the allocator cannot give back what it has cached for training.
+            if torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES:
+                torch.cuda.empty_cache()
+            try:
+                with torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                torch.cuda.current_stream().wait_stream(self._stream)
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Our own: destroying a graph frees its stream's cuBLAS workspace (pytorch 193402)."""
+        return torch.cuda.Stream(self._device)
+
+    @cached_property
+    def _pool_owner(self) -> Any:
+        """A graph that only keeps the memory pool of all the others alive.
+
+        Those last for one step. A pool that ended with them would stay reserved and unused.
+        """
+        with torch.inference_mode(False):  # torch 2.11 makes tensors here that every graph updates
+            graph = self.new_graph()
+            graph.capture_begin(pool=None, capture_error_mode="thread_local")
+            torch.zeros(1, device=self._device)  # an empty graph warns
+            graph.capture_end()
+        return graph
 
     def _record(self, step: DecodeStep) -> tuple[list[Any], list[Call], Tensor]:
         """Not by `torch.cuda.graph`, which empties the allocator's cache at every capture."""
         graphs, calls = list[Any](), list[Call]()
+        pool = self._pool_owner.pool()  # graphs that never run at the same time can share one
 
         def begin() -> None:
-            # Graphs that are never replayed at the same time can share their memory.
-            pool = next((graph.pool() for graph in self._alive), None)
             graphs.append(self.new_graph())
             # NCCL's watchdog thread goes on calling CUDA meanwhile.
             graphs[-1].capture_begin(pool=pool, capture_error_mode="thread_local")
 
-        def end() -> None:
-            graphs[-1].capture_end()
-            self._alive.add(graphs[-1])
-
         def pause(layer: Any, *inputs: Tensor) -> Tensor:
-            end()
+            graphs[-1].capture_end()
             calls.append((layer, inputs, inputs[0].new_empty(inputs[0].shape)))
             begin()
             return calls[-1][2]
@@ -91,12 +109,13 @@ class CudaGraphs:
         try:
             result = step(pause)
         except BaseException:
+            self._abandoned += graphs
             with suppress(RuntimeError):
-                end()
+                graphs[-1].capture_end()
             raise
         finally:
             torch.clear_autocast_cache()
-        end()
+        graphs[-1].capture_end()
         return graphs, calls, result
 
     @contextmanager
@@ -117,7 +136,13 @@ class CudaGraphs:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-@cache
-def _side_stream(index: int) -> torch.cuda.Stream:
-    """One for each card, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(index)
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """The collector might destroy an old graph, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
