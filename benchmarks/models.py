@@ -8,6 +8,18 @@ from workloads import WORKLOADS
 
 _QWEN = {"model_type": "qwen2", "tie_word_embeddings": True, "max_position_embeddings": 32768}
 RANDOM_MODELS = {
+    "random-8b": _QWEN
+    | {
+        "model_type": "qwen3",
+        "tie_word_embeddings": False,
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
     "random-7b": _QWEN
     | {
         "tie_word_embeddings": False,
@@ -27,12 +39,30 @@ RANDOM_MODELS = {
         "num_attention_heads": 12,
         "num_key_value_heads": 2,
     },
+    "random-0.5b": _QWEN
+    | {
+        "vocab_size": 151936,
+        "hidden_size": 896,
+        "intermediate_size": 4864,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 14,
+        "num_key_value_heads": 2,
+    },
     "random-8m": _QWEN
     | {
         "vocab_size": 8192,
         "hidden_size": 256,
         "intermediate_size": 768,
         "num_hidden_layers": 8,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    },
+    "random-tiny": _QWEN
+    | {
+        "vocab_size": 512,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
     },
@@ -47,12 +77,12 @@ TEMPLATE = (
 )
 
 
-def random_model(name: str, dtype: Any, device: str) -> tuple[Any, Any]:
-    """(the model, its tokenizer), with the same weights every time"""
+def random_model(name: str, dtype: Any, device: str, **changes: Any) -> tuple[Any, Any]:
+    """(the model, its tokenizer), with the same weights every time. `changes` go to its config."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**RANDOM_MODELS[name], eos_token_id=0, pad_token_id=2)
+    config = AutoConfig.for_model(**RANDOM_MODELS[name] | changes, eos_token_id=0, pad_token_id=2)
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -94,7 +94,9 @@ def load_grpo(case: Case, workload: Workload) -> Any:
 
     model, tokenizer = case.model, None
     if case.model in RANDOM_MODELS:
-        model, tokenizer = random_model(case.model, torch.float32, case.device)
+        # Under an adapter, a model object stays in the dtype that it comes in.
+        dtype = getattr(torch, case.precision) if workload.lora_rank else torch.float32
+        model, tokenizer = random_model(case.model, dtype, case.device)
     job = make_job(
         workload.settings()
         | {name: getattr(case, name) for name in ("device", "precision", "seed", "memory_budget")}
@@ -184,10 +186,11 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
 
     dtype, model, tokenizer = getattr(torch, case.precision), case.model, None
     with tempfile.TemporaryDirectory() as folder:
-        if case.model in RANDOM_MODELS:  # through a folder, from which TRL loads its reference
-            weights, tokenizer = random_model(case.model, dtype, case.device)
-            weights.save_pretrained(model := folder)
-            del weights
+        if case.model in RANDOM_MODELS:
+            model, tokenizer = random_model(case.model, dtype, case.device)
+            if not workload.lora_rank:  # TRL loads its reference from a folder
+                model.save_pretrained(folder)
+                model = folder
         turns: dict[str, Any] = {"max_completion_length": workload.max_new_tokens}
         if workload.tools:
             tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
@@ -206,7 +209,7 @@ def run_trl(case: Case, workload: Workload) -> list[Step]:
             # TRL's faster settings.
             gradient_checkpointing=False,
             bf16=False,
-            model_init_kwargs={"dtype": dtype},
+            model_init_kwargs={"dtype": dtype} if isinstance(model, str) else None,
             # The same work as ours.
             per_device_train_batch_size=answers // workload.trl_passes,
             gradient_accumulation_steps=workload.trl_passes,
