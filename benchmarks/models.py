@@ -1,5 +1,6 @@
 """Randomly initialised models with a tokenizer of their own, which need no download."""
 
+import random
 import re
 import sys
 from typing import Any
@@ -96,7 +97,8 @@ def word_tokenizer(size: int) -> Any:
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
-    texts = [row["prompt"][0]["content"] for w in WORKLOADS.values() for row in w.rows(0, 1000)]
+    rng = random.Random(0)  # not whole rows, whose images would take a gigabyte
+    texts = [workload.problem(rng)[0] for workload in WORKLOADS.values() for _ in range(1000)]
     words = [*SPECIAL, *sorted(set(re.findall(PIECE, " ".join([TEMPLATE, *texts, "user"]))))]
     words += [f"w{number}" for number in range(size - len(words))]
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, SPECIAL[3]))
