@@ -146,7 +146,8 @@ def load_model(source: Source, options: LoadOptions) -> PreTrainedModel:
     require_fit(source.name, meta_model, options)
 
     with source.loading():
-        keywords = source.options | _storage_keywords(form, options)
+        # On a GPU, transformers would patch layers with kernels that it downloads for inference.
+        keywords = source.options | _storage_keywords(form, options) | {"use_kernels": False}
         model, report = auto.from_pretrained(source.name, output_loading_info=True, **keywords)
     if report["missing_keys"]:
         raise UserError(
