@@ -121,11 +121,10 @@ def on_path(setup: Any, path: Any) -> Any:
 def run_grpo(case: Case, workload: Workload) -> list[Step]:
     from arithmetic import useful_flop
     from floors import floors
-    from grpo.run.estimate import estimate_run_bytes
     from grpo.run.logger import sample_metrics
 
     setup = load_grpo(case, workload)
-    estimate, trainer = estimate_run_bytes(setup), setup.make_trainer()
+    trainer = setup.make_trainer()
     results, groups = list[Step](), list[Any]()
     for _ in range(workload.warm_up + workload.steps):
         began = time.perf_counter() - STARTED
@@ -137,6 +136,8 @@ def run_grpo(case: Case, workload: Workload) -> list[Step]:
         peak = peak_bytes(setup.config.device)
         results.append(metrics | {"began": began, "flop": flop, "peak_bytes": peak})
         groups.append(rollouts.groups)
+    planner = replace(setup.planner, path=setup.path).like([g for step in groups for g in step])
+    estimate = planner.peak_bytes(setup.memory_plan)
     middle = groups[workload.warm_up + workload.steps // 2]
     least = floors(trainer.learner, middle) if case.trainer == "grpo" else None
     return [step | {"estimate_bytes": estimate, "floors": least} for step in results]

@@ -47,9 +47,11 @@ def test_a_run_that_cannot_learn_exits_with_the_cause(settings, words):
     assert result.stdout.endswith("This run cannot learn as it is.\n")
 
 
-@pytest.mark.parametrize(("part", "status"), [("commands.diagnosis", 0), ("models.options", 1)])
+@pytest.mark.parametrize(
+    ("part", "status"), [("run.setup.free_bytes", 0), ("models.options.device_bytes", 1)]
+)
 def test_too_little_memory_is_a_problem_and_fatal_below_the_weights(monkeypatch, part, status):
-    monkeypatch.setattr(f"grpo.{part}.device_bytes", lambda device: 10**8)
+    monkeypatch.setattr(f"grpo.{part}", lambda device: 10**8)
     result = doctor()
     assert result.exit_code == status
     assert "smaller --model" in result.output

@@ -8,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from grpo.errors import UserError
 from grpo.inference.sampling import Generation
 from grpo.models import memory
-from grpo.run.estimate import estimate_bytes
 from grpo.run.self_test import FAST_PATH, PLAIN_PATH
 from held import Held
 from tiny import (
@@ -139,22 +138,6 @@ def test_the_plain_path_counts_logits_when_it_cuts_passes():
     policy = load_tiny(tiny_model(vocab_size=152_000, hidden_size=8))
     episodes = [episode([BOS], [token] * 1024) for token in range(16)]
     assert [len(part) for part in PLAIN_PATH.logprobs(policy).split(episodes)] == [1] * 16
-
-
-def test_the_estimate_follows_what_is_trained_and_the_longest_sequence():
-    def estimate(policy, with_reference=False, longest=1):
-        size = memory.BatchSize(1, 1, longest, 1)
-        return estimate_bytes(policy, FAST_PATH, with_reference, size, size)
-
-    full, adapted = load_tiny(tiny_model()), load_tiny(tiny_model(), lora_rank=1)
-    weights, added = (sum(p.numel() for p in x.trainable().values()) for x in (full, adapted))
-    assert estimate(full, with_reference=True) - estimate(full) == 4 * weights
-    assert estimate(adapted, with_reference=True) - estimate(adapted) == 4 * added
-    assert estimate(full) - estimate(adapted) > 7 * weights
-    bf16 = load_tiny(tiny_model(), lora_rank=1, base_precision="bfloat16")
-    assert estimate(adapted) - estimate(bf16) > 2 * weights
-    longest = 3 * FAST_PATH.logprobs(full).token_budget
-    assert estimate(full, longest=longest) - estimate(full) > 1.5 * memory.HOST_BUDGET_BYTES
 
 
 @pytest.mark.skipif(memory.device_bytes(CPU) is None, reason="this system does not say")

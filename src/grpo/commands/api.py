@@ -35,12 +35,15 @@ def train(**settings: Any) -> TrainResult:
         return train(settings)
 
 
-def doctor(**settings: Any) -> DoctorResult:
-    """Sample and score a few groups, and say whether `train` can learn with these keywords."""
+def doctor(*, gpu_memory: float | None = None, **settings: Any) -> DoctorResult:
+    """Sample and score a few groups, and say whether `train` can learn with these keywords.
+
+    With `gpu_memory`, in GB, it loads no weights, and says only whether the run fits such a GPU.
+    """
     with _from_python(settings):
         from grpo.commands.doctor import doctor
 
-        return doctor(settings)
+        return doctor(settings, gpu_memory)
 
 
 def evaluate(*, pass_reward: float | None = None, **settings: Any) -> EvalResult:
@@ -63,7 +66,7 @@ def _from_python(keywords: Collection[str]) -> Iterator[None]:
         yield
     except BaseException as error:
         if isinstance(error, UserError):
-            known = {*Config.model_fields, *keywords, "config", "pass_reward"}
+            known = {*Config.model_fields, *keywords, "config", "pass_reward", "gpu_memory"}
             error.args = (as_keywords(str(error), known),)
         _clear_own_frames(error)
         raise

@@ -47,7 +47,7 @@ def _option(key: str) -> click.Option:
     if field.default not in (None, []) and kind is not bool:
         built_in = f"; built-in task: {_shown(BUILT_IN_TASK[key])}" if key in BUILT_IN_TASK else ""
         text = f"{text} [default: {_shown(field.default)}{built_in}]"
-    if kind is bool:
+    if kind in (bool, bool | None):
         return click.Option([f"{flag(key)}/{flag('no_' + key)}"], default=None, help=text)
     if get_origin(kind) is Literal:
         return click.Option([flag(key)], type=click.Choice(get_args(kind)), help=text)
@@ -142,12 +142,13 @@ def train(**options: Any) -> None:
 
 
 @cli.command(params=_options(TRAINING_KEYS))
-def doctor(**options: Any) -> None:
+@click.option("--gpu-memory", type=float, metavar="GB", help="Only plan the memory for such a GPU.")
+def doctor(gpu_memory: float | None, **options: Any) -> None:
     """Say in about a minute whether a run can learn, and exit with 1 if not.
 
     It takes the options of `train`, and writes nothing.
     """
-    result = run_doctor(_given(options))
+    result = run_doctor(_given(options), gpu_memory)
     Display().result(str(result))
     sys.exit(0 if result.can_learn else 1)
 

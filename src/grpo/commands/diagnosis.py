@@ -12,12 +12,11 @@ from grpo.check.audit import LossFault, check_loss
 from grpo.commands.common import emptied_at_error
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.errors import UserError
-from grpo.models.memory import device_bytes
+from grpo.models.memory import gigabytes
 from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
 from grpo.rewards.relative import describe_relative
 from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.run import health
-from grpo.run.estimate import estimate_run_bytes
 from grpo.run.evaluator import Evaluator
 from grpo.run.logger import sample_metrics, update_metrics
 from grpo.run.setup import Setup
@@ -46,8 +45,8 @@ def diagnose(setup: Setup) -> DoctorResult:
         setup.display.working("Sampling and scoring a few groups"),
     ):
         sample = _try(setup, trainer)
-    peak = estimate_run_bytes(setup)
-    memory = device_bytes(setup.policy.device)
+    likely = setup.planner.like(sample.rollouts.groups).peak_bytes(setup.memory_plan)
+    peak, memory = max(likely, setup.planner.peak_bytes(setup.memory_plan)), setup.free_bytes
 
     found = dict(
         [
@@ -72,9 +71,9 @@ def diagnose(setup: Setup) -> DoctorResult:
         )
     if not setup.peak_lr:
         problems.append("--lr is 0, so no weight can move. Leave it out, or raise it.")
-    if memory and peak > memory:
+    if peak > memory:
         problems.append(
-            f"Training may need {peak / 1e9:.1f} GB, and there are {memory / 1e9:.1f}. Use "
+            f"Training may need {gigabytes(peak)}, and {gigabytes(memory)} are free. Use "
             "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
     sound = not sample.metrics["skipped_updates"]
@@ -85,8 +84,8 @@ def diagnose(setup: Setup) -> DoctorResult:
         count = len(setup.demonstrations)
         lines.append(f"Warm start: {count} demonstrations. The figures above are from before it.")
     lines.append(
-        f"Estimated memory: about {peak / 1e9:.1f} GB"
-        + (f" of {memory / 1e9:.1f}" if memory else "")
+        f"Estimated memory: about {gigabytes(likely)} for answers like these, and "
+        f"{gigabytes(peak)} at full length; {gigabytes(memory)} are free"
     )
     lines += ["", *(f"Problem: {problem}" for problem in problems)]
     lines.append(_conclusion(setup, sample) if can_learn else "This run cannot learn as it is.")

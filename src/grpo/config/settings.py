@@ -173,9 +173,11 @@ class Config(BaseModel):
     base_precision: BasePrecision = Field(
         "auto", description="How the frozen weights under an adapter are stored."
     )
-    gradient_checkpointing: bool = Field(False, description="Recompute layers to save memory.")
+    gradient_checkpointing: bool | None = Field(
+        None, description="Recompute layers to save memory. Without it: if a pass needs it."
+    )
     memory_budget: float | None = Field(
-        None, ge=1e-6, le=1e6, description="GB for one pass. Without it: chosen for the device."
+        None, ge=1e-6, le=1e6, description="GB for a pass, and for sampling. Without it: what fits."
     )
     shard: bool = Field(False, description="Under torchrun, split the weights over the processes.")
     precision: Precision = Field("auto", description="Of the matrix work.")

@@ -246,9 +246,9 @@ class _Conversion:
             self.notes.append("cast_lm_head_to_fp32 is not done alone. Use --precision float32.")
         # The second is the older name, which counts only without the first.
         recomputes = self.given.get("activation_checkpointing")
-        settings["gradient_checkpointing"] = (
-            self["gradient_checkpointing"] if recomputes is None else recomputes
-        )
+        recomputes = self.given.get("gradient_checkpointing") if recomputes is None else recomputes
+        if recomputes is not None:  # otherwise the memory plan decides
+            settings["gradient_checkpointing"] = recomputes
         settings["trust_remote_code"] |= loading.pop("trust_remote_code", False) is True
         for name in ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_usage"):
             loading.pop(name, None)

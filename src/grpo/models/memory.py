@@ -1,4 +1,4 @@
-"""How much memory a micro-batch may take, and rough sizes for one token, at 4 bytes a value."""
+"""How much memory there is, what the weights take, and rough sizes for one token."""
 
 import os
 from contextlib import suppress
@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import psutil
 import torch
 
 from grpo.models.families import has_llama_block, sizes_of
 
-RUNTIME_BYTES = 2**29  # torch and transformers themselves
+RUNTIME_BYTES = 2**29  # torch and transformers themselves; on a GPU, kernels and workspaces
+CUDA_CONTEXT_BYTES = 600_000_000  # it is gone before the free memory can be read
 HOST_BUDGET_BYTES = 2 * 2**30
-CUDA_BUDGET_SHARE = 0.2  # of the card; the weights and the optimiser need the rest
+CUDA_BUDGET_SHARE = 0.2  # of the card
 HEAP_GAPS = 1.25  # short-lived tensors leave gaps between the few that are kept
 NARROW_SHARE = 0.8  # of what a float32 pass keeps; under autocast, the norms stay float32
 # A pass or a batch may always take this many times what its first sequence does. Otherwise a prompt
@@ -39,9 +41,41 @@ class BatchSize:
     def width(self) -> int:
         return self.prompt_tokens + self.new_tokens
 
+    @property
+    def tokens(self) -> int:
+        """Of its prefix tree."""
+        own = self.prompt_tokens - self.shared_tokens
+        return self.shared_tokens + self.prompts * own + self.rows * self.new_tokens
 
-def automatic_budget(device: torch.device) -> int:
-    """It depends on the hardware alone, not on what is free now, so that runs repeat."""
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes of one process that do not depend on the tokens."""
+
+    weights: int
+    optimizer: int
+    reference: int
+    sampling: int  # further bytes while it samples: copies of weights
+    training: int  # further bytes while it trains: the gradients, and casts of weights
+
+    @property
+    def gradients(self) -> int:
+        return self.optimizer // 2
+
+    @property
+    def lasting(self) -> int:
+        return RUNTIME_BYTES + self.weights + self.optimizer + self.reference
+
+    def peak(self, engine_bytes: int = 0, pass_bytes: int = 0) -> int:
+        return self.lasting + max(self.sampling + engine_bytes, self.training + pass_bytes)
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+def default_budget(device: torch.device) -> int:
+    """For a policy that has no memory plan, and for the runs of formats 2 and 3."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory * CUDA_BUDGET_SHARE)
     return HOST_BUDGET_BYTES
@@ -56,6 +90,20 @@ def device_bytes(device: torch.device) -> int | None:
     if not hasattr(os, "sysconf"):  # Windows
         return None
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *_cgroup_limits()])
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still get, and its RUNTIME_BYTES if it holds those already."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))  # torchrun's processes on this machine
+    own = psutil.Process().memory_info().rss
+    free = [limit // sharing - own for limit in _cgroup_limits()]
+    free.append(psutil.virtual_memory().available // sharing)
+    return int(max(0, min(free))) + RUNTIME_BYTES
 
 
 def _cgroup_limits() -> list[int]:

@@ -12,7 +12,7 @@ from grpo.config.settings import BasePrecision
 from grpo.errors import UserError
 from grpo.models import families
 from grpo.models.hub import Source
-from grpo.models.memory import RUNTIME_BYTES, automatic_budget, device_bytes
+from grpo.models.memory import Footprint, default_budget, device_bytes
 from grpo.models.quantization import is_16bit
 from grpo.records import Conventions
 
@@ -149,11 +149,11 @@ def quantisation(config: Any) -> dict[str, Any]:
 def require_fit(name: str, meta_model: Any, options: LoadOptions) -> None:
     """Refuse a model whose weights alone do not fit. `meta_model` has shapes and no data."""
     memory = device_bytes(options.device)
-    if memory is None or (least := _least_bytes(meta_model, options)) <= memory:
+    if memory is None or (least := planned_footprint(meta_model, options).peak()) <= memory:
         return
-    room = memory - automatic_budget(options.device)  # a suggestion must leave room for a pass
+    room = memory - default_budget(options.device)  # a suggestion must leave room for a pass
     others = _alternatives(meta_model, options)
-    needs = {flags: _least_bytes(meta_model, other) for flags, other in others}
+    needs = {flags: planned_footprint(meta_model, other).peak() for flags, other in others}
     fitting = [f"  {flags}  ({size / 1e9:.1f} GB)" for flags, size in needs.items() if size < room]
     advice = "\n".join(["It would fit with:", *fitting]) if fitting else "Use a smaller --model."
     raise UserError(
@@ -162,15 +162,23 @@ def require_fit(name: str, meta_model: Any, options: LoadOptions) -> None:
     )
 
 
-def _least_bytes(meta_model: Any, options: LoadOptions) -> int:
-    """The weights, their gradients, AdamW's moments and the reference, with no activations."""
+def loaded_footprint(model: Any, options: LoadOptions, samples_fast: bool) -> Footprint:
+    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    trained = [weight.numel() for weight in model.parameters() if weight.requires_grad]
+    in_fp32 = sum(w.numel() for w in model.parameters() if w.dtype == torch.float32)
+    return _footprint(options, weights, trained, in_fp32, samples_fast)
+
+
+def planned_footprint(meta_model: Any, options: LoadOptions) -> Footprint:
+    """Of a model that has shapes and no data, once it is loaded with these options."""
     config, head = meta_model.config, meta_model.get_output_embeddings()
     linears = [m for m in meta_model.modules() if isinstance(m, families.LINEAR_LAYERS)]
     shapes = [layer.weight.shape for layer in linears if layer is not head]
     total, in_linears = meta_model.num_parameters(), sum(shape.numel() for shape in shapes)
-    trained = total - sum(weight.numel() for weight in families.unused_by_text(meta_model))
+    unused = set(families.unused_by_text(meta_model))
+    trained = [weight.numel() for weight in meta_model.parameters() if weight not in unused]
     if options.lora_rank:
-        trained = options.lora_rank * sum(map(sum, shapes))
+        trained = [options.lora_rank * side for shape in shapes for side in shape]
 
     storage = options.storage(config, config.dtype or torch.float32, bool(options.lora_rank))
     weights = {"float32": 4.0, "bfloat16": 2.0}.get(storage, 0) * total
@@ -178,17 +186,30 @@ def _least_bytes(meta_model: Any, options: LoadOptions) -> int:
         settings = quantisation(config)
         bits = 8 if settings.get("load_in_8bit") else settings.get("bits", 4)
         weights = NF4_BYTES * bits / 4 * in_linears + 2 * (total - in_linears)
-    weights += 4 * trained if options.lora_rank else 0
-    # The gradients are freed before the fast sampler makes its copy of float32 weights.
-    copy = 0
-    if storage == "float32" and families.fast_path_obstacle(config) is None:
-        copied = families.text_model(meta_model).parameters()
-        copy = options.dtype.itemsize * sum(weight.numel() for weight in copied)
+    adapter = sum(trained) if options.lora_rank else 0
+    in_fp32 = adapter + (total if storage == "float32" else 0)
+    is_hybrid = config.get_text_config().model_type in families.HYBRID_FAMILIES
+    samples_fast = is_hybrid or families.fast_path_obstacle(config) is None
+    return _footprint(options, int(weights) + 4 * adapter, trained, in_fp32, samples_fast)
+
+
+def _footprint(
+    options: LoadOptions, weights: int, trained: list[int], in_fp32: int, samples_fast: bool
+) -> Footprint:
+    """`weights` is in bytes. `trained`, for each weight, and `in_fp32` count values."""
+    copy = options.dtype.itemsize * in_fp32
+    cast = copy if options.dtype != torch.float32 else 0
+    # The fast path decodes with a copy. A CPU packs it, and also keeps the cast for training.
+    sampling = cast if not samples_fast else copy + (cast if options.device.type == "cpu" else 0)
     if not options.trains:
-        return int(RUNTIME_BYTES + weights + copy)
-    share = 4 * trained / options.shards
-    lasting = share * (2 + options.with_reference)
-    return int(RUNTIME_BYTES + weights + lasting + max(share, copy))
+        return Footprint(weights, 0, 0, sampling, 0)
+    gradients = 4 * sum(trained) // options.shards
+    largest = 4 * max(trained, default=0)  # its gradient exists twice more while it is added up
+    training = gradients + cast + 2 * largest
+    if options.shards > 1:  # it gathers all weights to sample, and a few layers to train
+        sampling, training = sampling + weights, training + 4 * largest
+    reference = gradients * options.with_reference
+    return Footprint(weights // options.shards, 2 * gradients, reference, sampling, training)
 
 
 def _alternatives(meta_model: Any, options: LoadOptions) -> list[tuple[str, LoadOptions]]:

@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from grpo.models.hub import Source
 from grpo.models.layers import copy_with
-from grpo.models.memory import activation_bytes, automatic_budget
+from grpo.models.memory import activation_bytes, default_budget
 from grpo.models.quantization import Dequantizer, quantised_data
 
 if TYPE_CHECKING:
@@ -65,10 +65,11 @@ class Policy:
     dtype: torch.dtype = torch.float32  # of the matrix work
     adapter: "PeftModel | None" = None  # peft's wrapper around `model`, which holds its layers
     gradient_checkpointing: bool = False
-    memory_budget: int | None = None  # in bytes, in place of the automatic one
+    memory_budget: int | None = None  # in bytes, in place of the default
     published: Published = field(default_factory=Published)
     tower: Any = None  # the Tower of ops/vision.py, if the prompts have images
     engine_budget: int | None = None  # in bytes, in place of `memory_budget`
+    checkpoint_above: int | None = None  # a pass of more tokens is checkpointed in any case
 
     @property
     def is_adapter(self) -> bool:
@@ -81,12 +82,20 @@ class Policy:
     @cached_property
     def budget_bytes(self) -> int:
         """What one micro-batch may take."""
-        return self.memory_budget or automatic_budget(self.device)
+        return self.memory_budget or default_budget(self.device)
 
     @property
     def engine_bytes(self) -> int:
         """What sampling may take, with its KV cache. It gives all of that back for the update."""
         return self.engine_budget or self.budget_bytes
+
+    def for_pass(self, tokens: float) -> "Policy":
+        """Itself, or for a pass that would not fit, the same with gradient checkpointing."""
+        if self.checkpoint_above is None or tokens <= self.checkpoint_above:
+            return self
+        policy = replace(self, gradient_checkpointing=True)
+        vars(policy).update(weight_cache=self.weight_cache, dequantizer=self.dequantizer)
+        return policy
 
     @property
     def text_config(self) -> Any:

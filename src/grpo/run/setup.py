@@ -24,7 +24,8 @@ from grpo.inference.engine import Engine, LocalEngine
 from grpo.models.families import context_limit
 from grpo.models.hub import Source
 from grpo.models.loading import load_policy
-from grpo.models.options import LoadOptions
+from grpo.models.memory import free_bytes
+from grpo.models.options import LoadOptions, loaded_footprint
 from grpo.models.policy import Policy, with_views
 from grpo.models.quantization import storage_of
 from grpo.models.stops import add_end_tokens, split_stops
@@ -42,8 +43,9 @@ from grpo.rollout.collector import Collector, MultiTurn
 from grpo.rollout.harness import Harness
 from grpo.rollout.session import SessionSettings
 from grpo.run.job import Job, Task
-from grpo.run.self_test import Implementation, choose_path, describe_fallbacks
-from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, Progress
+from grpo.run.planner import Planner, batch_sizes, describe_plan, is_usual
+from grpo.run.self_test import Implementation, choose_path, describe_fallbacks, self_test
+from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, MemoryPlan, Progress
 from grpo.trainer.learner import Learner
 from grpo.trainer.loop import Trainer
 from grpo.trainer.method import Method
@@ -68,6 +70,9 @@ class Setup:
     held_out: list[Prompt]
     policy: Policy
     path: Implementation
+    planner: Planner
+    memory_plan: MemoryPlan  # which the policy follows
+    free_bytes: int  # before the model was loaded, on the process that had the least
     collector: Collector
     eval_collector: Collector  # the same, with any --eval-reward
     method: Method
@@ -119,7 +124,9 @@ def load(
     job: Job, task: Task, display: Display, world: World, progress: Progress | None = None
 ) -> Setup:
     """With the `progress` of a run that resumes, the prompts are as that run began with them."""
-    now = world.on_rank_zero(datetime.now)  # first, before any process can have failed
+    # These two come first, before any process can have failed.
+    now = world.on_rank_zero(datetime.now)
+    memory = min(world.all_gather(lambda: _free_bytes(job)))
     config, model = job.config, job.source("model")
     if isinstance(model, str):
         _refuse_run_folder(Path(model))
@@ -131,35 +138,20 @@ def load(
     name = model if isinstance(model, str) else type(model).__name__
 
     with display.working(f"Loading {name}"):
-        most_images = max(len(row.images) for row in task.rows + task.held_out)
-        tokenizer, processor = _readers(job, bool(most_images))
-        renderer = Renderer(
-            tokenizer,
-            config.chat,
-            config.system_prompt,
-            options=config.chat_template_kwargs,
-            time=time,
-            conventions=conventions,
-            tools_for=task.harness.tools_for if task.harness else None,
-            processor=processor,
-        )
-        if task.harness:  # before the model, which may take minutes
-            _require_template(renderer, task.harness, task.rows + task.held_out)
-        stop_ids, _ = split_stops(config.stop, tokenizer)
-        prompts = renderer.encode_all(task.rows)
-        merges = conventions.merges_repeated_rows
-        held_out = renderer.encode_all(distinct_rows(task.held_out) if merges else task.held_out)
+        renderer, processor, prompts, held_out = render(job, task, time, conventions)
+        stop_ids, _ = split_stops(config.stop, renderer.tokenizer)
         policy = load_policy(
             # By its full path, as a resumed run loads it: an adapter's model card records that.
             job.portable_config().model if isinstance(model, str) else model,
             renderer.tokenizer,
             options,
             seed=config.seed,
-            gradient_checkpointing=config.gradient_checkpointing,
+            gradient_checkpointing=bool(config.gradient_checkpointing),
             memory_budget=int(config.memory_budget * 1e9) if config.memory_budget else None,
         )
         policy = _also_ending_at(policy, stop_ids | renderer.end_of_turn_ids(prompts + held_out))
         if processor:
+            most_images = max(len(row.images) for row in task.rows + task.held_out)
             rounds = 1 + task.method.objective.resample_rounds
             policy = _with_tower(policy, processor, config.prompts_per_step * rounds * most_images)
         _require_known_tokens(prompts + held_out, policy)
@@ -171,10 +163,19 @@ def load(
         if task.harness:  # tools may add any number of tokens
             longest = context_limit(policy.text_config) or sys.maxsize
         path, obstacle = choose_path(policy, longest, _shortest_with_images(prompts + held_out))
+        footprint = loaded_footprint(policy.model, options, path.name != "plain")
+        sizes = batch_sizes(config, policy, prompts, held_out, world.size)
+        planner = Planner(
+            config, device.type, policy, path, footprint, *sizes, longest, bool(processor)
+        )
+        plan = _tested_plan(planner, memory, progress.origin.memory_plan if progress else None)
+        policy = planner.apply(plan)
 
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
     display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
+    if not is_usual(plan, config):
+        display.note(f"Memory plan: {describe_plan(policy)}.")
     engine = LocalEngine(policy, path.runner(policy), renderer.tokenizer)
     for note in describe_fallbacks(engine) if path.name != "plain" else ():
         display.note(note)
@@ -213,6 +214,9 @@ def load(
         held_out=held_out,
         policy=policy,
         path=path,
+        planner=planner,
+        memory_plan=plan,
+        free_bytes=memory,
         collector=collector,
         eval_collector=eval_collector,
         method=task.method,
@@ -223,6 +227,45 @@ def load(
         world=world,
         interrupts=Interrupts(world),
     )
+
+
+def render(
+    job: Job, task: Task, time: datetime, conventions: Conventions
+) -> tuple[Renderer, "Processor | None", list[Prompt], list[Prompt]]:
+    """The training prompts come before the held-out ones. It needs no weights."""
+    config, rows = job.config, task.rows + task.held_out
+    tokenizer, processor = _readers(job, any(row.images for row in rows))
+    renderer = Renderer(
+        tokenizer,
+        config.chat,
+        config.system_prompt,
+        options=config.chat_template_kwargs,
+        time=time,
+        conventions=conventions,
+        tools_for=task.harness.tools_for if task.harness else None,
+        processor=processor,
+    )
+    if task.harness:
+        _require_template(renderer, task.harness, rows)
+    held_out = distinct_rows(task.held_out) if conventions.merges_repeated_rows else task.held_out
+    return renderer, processor, renderer.encode_all(task.rows), renderer.encode_all(held_out)
+
+
+def _free_bytes(job: Job) -> int:
+    """A model object's weights count as free, since the plan counts them as used."""
+    device, model = choose_device(job.config.device), job.objects.get("model")
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    return free_bytes(device) + sum(w.nbytes for w in weights if w.device.type == device.type)
+
+
+def _tested_plan(planner: Planner, memory: int, stored: MemoryPlan | None) -> MemoryPlan:
+    """The path passed its self-test without any checkpointing that the planner adds."""
+    plan, config = planner.choose(memory, stored), planner.config
+    is_added = plan.gradient_checkpointing and not config.gradient_checkpointing
+    if is_added and self_test(planner.apply(plan), planner.path, longest=1):
+        without = config.model_copy(update={"gradient_checkpointing": False})
+        return replace(planner, config=without).choose(memory, stored)
+    return plan
 
 
 def _default_lr(policy: Policy) -> float:

@@ -14,6 +14,7 @@ from grpo.run.baseline import Baseline, judge_again, starting_weights
 from grpo.run.checkpoint import Checkpointer, weights_hash
 from grpo.run.evaluator import Evaluator
 from grpo.run.job import Task
+from grpo.run.planner import describe_plan
 from grpo.run.run import Run
 from grpo.run.setup import Setup
 from grpo.storage.changes import FREE, differences, refusal
@@ -43,6 +44,7 @@ def fingerprint_of(setup: Setup, task: Task) -> Fingerprint:
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,
         conventions=setup.collector.renderer.conventions,
+        memory_plan=setup.memory_plan,
     )
     first, *others = setup.world.gather(origin)
     for other in others:
@@ -122,6 +124,7 @@ def resume(
     setup.world.on_rank_zero(lambda: rewind_best(folder))
     same_rewards = _judges(progress.origin) == _judges(now)
     edited = not same_rewards or progress.origin.harness_code != now.harness_code
+    replanned = progress.origin.memory_plan != now.memory_plan
     _update_origin(progress.origin, now)
     if not same_rewards:
         progress.relative.clear()
@@ -133,6 +136,9 @@ def resume(
         checkpointer.load(progress.step)
     run = Run(setup, trainer, checkpointer, progress, baseline, evaluator)
     setup.display.note(f"Resuming after step {progress.step}.")
+    if replanned:
+        plan = describe_plan(setup.policy)
+        run.warn([f"The memory plan is now {plan}. Rounding will differ from an unbroken run's."])
     if changed := baseline.changed:
         text = f"The rewards now give {changed} of the held-out answers from before training"
         run.warn([f"{text} other scores. The verdict uses the new ones."])
@@ -149,7 +155,7 @@ def _update_origin(origin: Fingerprint, now: Fingerprint) -> None:
     """Take over what a resumed run may change."""
     origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
     origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
-    origin.template_time = now.template_time
+    origin.template_time, origin.memory_plan = now.template_time, now.memory_plan
 
 
 def _require_same_model(setup: Setup, then: Fingerprint, now: Fingerprint, any_start: bool) -> None:

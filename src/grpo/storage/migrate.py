@@ -14,7 +14,7 @@ from grpo.core.formulas import group_advantages
 from grpo.records import Conventions, mean
 from grpo.storage import schema
 from grpo.storage.parsing import damaged, intact_lines, read_json, read_lines, validated
-from grpo.storage.schema import EvalStep, Evaluation, Progress, TrainingSample
+from grpo.storage.schema import EvalStep, Evaluation, MemoryPlan, Progress, TrainingSample
 
 _FORMAT_2 = Conventions(
     causal_lm_class=True,
@@ -51,6 +51,8 @@ def _progress(path: Path, content: Any) -> Progress:
         origin.settings.setdefault("image_column", NO_IMAGES)
     if "conventions" not in stored and stored.get("began_in_format", 2) == 2:
         origin.conventions = _FORMAT_2
+    if "memory_plan" not in stored:
+        origin.memory_plan = validated(path, MemoryPlan, _plan_from_settings(origin.settings))
     if (best := progress.best) and not progress.best_scores:  # format 3 kept only their mean
         rewards = [best.choosing_reward] * len(progress.before)
         progress.best_scores = Evaluation(step=best.step, rewards=rewards)
@@ -62,6 +64,18 @@ def _progress(path: Path, content: Any) -> Progress:
                 checksum = zlib.crc32(line, checksum)
             progress.log_checksums[name] = checksum
     return progress
+
+
+def _plan_from_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Before there were memory plans, sampling and training had the same fixed budget."""
+    given = settings.get("memory_budget")
+    budget = int(given * 1e9) if isinstance(given, int | float) else None
+    return {
+        "device": settings.get("device", "cpu"),
+        "gradient_checkpointing": settings.setdefault("gradient_checkpointing", False),
+        "pass_budget": budget,
+        "engine_budget": budget,
+    }
 
 
 def _is_format_1(run: Path) -> bool:

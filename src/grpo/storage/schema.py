@@ -206,6 +206,16 @@ class RunWarning(BaseModel):
     message: str
 
 
+class MemoryPlan(BaseModel):
+    """How the run divides its memory. That changes rounding, so a resumed run keeps it."""
+
+    device: str
+    gradient_checkpointing: bool
+    checkpoint_above: Annotated[int, Field(ge=1)] | None = None  # tokens in a pass
+    pass_budget: Count | None  # in bytes. None: 2 GiB, or a fifth of a CUDA card.
+    engine_budget: Count | None
+
+
 class Fingerprint(BaseModel):
     """What the run began from. A resumed run is held to it."""
 
@@ -220,6 +230,7 @@ class Fingerprint(BaseModel):
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
     conventions: Conventions = Conventions()
+    memory_plan: MemoryPlan | None = None  # of the latest start
 
 
 class StartingAnswer(BaseModel):

@@ -61,7 +61,9 @@ class TreeLogprobs:
         policy, turns = self._policy, [turn for episode in episodes for turn in episode.turns]
         (temperature,) = {turn.temperature for turn in turns}
         tree = build_tree([turn.input_ids for turn in turns])
-        hidden = self._forward.for_training(tree)
+        own = policy.for_pass(len(tree.tokens))
+        forward = self._forward if own is policy else Forward(own, self._forward.backend)
+        hidden = forward.for_training(tree)
 
         # The node before a token predicts it. Where turns branch, one node predicts several.
         predictors = [
@@ -86,9 +88,8 @@ class TreeLogprobs:
         return split_by_nodes(sequences, self.token_budget)
 
     def pass_bytes(self, size: BatchSize) -> int:
-        answers, shared = size.rows * size.new_tokens, size.shared_tokens
-        nodes = shared + size.prompts * (size.prompt_tokens - shared) + answers
-        nodes = min(nodes, max(self.token_budget, int(LEAST_GROWTH * size.width)))
+        answers = size.rows * size.new_tokens
+        nodes = min(size.tokens, max(self.token_budget, int(LEAST_GROWTH * size.width)))
         return nodes * self._policy.activation_bytes(recompute=True) + self._other_bytes(answers)
 
     def _other_bytes(self, sampled_tokens: int | None = None) -> int:

@@ -56,7 +56,9 @@ class PaddedLogprobs:
         return parts
 
     def __call__(self, episodes: Sequence[Episode], with_entropy: bool = False) -> TokenScores:
-        policy, turns = self._policy, [turn for episode in episodes for turn in episode.turns]
+        turns = [turn for episode in episodes for turn in episode.turns]
+        width = max(len(turn.input_ids) for turn in turns)
+        policy = self._policy.for_pass(len(turns) * self.row_tokens(width))
         logps, entropies = [], []
         texts = [turn for turn in turns if not has_images(turn.context_ids)]
         of_texts = _log_softmax_tables(policy, texts)
