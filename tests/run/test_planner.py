@@ -260,5 +260,4 @@ def test_the_estimate_is_within_15_percent_of_the_peaks_in_the_docs(step, settin
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMOL))
     footprint = planned_footprint(model, LoadOptions(CPU, torch.float32, **settings))
     planner = Planner(Config(), "cpu", Policy(model, ()), FAST_PATH, footprint, step, step, 1000)
-    print("EST", planner.peak_bytes(planner.choose(20 * GB)) / GB)
     assert planner.peak_bytes(planner.choose(20 * GB)) / GB == pytest.approx(measured, rel=0.15)
