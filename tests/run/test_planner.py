@@ -16,10 +16,13 @@ from grpo.models.memory import HOST_BUDGET_BYTES, BatchSize
 from grpo.models.options import LoadOptions, loaded_footprint, planned_footprint
 from grpo.models.policy import Policy
 from grpo.run import setup
-from grpo.run.planner import Planner, batch_sizes
+from grpo.run.job import make_job, training_task
+from grpo.run.planner import LEAST_BUDGET_BYTES, Planner, batch_sizes
 from grpo.run.self_test import FAST_PATH, PLAIN_PATH
 from grpo.storage.checkpoints import read_progress
 from grpo.storage.schema import MemoryPlan
+from grpo.utils.display import Display
+from grpo.utils.distributed import World
 from held import Held
 from tiny import episode, load_tiny, tiny_model, tiny_tokenizer
 
@@ -261,3 +264,13 @@ def test_the_estimate_is_within_15_percent_of_the_peaks_in_the_docs(step, settin
     footprint = planned_footprint(model, LoadOptions(CPU, torch.float32, **settings))
     planner = Planner(Config(), "cpu", Policy(model, ()), FAST_PATH, footprint, step, step, 1000)
     assert planner.peak_bytes(planner.choose(20 * GB)) / GB == pytest.approx(measured, rel=0.15)
+
+
+def test_all_processes_plan_for_the_one_with_the_least_memory(workplace):
+    class BesideAFullMachine(World):
+        def all_gather(self, work):
+            return [work(), memory.RUNTIME_BYTES]
+
+    job = make_job(USUAL)
+    loaded = setup.load(job, training_task(job), Display(), BesideAFullMachine())
+    assert loaded.policy.budget_bytes == loaded.policy.engine_bytes == LEAST_BUDGET_BYTES
