@@ -1,6 +1,7 @@
 """Agents that use the official client, against the endpoint that the trainer starts."""
 
 import asyncio
+import collections
 import contextlib
 import json
 import multiprocessing
@@ -250,6 +251,18 @@ def test_agents_that_wait_for_each_others_resource_go_on(speak):
 
     found = train(agent=agent, tool_timeout=8, prompts_per_step=1, eval_data=[{"prompt": "a"}])
     assert [sample["ending"] for sample in found] == ["finished"] * 3
+
+
+def test_all_that_agents_add_to_their_records_arrives(speak):
+    speak(digit)
+    by_prompt = collections.defaultdict(list)
+
+    def agent(prompt, base_url):
+        by_prompt[prompt].append(reward := simple(prompt, base_url))
+        return reward
+
+    for sample in train(agent=agent):
+        by_prompt[sample["prompt"]].remove(sample["reward"])
 
 
 def test_an_agent_that_holds_the_interpreter_is_stopped(speak):

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import atexit
+import collections
 import contextlib
 import csv
 import ctypes
@@ -27,6 +28,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -259,6 +261,86 @@ def test_an_object_is_changed_in_place_under_whatever_name(kind, wrap, run):
     assert settings.calls == 3
 
 
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    name: str
+    seen: list = dataclasses.field(default_factory=list, compare=False)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+    def bump(self):
+        self.count += 1
+        return self.count
+
+
+class Order(pydantic.BaseModel):
+    number: int
+    _reads: int = 0
+
+
+class Client:
+    def __init__(self):
+        self.lock, self.pid = threading.Lock(), os.getpid()
+
+
+def uses_frozen():
+    first, by_key = Frozen("a"), {}
+    return lambda: (
+        first.seen.append(by_key.setdefault(Frozen(str(len(first.seen) % 2)), 0))
+        or (len(first.seen), len(by_key))
+    )
+
+
+def uses_pydantic():
+    orders = []
+
+    def tool():
+        orders.append(Order(number=len(orders)))
+        orders[0].number += 1
+        orders[0]._reads += 1
+        return orders[0].model_copy().number, orders[0]._reads
+
+    return tool
+
+
+def uses_order():
+    servers = collections.OrderedDict.fromkeys("abc")
+    return lambda: servers.move_to_end(first := next(iter(servers))) or first
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(uses_frozen, uses_pydantic, uses_order, lambda: Slotted().bump),
+        lambda: partial(lambda rng: int(rng.integers(99)), np.random.default_rng(0)),
+        lambda: (lambda letters: lambda: next(letters))(itertools.cycle("abcd")),
+        lambda: (lambda rng: lambda: rng.randrange(99))(random.Random(0)),
+    ],
+)
+def test_objects_of_many_kinds_behave_as_in_one_process(make, run, capsys):
+    alone = make()
+    assert sorted(run(make(), count=3, rounds=2)) == sorted(alone() for _ in range(6))
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("make", [Client, partial(sqlite3.connect, ":memory:")])
+def test_what_is_made_at_first_use_and_cannot_be_copied_stays_in_its_process(make, run):
+    held, calls = None, 0
+
+    def tool():
+        nonlocal held, calls
+        held, calls = held or note("made") or make(), calls + 1
+        return bool(
+            held.lock if make is Client else held.execute("create table if not exists t (a)")
+        )
+
+    assert run(tool, count=2, rounds=3) == [True] * 6
+    assert (notes(), held, calls) == (["made"] * 2, None, 6)
+
+
 def test_giving_a_name_another_object_leaves_the_first_as_it_was(run):
     tasks = [{"n": n} for n in range(3)]
     state = {"current": tasks[0]}
@@ -367,8 +449,8 @@ def test_a_change_that_cannot_be_copied_or_meets_another_is_named(run, capsys):
 
     run(changes, count=3)
     said = capsys.readouterr().err
-    assert "it changed client, and" in said
-    assert "it changed best, and" in said
+    assert "a change to client," in said
+    assert "a change to best," in said
 
 
 def test_what_each_process_has_for_itself_is_named_and_shares_no_connection(run):

@@ -93,8 +93,8 @@ class ProcessHost(Host):
         try:
             while True:
                 updates, call = shared.loads(self._next_message())
+                lost = shared.merge(updates).lost
                 if updates:
-                    shared.merge(updates)
                     before = shared.snapshot()
                 function, args = shared.loads(call)
                 try:
@@ -105,7 +105,7 @@ class ProcessHost(Host):
                 imported = self._users_modules(sys.modules.keys() - modules)
                 modules.update(sys.modules)
                 flush(files)
-                self._connection.send_bytes(shared.dumps((changes, imported, value, error)))
+                self._connection.send_bytes(shared.dumps((changes, lost, imported, value, error)))
         finally:
             with suppress(CallError):
                 self.close_environment()

@@ -4,13 +4,15 @@ As for cloudpickle, a function's globals are those that it names. Nothing is inf
 does with them: shared_state.py observes that.
 """
 
+import dis
 import inspect
 import random
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from enum import Enum
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CellType, CodeType
 from typing import Any
@@ -21,6 +23,8 @@ _LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
 _LIBRARIES.append(Path(__file__).parents[1])
 # Each episode has its own, seeded. `from random import randint` is a method of the first.
 _GENERATORS = [vars(module)["random"].__self__ for module in (random, np.random)]
+
+_NOT_SLOTS = "__dict__", "__weakref__"
 
 
 class Variables:
@@ -52,6 +56,29 @@ class Variables:
             delattr(self._owner, name or "cell_contents")
 
 
+class Attributes:
+    """Those of an object, in its dict or its slots."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def read(self) -> dict[str, Any]:
+        found = dict(getattr(self._owner, "__dict__", ()))
+        for name in _slots(type(self._owner)):
+            with suppress(AttributeError):
+                found[name] = object.__getattribute__(self._owner, name)
+        return found
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in _slots(type(self._owner)):
+            object.__setattr__(self._owner, name, value)
+        else:
+            vars(self._owner)[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+
 class Search:
     def __init__(self, code: Iterable[Any]) -> None:
         """`code` is what the user named. Its packages count as theirs, wherever they lie."""
@@ -66,19 +93,24 @@ class Search:
             yield name, code.func
             yield from self._add({"arguments": (code.args, code.keywords)}, "a partial's ")
         elif isinstance(code, property):
-            yield name, code.fget
+            yield from ((name, each) for each in (code.fget, code.fset, code.fdel))
+        elif isinstance(code, cached_property):
+            yield name, code.func
         elif inspect.isfunction(code) and self.is_users(code.__globals__):
             yield from self._visit_function(code)
         elif inspect.isclass(code):
             for each in filter(self.is_users_class, code.__mro__):
-                yield from self._add(each, f"{each.__name__}.")
+                yield from () if issubclass(each, Enum) else self._add(each, f"{each.__name__}.")
+                yield from ((name, x) for x in type.__subclasses__(each) if each is code)
                 yield from ((name, x) for x in vars(each).values() if inspect.isroutine(x))
         elif inspect.isroutine(code) and hasattr(code, "__self__"):  # a bound method
             yield name, getattr(code, "__func__", None)
             if not any(code.__self__ is generator for generator in _GENERATORS):
-                yield from self._add({"self": code.__self__}, f"{name}'s ")
+                yield from self._add({"self": (code.__self__,)}, f"{name}'s ")
         if is_code(wrapped := getattr(code, "__wrapped__", None)):
             yield name, wrapped
+            registry = getattr(code, "registry", {})  # of singledispatch
+            yield from ((name, each) for each in registry.values())
 
     def is_users_class(self, kind: type) -> bool:
         module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
@@ -94,16 +126,18 @@ class Search:
         return not any(Path(x).is_relative_to(library) for x in paths for library in _LIBRARIES)
 
     def _visit_function(self, function: Any) -> Iterator[tuple[str, Any]]:
-        names, name = set(_names(function.__code__)), function.__name__
+        used, name = list(_instructions(function.__code__)), function.__name__
+        names = {each.argval for each in used if each.opcode in dis.hasname}  # attributes too
+        own = {each.argval for each in used if each.opname.endswith(("_GLOBAL", "_NAME"))}
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         closure = [Variables(cell, "") for cell in function.__closure__ or ()]
-        yield from self._add(function.__globals__, "", names)
+        yield from self._add(function.__globals__, "", own)
         yield from (pair for variable, cell in cells for pair in self._add(cell, variable))
         yield from self._add(function, f"{name}.")
         defaults = function.__defaults__, function.__kwdefaults__
         yield from self._add({"defaults": defaults}, f"{name}'s ") if any(defaults) else ()
         imported = (sys.modules.get(part) for name in names for part in (name, name.split(".")[0]))
-        modules = [*map(function.__globals__.get, names), *imported]
+        modules = [*map(function.__globals__.get, own), *imported]
         modules += [value for cell in closure for value in cell.read().values()]
         for module in modules:  # it grows by their submodules
             if inspect.ismodule(module) and self.is_users(vars(module)):
@@ -125,10 +159,16 @@ class Search:
 
 def is_code(value: Any) -> bool:
     is_plain = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
-    return is_plain or isinstance(value, partial | property)
+    return is_plain or isinstance(value, partial | property | cached_property)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+@cache
+def _slots(kind: Any) -> list[str]:
+    members = [pair for each in kind.__mro__ for pair in vars(each).items()]
+    return [k for k, x in members if inspect.ismemberdescriptor(x) and k not in _NOT_SLOTS]
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
+        yield from _instructions(inner)

@@ -149,20 +149,23 @@ class ProcessWorker(Worker):
     def _send(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
         updates = self._shared.changes(self._seen, now := self._shared.snapshot(), with_base=False)
         message = self._shared.dumps((updates, self._shared.dumps((function, args), by_key=True)))
-        self._seen, self._is_busy = now, True
+        self._seen, self._is_busy, self.changes = now, True, Changes([], [])
         with suppress(OSError):  # it has died, which `_receive` will say
             self._connection.send_bytes(message)
 
     def _receive(self) -> Any:
         try:
-            changes, imported, value, error = self._shared.loads(self._connection.recv_bytes())
+            changes, lost, imported, value, error = self._shared.loads(
+                self._connection.recv_bytes()
+            )
         except (EOFError, OSError):
             self.end()
             raise ChildProcessError("Its process crashed, or was killed.") from None
         self._is_busy, self.changes = False, self._shared.merge(changes)
+        self.changes.lost.extend(lost)
         self.imported += imported
         if changes:  # it gets those back, as they are after the merge
-            changed = {key for key, *_ in changes}
+            changed = {change.key for change in changes}
             self._seen = {key: node for key, node in self._seen.items() if key not in changed}
         if error:
             raise error
@@ -295,9 +298,10 @@ class Workers:
                 )
             for variable in worker.changes.lost:
                 self.say_once(
-                    f"Warning: {name} changed {variable}, and the other episodes and the rewards "
-                    "do not see all of that: another episode changed it at the same time, or the "
-                    f"value cannot be pickled. If they must, {USE_THREADS}."
+                    f"Warning: a change to {variable}, around a call of {name}, did not reach all "
+                    "episodes and rewards: two changed it at once, or the value cannot be copied. "
+                    f"If it must reach them, {USE_THREADS}.",
+                    kind=variable,
                 )
 
     async def close_environment(self, worker: Worker) -> None:
@@ -331,7 +335,7 @@ class Workers:
     def say_once(self, text: str, kind: str = "") -> None:
         if (kind or text) not in self._said:
             self._said.add(kind or text)
-            Display().note(text)
+            Display().note_from_any_rank(text)
 
     def _note_changes(self, name: str, variables: list[str]) -> None:
         if variables and not self._takes_turns.get(name):
@@ -344,9 +348,11 @@ class Workers:
     def _fork(self, shared: SharedState, shares_locks: bool) -> processes.ForkServer:
         workers, timeout = self._workers, self.timeout
         files, own, replacements = processes.open_files(), set(), list[tuple[Any, Any]]()
-        for name, value in shared.unshared.values():
+        start = shared.snapshot()
+        for name, value in shared.unshared:
             _require_no_thread(name, value)
-            if new := (shares_locks and across_processes(value)) or _without_threads(value):
+            new = (shares_locks and across_processes(value)) or _without_threads(value)
+            if new and shared.can_replace(value):
                 replacements.append((value, new))
             elif isinstance(value, io.IOBase):
                 files.append(value)
@@ -370,7 +376,7 @@ class Workers:
             return Remote(token, next(calls, None))
 
         processes.flush(files)
-        start, shared.find_exported = shared.snapshot(), remote
+        shared.find_exported = remote
         server, seed = processes.ForkServer(serve), hash(random.getstate()[1]) % 2**32
         self._new_worker = lambda index: ProcessWorker(shared, server, start, [seed, index])
         return server

@@ -34,6 +34,10 @@ class Display:
     def note(self, message: str, style: str | None = None) -> None:
         _write(self._errors, message, style)
 
+    def note_from_any_rank(self, message: str) -> None:
+        """For what only this process has seen."""
+        _write(_Console(stderr=True), message)
+
     def warn(self, message: str) -> None:
         self.note(f"Warning: {message}", "yellow")
 
