@@ -151,9 +151,9 @@ def _try(setup: Setup, trainer: Trainer) -> _Sample:
     metrics = (
         {"step": 1} | sample_metrics(rollouts) | update_metrics([stats], method.needs_reference)
     )
-    tied = metrics["tied_fraction"] or 0
-    rounds = sum(tied**n for n in range(method.objective.resample_rounds + 1))  # on average
-    with_pass = 1 if method.needs_reference else (1 - tied) * rounds
+    flat = metrics["tied_fraction"] or 0
+    rounds = sum(flat**n for n in range(method.objective.resample_rounds + 1))  # on average
+    with_pass = 1 if method.needs_reference else (1 - flat) * rounds
     per_group = sampling_seconds * rounds + update_seconds * with_pass
     return _Sample(rollouts, with_signal, metrics, per_group * config.prompts_per_step)
 

@@ -301,14 +301,14 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
         config = Config(**_other_defaults(settings) | settings)
     except ValidationError as error:
         problems = []
-        for fault in error.errors():
-            key = str(fault["loc"][0])
-            place = flag(key) if key in flags else f"{key} in {file or RUN_CONFIG}"
-            if fault["type"] == "extra_forbidden":
-                problems.append(f"{place} {_what_instead(key, flag if key in flags else str)}.")
+        for found in error.errors():
+            key = str(found["loc"][0])
+            source = flag(key) if key in flags else f"{key} in {file or RUN_CONFIG}"
+            if found["type"] == "extra_forbidden":
+                problems.append(f"{source} {_what_instead(key, flag if key in flags else str)}.")
             else:
-                reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "must")
-                problems.append(f"{place} is {fault['input']!r}: {reason}.")
+                reason = found["msg"].removeprefix("Value error, ").replace("Input should", "must")
+                problems.append(f"{source} is {found['input']!r}: {reason}.")
         raise UserError("\n".join(problems)) from None
     _require_consistent_episodes(config)
     _require_effect(config)

@@ -16,7 +16,7 @@ CUDA_CONTEXT_BYTES = 600_000_000  # it is gone before the free memory can be rea
 HOST_BUDGET_BYTES = 2 * 2**30
 CUDA_BUDGET_SHARE = 0.2  # of the card
 HEAP_GAPS = 1.25  # short-lived tensors leave gaps between the few that are kept
-NARROW_SHARE = 0.8  # of what a float32 pass keeps; under autocast, the norms stay float32
+BF16_SHARE = 0.8  # of what a float32 pass keeps; under autocast, the norms stay float32
 # A pass or a batch may always take this many times what its first sequence does. Otherwise a prompt
 # that fills the budget would be computed again for every answer, to save little memory.
 LEAST_GROWTH = 1.5
@@ -120,7 +120,7 @@ def _cgroup_limits() -> list[int]:
 
 
 def activation_bytes(
-    config: Any, checkpointing: bool = False, recompute: bool = False, narrow: bool = False
+    config: Any, checkpointing: bool = False, recompute: bool = False, in_bf16: bool = False
 ) -> int:
     """What a training pass holds for one token. `recompute` is for the fast path."""
     s, one_layer = sizes_of(config), working_bytes(config)
@@ -129,7 +129,7 @@ def activation_bytes(
     if not (recompute and has_llama_block(config)):
         return s.layers * one_layer
     kept = 4 * (2 * s.hidden + 3 * s.queries + 3 * s.keys + 2 * s.inner)
-    return int(s.layers * kept * HEAP_GAPS * (NARROW_SHARE if narrow else 1)) + one_layer
+    return int(s.layers * kept * HEAP_GAPS * (BF16_SHARE if in_bf16 else 1)) + one_layer
 
 
 def working_bytes(config: Any) -> int:

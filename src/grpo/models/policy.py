@@ -103,8 +103,8 @@ class Policy:
 
     def activation_bytes(self, recompute: bool = False) -> int:
         """What a training pass holds for one token. `recompute` is for the fast path."""
-        narrow = self.dtype == torch.bfloat16
-        usual = activation_bytes(self.text_config, self.gradient_checkpointing, recompute, narrow)
+        in_bf16 = self.dtype == torch.bfloat16
+        usual = activation_bytes(self.text_config, self.gradient_checkpointing, recompute, in_bf16)
         settings = self.adapter.active_peft_config if self.adapter else None
         dora = getattr(settings, "use_dora", False)  # it keeps each linear layer's output twice
         return 2 * usual if dora else usual

@@ -45,7 +45,7 @@ def choose_keywords(
             asked = [k for k in asked if not any(find_path(rows, k) for rows in datasets)]
         supplied += asked
         columns: dict[str, list[str]] = {}
-        fault, reads_answer = None, False
+        problem, reads_answer = None, False
         for rows in datasets:
             found = _match(signature, function, rows, answer_column, one_answer)
             answers = find_path(rows, answer_column)
@@ -56,10 +56,12 @@ def choose_keywords(
                 for each in (signature, outer):
                     each.bind(**dict.fromkeys([*supplied, *found]))
             except TypeError as error:
-                fault = fault or _no_column(name, function, error, rows, answer_column, one_answer)
-        if not fault:
+                problem = problem or _no_column(
+                    name, function, error, rows, answer_column, one_answer
+                )
+        if not problem:
             return Keywords(supplied, columns, reads_answer, one_answer)
-    raise UserError(fault)
+    raise UserError(problem)
 
 
 def _no_column(

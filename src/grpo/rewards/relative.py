@@ -29,7 +29,7 @@ def describe_relative(names: Sequence[str]) -> str:
 
 
 def is_relative(scores: Scores, group_ids: Sequence[int], rescore: Rescore) -> bool | None:
-    """Whether an answer's score depends on the others. None, if every group is tied.
+    """Whether an answer's score depends on the others. None, if no group has any variance.
 
     Each group is filled with copies of its best answer, and then of its worst. A reward that
     judges each answer alone gives those two what it gave them before.

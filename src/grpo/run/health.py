@@ -30,21 +30,21 @@ def problems_after(history: Sequence[Metrics]) -> dict[str, str]:
 
 def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Problem]:
     """Those that have held over the last `window` steps."""
-    tied, truncated, unscored = (
+    flat, truncated, unscored = (
         _level(history[-window:], f"{kind}_fraction") for kind in ("tied", "truncated", "unscored")
     )
     fix = "Read some answers, then check the reward, use easier prompts or raise --group-size."
-    if tied == 1:
+    if flat == 1:
         yield (
             "no signal",
             "No group carries a signal: the answers to each prompt all get the same reward, so "
             f"nothing is being learned. That is fine only if they are all right. {fix} "
             "If the model never finds a right answer, show it some first: --warm-start-column.",
         )
-    elif tied >= MOSTLY_FLAT:
+    elif flat >= MOSTLY_FLAT:
         yield (
             "little signal",
-            f"Only {1 - tied:.0%} of groups carry a signal, so learning is slow. If most answers "
+            f"Only {1 - flat:.0%} of groups carry a signal, so learning is slow. If most answers "
             f"are right, use harder prompts. If not: {fix}",
         )
     for key in history[-1]:

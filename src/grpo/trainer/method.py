@@ -198,12 +198,12 @@ def _unused_settings(config: Config, objective: Objective) -> Iterator[str]:
 
 
 def _try_advantages(method: Method, config: Config, reward_count: int) -> None:
-    """On rewards that differ, and on a tied group, which every real run meets."""
+    """On rewards that differ, and on a zero-variance group, which every real run meets."""
     shape = min(config.prompts_per_step, TEST_GROUPS), config.group_size
     varied = np.random.default_rng(0).random((*shape, reward_count))
-    tied = np.concatenate([np.zeros_like(varied[:1]), varied[1:]])
+    equal = np.concatenate([np.zeros_like(varied[:1]), varied[1:]])
     known = {"lengths": np.ones(shape, np.int64), "kl": np.zeros(shape)}
-    found = [method.advantages(rewards, **known) for rewards in (varied, tied, varied.round())]
+    found = [method.advantages(rewards, **known) for rewards in (varied, equal, varied.round())]
     if not np.any(found):
         method.warnings.append(
             "Your advantages were all 0 on made-up rewards, so no reward is learned."

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from grpo.records import Metrics
-from grpo.utils.distributed import is_follower
+from grpo.utils.distributed import is_main_process
 from grpo.utils.terminal import printable
 
 _STEP_FIELDS = [
@@ -27,8 +27,8 @@ _WARM_START_FIELDS = [("loss", "loss {:.3f}")]
 class Display:
     def __init__(self) -> None:
         """Only rank 0 prints, but every rank prints its own errors."""
-        self._errors = _Console(stderr=True, quiet=is_follower())
-        self._output = _Console(quiet=is_follower())
+        self._errors = _Console(stderr=True, quiet=not is_main_process())
+        self._output = _Console(quiet=not is_main_process())
         self._progress: Progress | None = None
 
     def note(self, message: str, style: str | None = None) -> None:
