@@ -212,7 +212,7 @@ class Remote:
 
     __slots__ = ("_remote_apply", "_remote_token")
     _remote_token: tuple[Any, ...]
-    __getattr__: Callable[[str], Any]
+    __getattr__: Any
 
     def __init__(self, token: tuple[Any, ...], apply: Callable[..., Any] | None) -> None:
         object.__setattr__(self, "_remote_token", token)

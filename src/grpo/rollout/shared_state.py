@@ -129,7 +129,8 @@ class SharedState:
             """An object must have its attributes before it is hashed."""
             return not change.is_new, isinstance(self._objects.get(change.key), _CONTAINERS)
 
-        for change in sorted(changes[::-1], key=order):
+        backwards = changes[::-1]  # the sort is stable
+        for change in sorted(backwards, key=order):
             try:
                 live, new = self._objects[change.key], self.loads(change.content)
                 old = self._content(live) if change.base is None else self.loads(change.base)
@@ -238,7 +239,8 @@ class SharedState:
 
     def _is_open(self, value: Any) -> bool:
         """Whether we compare what it holds item by item."""
-        return self._is_open_class(type(value))
+        kind: Any = type(value)
+        return self._is_open_class(kind)
 
     def _has_plain_attributes(self, kind: Any) -> bool:
         if issubclass(kind, (*_CONTAINERS, Variables, SimpleNamespace, argparse.Namespace)):
@@ -435,7 +437,8 @@ def _held_by(owner: Any, content: Any) -> list[Any]:
     if isinstance(content, bytes):
         return []
     # A subclass of a container may have attributes too.
-    own = [vars(owner)] if isinstance(owner, _CONTAINERS) and getattr(owner, "__dict__", 0) else []
+    attributes = getattr(owner, "__dict__", None) if isinstance(owner, _CONTAINERS) else None
+    own = [attributes] if attributes else []
     return [*content, *(content.values() if isinstance(content, dict) else ()), *own]
 
 

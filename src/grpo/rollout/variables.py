@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
 from functools import cache, cached_property, partial
+from itertools import repeat
 from pathlib import Path
 from types import CellType, CodeType
 from typing import Any
@@ -60,17 +61,18 @@ class Attributes:
     """Those of an object, in its dict or its slots."""
 
     def __init__(self, owner: Any) -> None:
-        self._owner = owner
+        kind: Any = type(owner)
+        self._owner, self._slots = owner, _slots(kind)
 
     def read(self) -> dict[str, Any]:
         found = dict(getattr(self._owner, "__dict__", ()))
-        for name in _slots(type(self._owner)):
+        for name in self._slots:
             with suppress(AttributeError):
                 found[name] = object.__getattribute__(self._owner, name)
         return found
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name in _slots(type(self._owner)):
+        if name in self._slots:
             object.__setattr__(self._owner, name, value)
         else:
             vars(self._owner)[name] = value
@@ -101,7 +103,7 @@ class Search:
         elif inspect.isclass(code):
             for each in filter(self.is_users_class, code.__mro__):
                 yield from () if issubclass(each, Enum) else self._add(each, f"{each.__name__}.")
-                yield from ((name, x) for x in type.__subclasses__(each) if each is code)
+                yield from zip(repeat(name), type.__subclasses__(each) if each is code else ())
                 yield from ((name, x) for x in vars(each).values() if inspect.isroutine(x))
         elif inspect.isroutine(code) and hasattr(code, "__self__"):  # a bound method
             yield name, getattr(code, "__func__", None)

@@ -16,7 +16,7 @@ def choose_device(name: Device) -> torch.device:
             "Install a build of torch that supports yours, or use --device cpu."
         )
     # With its index, since transformers loads on threads, whose current device is the first.
-    return torch.device(name, torch.cuda.current_device() if name == "cuda" else None)
+    return torch.device(name, torch.cuda.current_device()) if name == "cuda" else torch.device(name)
 
 
 def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:

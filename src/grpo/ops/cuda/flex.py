@@ -67,7 +67,7 @@ def compiled() -> Callable[..., Tensor]:
 
     Without `fullgraph`, what cannot be compiled would silently make the N x N table of scores.
     """
-    return torch.compile(flex_attention, fullgraph=True)  # type: ignore[return-value]
+    return torch.compile(flex_attention, fullgraph=True)
 
 
 @cache
