@@ -1,8 +1,12 @@
-"""The same run on 1 and on several processes, with one thread each, whole and sharded."""
+"""The same run on 1 and on several processes, with one thread each, whole and sharded.
+
+With --engine-url, vLLM samples, and the sharded processes double in number, as two nodes.
+"""
 
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -27,6 +31,7 @@ def work(options: argparse.Namespace) -> None:
         model=options.model,
         device=options.device,
         shard=options.shard,
+        engine_url=options.engine_url,
         data=workload.rows(seed=0),
         eval_data=workload.rows(seed=1, count=1),
         steps=workload.warm_up + workload.steps,
@@ -35,15 +40,19 @@ def work(options: argparse.Namespace) -> None:
     (options.folder / f"peak-{os.getpid()}").write_text(str(peak_bytes(options.device)))
 
 
-def launch(processes: int, shard: bool) -> tuple[list[dict[str, float]], int]:
+def launch(processes: int, shard: bool, nodes: int = 1) -> tuple[list[dict[str, float]], int]:
     """(the metrics of every step, the largest peak memory of a process)."""
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone"
-    meeting = "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        meeting = "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
+    torchrun = sys.executable, "-m", "torch.distributed.run", *meeting
+    layout = f"--nnodes={nodes}", f"--nproc-per-node={processes // nodes}"
     with tempfile.TemporaryDirectory() as folder:
         worker = __file__, *sys.argv[1:], f"--folder={folder}", *["--shard"] * shard
-        ended = subprocess.run([*torchrun, *meeting, *worker], env=environment, stdout=sys.stderr)
-        if ended.returncode:
+        commands = [[*torchrun, *layout, f"--node-rank={n}", *worker] for n in range(nodes)]
+        started = [subprocess.Popen(each, env=environment, stdout=sys.stderr) for each in commands]
+        if sum(abs(node.wait()) for node in started):
             sys.exit(f"The run on {processes} processes failed; its output is above.")
         lines = Path(folder, "run/metrics.jsonl").read_text().splitlines()
         peak = max(int(file.read_text()) for file in Path(folder).glob("peak-*"))
@@ -52,7 +61,13 @@ def launch(processes: int, shard: bool) -> tuple[list[dict[str, float]], int]:
 
 def compare(options: argparse.Namespace) -> None:
     settings = [(1, False), (options.processes, False), (options.processes, True)]
-    rounds = [[launch(*setting) for setting in settings] for _ in range(options.rounds)]
+    if options.engine_url:
+        settings[1:] = [(2**n, True) for n in range(1, options.processes.bit_length())]
+    nodes = 2 if options.engine_url else 1
+    rounds = [
+        [launch(count, shard, min(count, nodes)) for count, shard in settings]
+        for _ in range(options.rounds)
+    ]
     rows, alone, warm_up = [], None, WORKLOADS[options.workload].warm_up
     for (processes, shard), *runs in zip(settings, *rounds, strict=True):
         steps = [step for logged, _ in runs for step in logged[warm_up:]]
@@ -74,6 +89,7 @@ def main() -> None:
     parser.add_argument("--rounds", default=2, type=int, help="the settings take turns")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--engine-url", help="a vLLM server with that model")
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--shard", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -101,7 +101,7 @@ def load_grpo(case: Case, workload: Workload) -> Any:
         workload.settings()
         | {name: getattr(case, name) for name in ("device", "precision", "seed", "memory_budget")}
         | {"model": model, "tokenizer": tokenizer, "data": workload.rows(case.seed)}
-        | {"eval_data": [{"prompt": "never sampled", "answer": "0"}]}
+        | {"eval_data": [workload.rows(case.seed, 1)[0] | {"prompt": "never sampled"}]}
     )
     setup = load(job, training_task(job), Display(), World())
     if workload.image:  # or a step would find the self-test's image encoded already

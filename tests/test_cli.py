@@ -38,7 +38,7 @@ def test_a_tiny_model_learns_and_reloads_with_the_same_logits(family, monkeypatc
     assert evaluation["after"] > 0.9
     assert evaluation["interval"][0] > 0.2
     assert ": better" in result.stdout
-    assert ("plain path, which is slower" in result.stderr) == (family not in FAST)
+    assert f"{'fast' if family in FAST else 'hybrid'} path." in result.stderr
     ids = torch.tensor([[0, 5, 6, 7]])
     reloaded = AutoModelForCausalLM.from_pretrained("run/model")
     assert torch.equal(reloaded(ids).logits, runs[0].policy.model(ids).logits)
@@ -55,7 +55,7 @@ def test_the_run_directory():
         *("environment", "agent", "epochs", "chat_template", "lora_alpha", "patience", "loss_fn"),
         *("advantage_fn", "objective_class", "image_column", "lr", "failure_reward"),
         *("warm_start_column", "warm_start_steps", "warm_start_lr", "restart_schedule"),
-        "gradient_checkpointing",
+        *("gradient_checkpointing", "engine_dir"),
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]
 

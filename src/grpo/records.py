@@ -102,6 +102,7 @@ class Request:
     context_ids: TokenIds
     params: SamplingParams
     session: int | None = None  # its episode's, if more turns may follow
+    group: tuple[int, ...] = ()  # the same for the requests of a group, which share a prefix
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,9 @@ class Turn:
     sampled_ids: TokenIds  # with the end token, so that stopping is trained
     sampler_logp: tuple[float, ...]  # of each sampled token
     finish_reason: FinishReason
-    policy_version: int = 0  # the number of finished steps when it was sampled
+    versions: tuple[int, ...] = ()  # of each token: the finished steps of the weights that drew it
     temperature: float = 1.0  # of the distribution that it was drawn from, and is scored under
+    renormalised: bool = False  # `sampler_logp` may be over only what top-k and top-p have left
 
     @property
     def truncated(self) -> bool:
@@ -192,6 +194,10 @@ class Episode:
     @property
     def sampler_logp(self) -> tuple[float, ...]:
         return tuple(logp for turn in self.turns for logp in turn.sampler_logp)
+
+    @property
+    def versions(self) -> tuple[int, ...]:
+        return tuple(version for turn in self.turns for version in turn.versions)
 
     @property
     def length(self) -> int:

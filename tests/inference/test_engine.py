@@ -58,7 +58,7 @@ def test_new_weights_reach_the_next_turns_and_no_turn_mixes_two_versions(engine)
             return await before, await engine.generate(request)
 
     before, after = aio.run(around_an_update())
-    assert (before.policy_version, after.policy_version) == (0, 7)
+    assert ({*before.versions}, {*after.versions}) == ({0}, {7})
     assert max(gap(old, [before]), gap(new, [after])) < 2e-4 < gap(old, [after])
 
 

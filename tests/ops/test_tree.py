@@ -51,3 +51,8 @@ def test_micro_batches_hold_each_episode_once_and_whole_within_the_budget(turn_l
 def test_a_prompt_longer_than_the_budget_is_still_shared():
     episodes = [[(0,) * 100 + (answer,) * 10] for answer in range(1, 9)]
     assert split_by_nodes(episodes, budget=50) == [[0, 1, 2, 3, 4, 5], [6, 7]]
+
+
+def test_passes_are_even_and_no_more_than_the_budget_needs():
+    episodes = [[(answer,) * 10] for answer in range(12)]
+    assert list(map(len, split_by_nodes(episodes, budget=100))) == [6, 6]

@@ -5,16 +5,17 @@ import pytest
 import torch
 
 from grpo import Objective, group_advantages, grpo_objective
+from grpo.config.settings import VLLM_CORRECTION
 from grpo.core.settings import PRESETS
 from grpo.inference.engine import LocalEngine
 from grpo.inference.runner import PagedRunner
 from grpo.models.families import unused_by_text
 from grpo.ops import backend_for
 from grpo.ops.linear import Linears
-from grpo.records import Episode
+from grpo.records import Episode, Turn
 from grpo.run.self_test import choose_path
 from grpo.trainer.learner import Learner
-from grpo.trainer.logprobs import TreeLogprobs
+from grpo.trainer.logprobs import TokenScores, TreeLogprobs
 from grpo.trainer.method import WholeLoss
 from grpo.trainer.optimizer import MAX_KL, OptimizerSettings, TrustRegion
 from grpo.trainer.padded import PaddedLogprobs
@@ -334,23 +335,70 @@ def test_the_tree_computes_what_turns_share_once_and_forks_at_rewritten_history(
     assert read == [18 + (4 + 2 + 2) + (1 + 3 + 1 + 4)]  # the prompt, and the two branches
 
 
-def test_a_turn_from_older_weights_is_weighed_against_what_the_engine_recorded():
+def test_old_logp_is_the_learners_own_and_only_fresh_tokens_measure_the_gap():
     learner = learner_for(beta=0)
     engine = LocalEngine(learner.policy, PagedRunner(learner.policy))
     old = generate_all(engine, requests([(BOS, 4)], 2, 5, temperature=TEMPERATURE))
     nudge(learner, 1)
-    aio.run(engine.update_weights(learner.policy.trainable().items(), 1))
+    aio.run(engine.update_weights(learner.policy.trainable().items(), 2))
     new = generate_all(engine, requests([(BOS, 5)], 2, 5, temperature=TEMPERATURE))
     mixed = [Episode(turns) for turns in zip(old, new, strict=True)]
-    prepared = prepare(learner, [group([0, 1], mixed)], policy_version=1)
-    stats, _ = backward(learner, prepared)
-    now = padded_logp(learner.policy, mixed).detach()
-    for row, first in enumerate(old):
-        old_logp, n = prepared[0].old_logp[row], len(first.sampled_ids)
-        assert tuple(old_logp[:n].tolist()) == first.sampler_logp
-        assert (old_logp[:n] - now[row, :n]).abs().max() > 0.01
-        assert (old_logp[n:] - now[row, n:]).abs().max() < 1e-4
-    assert stats.ratio_max - stats.ratio_min > 0.01
+    batch, advantages = prepare(learner, [group([0, 1], mixed)], policy_version=2)
+    stats = learner.forward_backward(batch, advantages)
+
+    stale, fresh = (sum(len(turn.sampled_ids) for turn in turns) for turns in (old, new))
+    assert (batch.old_logp - padded_logp(learner.policy, mixed).detach()).abs().max() < 1e-4
+    assert (batch.old_logp - batch.sampler_logp).abs().max() > 0.01
+    assert stats.ratio_min == stats.ratio_max == 1
+    assert (stats.compared_tokens, stats.sampler_gap) == (fresh, pytest.approx(0, abs=1e-3))
+    assert batch.staleness == pytest.approx(2 * stale / (stale + fresh))
+
+
+class ThreeTokens:
+    """A policy that is one softmax, whatever the context. Its logits are a weight's first three."""
+
+    def __init__(self, policy):
+        self.logits = policy.model.model.norm.weight
+
+    def split(self, episodes):
+        return [list(range(len(episodes)))]
+
+    def __call__(self, episodes, with_entropy=False):
+        tokens = torch.tensor([episode.sampled_ids for episode in episodes])
+        return TokenScores(self.logits[:3].log_softmax(0)[tokens], None)
+
+    def become(self, *probabilities):
+        self.logits.data[:3] = torch.tensor(probabilities).log()
+
+
+@pytest.mark.parametrize("as_users_loss", [False, True])
+def test_the_gradient_of_stale_tokens_is_the_one_worked_by_hand(as_users_loss):
+    """Tokens 0, 1 and 2, with advantages 1, -1 and 1, each an answer.
+
+    behaviour (0.4, 0.5, 0.1), proximal (0.5, 0.2, 0.3): weights 1.25, 0.4 and 3, truncated to 2.
+    The loss's slope in a token's logp is -weight * ratio * A / 3, or 0 where it is clipped. In the
+    logits that gives slope - p * sum(slopes).
+    """
+    objective = Objective(beta=0, **VLLM_CORRECTION)
+    learner = learner_for(objective=objective, logprobs=ThreeTokens)
+    policy, behaviour = learner._logprobs, np.log([0.4, 0.5, 0.1])
+    drawn = [Episode((Turn((BOS,), (n,), (behaviour[n],), "length", (3,)),)) for n in range(3)]
+    plain = WholeLoss("--loss-fn", Objective(beta=0).loss, 0) if as_users_loss else None
+    policy.become(0.5, 0.2, 0.3)
+    batch = learner.prepare([group([0, 0, 0], drawn)], objective, 5, loss_fn=plain)
+
+    def gradient():
+        learner.optimizer.zero_grad()
+        stats = learner.forward_backward(batch, np.array([1.0, -1.0, 1.0]))
+        assert stats.compared_tokens == 0
+        return (3 * policy.logits.grad[:3]).tolist()
+
+    # Every ratio is 1. Slopes (-1.25, 0.4, -2), with the sum -2.85.
+    assert gradient() == pytest.approx([0.175, 0.97, -1.145], abs=1e-6)
+    # Ratios 1.3 (clipped), 0.85 and 0.6. Slopes (0, 0.34, -1.2), with the sum -0.86.
+    policy.become(0.65, 0.17, 0.18)
+    assert gradient() == pytest.approx([0.559, 0.4862, -1.0452], abs=1e-6)
+    assert batch.staleness == 2
 
 
 def test_weights_are_cast_once_for_an_update_and_never_outlive_it():

@@ -19,7 +19,7 @@ from grpo.errors import UserError
 
 TRAIN_EXTRA = (
     *("torch", "transformers", "peft", "datasets", "pyarrow", "safetensors", "filelock"),
-    *("jinja2", "regex", "click", "pydantic", "rich", "tomli_w", "yaml", "psutil"),
+    *("jinja2", "regex", "click", "pydantic", "rich", "tomli_w", "yaml", "psutil", "aiohttp"),
 )
 OWN_FRAMES = ("grpo", "contextlib", "torch", "transformers", "peft")
 

@@ -32,6 +32,7 @@ EVALUATION_KEYS = [
     *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
     *("top_p", "top_k", "chat_template", "eval_by", "image_column"),
     *("eval_reward", "failure_reward"),
+    *("engine", "engine_url", "engine_arg", "engine_dir", "engine_timeout"),
 ]
 
 

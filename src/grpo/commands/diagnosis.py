@@ -41,8 +41,9 @@ class _Sample:
 def diagnose(setup: Setup) -> DoctorResult:
     trainer = setup.make_trainer()
     with (
-        emptied_at_error(setup.policy, setup.collector.engine, trainer.learner),
+        emptied_at_error(*setup.tensor_owners, trainer.learner),
         setup.display.working("Sampling and scoring a few groups"),
+        trainer.sampling(),
     ):
         sample = _try(setup, trainer)
     likely = setup.planner.like(sample.rollouts.groups).peak_bytes(setup.memory_plan)

@@ -28,4 +28,5 @@ def doctor(settings: Mapping[str, Any], gpu_memory: float | None = None) -> Doct
             if gpu_memory:
                 return plan_for_card(job.for_task(task), task, int(gpu_memory * 1e9))
             setup = load(on_a_copy(job.for_task(task)), task, Display(), World())
-        return diagnose(setup)
+        with closing(setup):
+            return diagnose(setup)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,9 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     job, display = make_job(settings), Display()
     # A run's settings say how to adapt and store its starting model. Any other is taken as it is.
     as_it_is: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
-    if settings.get("base_precision") is None and _is_another_model(job, settings):
+    as_it_is["max_staleness"] = 0
+    is_another = _is_another_model(job, settings)
+    if settings.get("base_precision") is None and is_another:
         as_it_is["base_precision"] = "auto"
     job = replace(job, config=job.config.model_copy(update=as_it_is), warnings=[])
     whole_data = settings.get("data") is not None and settings.get("eval_data") is None
@@ -40,10 +43,30 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
 
         with back_in(job.folder):
             setup = load(on_a_copy(job), task, display, World())
-        for warning in setup.warnings:
-            display.warn(warning)
-        with emptied_at_error(setup.policy, setup.collector.engine):
+        with closing(setup), emptied_at_error(*setup.tensor_owners):
+            for warning in setup.warnings:
+                display.warn(warning)
+            _prepare_engine(setup, is_another)
             return _measure(setup, pass_reward)
+
+
+def _prepare_engine(setup: "Setup", is_another: bool) -> None:
+    """The servers of a run's --config have its starting model, and get another one's weights."""
+    import torch
+
+    from grpo.models.lora import own_weights
+    from grpo.trainer.logprobs import of_each_episode
+    from grpo.utils import aio
+
+    if not setup.engine_check:
+        return
+    if (is_another and setup.config.engine_url) or not setup.is_served_as_loaded:
+        policy = setup.policy
+        own = set(own_weights(policy.adapter)) if policy.adapter else None
+        weights = [(n, w) for n, w in policy.model.named_parameters() if own is None or w in own]
+        aio.run(setup.collector.engine.update_weights(weights, 0))
+    with torch.no_grad():
+        setup.engine_check(partial(of_each_episode, setup.path.logprobs(setup.policy)))
 
 
 def _is_another_model(job: Job, settings: Mapping[str, Any]) -> bool:

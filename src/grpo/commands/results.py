@@ -26,7 +26,8 @@ class TrainResult(_Printable):
     after: float | None
     interval: tuple[float, float] | None
     verdict: str
-    model: Any = field(default=None, repr=False, compare=False)  # a PeftModel, with an adapter
+    # With an adapter, a PeftModel. None if it was loaded in shards.
+    model: Any = field(default=None, repr=False, compare=False)
     tokenizer: Any = field(default=None, repr=False, compare=False)
 
 

@@ -83,7 +83,9 @@ def _arithmetic(planner: Planner, plan: MemoryPlan, card_bytes: int, usable: int
         *(f"{name:{width}} {gigabytes(size):>9}" for name, size in sizes.items()),
         "",
         f"Plan: {describe_plan(policy)}",
-        f"Full-length answers that decode at once: {at_once}. A step has {step.rows}.",
+        f"Full-length answers that decode at once: {at_once}. A step has {step.rows}."
+        if planner.config.engine == "local"
+        else "vLLM is taken to run on other GPUs, and is not counted.",
     ]
 
 
@@ -96,6 +98,7 @@ def _planner(job: Job, task: Task) -> Planner:
         config.lora_rank,
         with_reference=task.method.needs_reference,
         trust_remote_code=config.trust_remote_code,
+        samples_here=config.engine == "local",
     )
     model, options = _on_meta(job.source("model"), options)
     _, processor, prompts, held_out = render(job, task, datetime.now(), Conventions())

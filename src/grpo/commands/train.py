@@ -22,6 +22,7 @@ from grpo.utils.distributed import World, joined
 from grpo.utils.process import back_in
 
 if TYPE_CHECKING:
+    from grpo.run.setup import Setup
     from grpo.trainer.learner import Learner
 
 
@@ -48,7 +49,8 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
             changes += describe_schedule(job.config, progress)
             world.all_gather(lambda: require_intact(folder, progress))
         with torch_session():
-            (change, before, after), trained = _train(job, task, world, folder, progress, changes)
+            setup = _load(job, task, world, folder, progress, cleanup)
+            (change, before, after), trained = _train(setup, task, folder, progress, changes)
     shown = named if os.path.realpath(named) == os.path.realpath(folder) else folder
     figures = change.before, change.after, change.interval, change.verdict
     return TrainResult(summary(change, before, after, shown), shown, *figures, **trained)
@@ -61,18 +63,29 @@ def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]
     return check_resume(progress, job.config, task.rows, task.held_out, *code)
 
 
-def _train(
-    job: Job, task: Task, world: World, folder: Path, progress: Progress | None, changes: list[str]
-) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
-    """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
-    from grpo.run import start
+def _load(
+    job: Job, task: Task, world: World, folder: Path, progress: Progress | None, cleanup: ExitStack
+) -> "Setup":
     from grpo.run.setup import load
 
     display = Display()
     if job.config.resume and not (progress and progress.has_trained):
         display.note(f"{folder} has no checkpoint past its start, so it begins at step 1.")
+
+    def loaded() -> "Setup":
+        return cleanup.enter_context(closing(load(job, task, display, world, progress, folder)))
+
     with back_in(job.folder):
-        setup = world.everywhere(lambda: load(job, task, display, world, progress))
+        return world.everywhere(loaded)
+
+
+def _train(
+    setup: "Setup", task: Task, folder: Path, progress: Progress | None, changes: list[str]
+) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
+    """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
+    from grpo.run import start
+
+    display, world = setup.display, setup.world
     config, origin = setup.config, start.fingerprint_of(setup, task)
     if config.shard and world.size > 1:
         start.require_shared(setup, folder)
@@ -87,7 +100,7 @@ def _train(
         + (f", on {world.size} processes." if world.size > 1 else ".")
     )
     with (
-        emptied_at_error(setup.policy, setup.collector.engine, trainer.learner),
+        emptied_at_error(*setup.tensor_owners, trainer.learner),
         setup.interrupts.installed(),
         _whole_at_error(trainer.learner),
     ):
@@ -100,10 +113,8 @@ def _train(
             with display.working("Training", config.steps, run.progress.step):
                 stopped_by = trainer.train(run)
             change, after = run.finish(stopped_by)
-    model, tokenizer = (
-        setup.policy.adapter or setup.policy.model,
-        setup.collector.renderer.tokenizer,
-    )
+    policy, tokenizer = setup.policy, setup.collector.renderer.tokenizer
+    model = (policy.adapter or policy.model) if policy.shards is None else None
     return (change, run.baseline.before, after), {"model": model, "tokenizer": tokenizer}
 
 

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import tomllib
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
+from urllib.parse import urlsplit
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -37,7 +39,13 @@ BUILT_IN_TASK = {
 TABLES = ("objective", "chat_template_kwargs", "processor_kwargs")
 NO_FLAG = (*TABLES, "objective_class")
 SEVERAL_WORDS = ("adam_betas", "lora_targets")  # given as "a b" or "a,b", or by repeating the flag
-REPEATABLE = ("reward", "reward_weight", "eval_reward", "tools", "stop", "log_to", "eval_by")
+REPEATABLE = (
+    *("reward", "reward_weight", "eval_reward", "tools", "stop", "log_to", "eval_by"),
+    *("engine_url", "engine_arg"),
+)
+FOR_VLLM = ("engine_url", "engine_arg", "engine_dir", "engine_timeout", "max_staleness")
+# For an engine whose probabilities are not the learner's: truncated importance sampling.
+VLLM_CORRECTION = {"correction": "token_truncate", "correction_max": 2.0}
 ONE_COMMAND = ("resume", "restart_schedule")  # they describe no run, and are never stored
 # Settings that would have no effect without another.
 NEEDS = {
@@ -180,6 +188,22 @@ class Config(BaseModel):
         None, ge=1e-6, le=1e6, description="GB for a pass, and for sampling. Without it: what fits."
     )
     shard: bool = Field(False, description="Under torchrun, split the weights over the processes.")
+    engine: Literal["local", "vllm"] = Field(
+        "local", description="What samples. vllm starts a server, watches it and stops it."
+    )
+    engine_url: list[str] = Field([], description="A vLLM server that is running. Repeatable.")
+    engine_arg: list[str] = Field(
+        [], description="For `vllm serve`, as in --engine-arg=--enforce-eager. Repeatable."
+    )
+    engine_dir: str | None = Field(
+        None, description="A folder for weights, which the servers can read. Without it: --out."
+    )
+    engine_timeout: float = Field(
+        900.0, gt=0, le=1e6, description="Seconds to wait for a server to start or come back."
+    )
+    max_staleness: int = Field(
+        0, ge=0, le=64, description="With vLLM, sampling may run this many steps ahead."
+    )
     precision: Precision = Field("auto", description="Of the matrix work.")
     device: Device = Field("auto", description="auto takes CUDA, or else the CPU.")
     eval_every: int = Field(25, ge=0, description="Steps between evaluations. 0: only at the ends.")
@@ -231,6 +255,18 @@ class Config(BaseModel):
             raise ValueError("use only text, numbers, true, false, lists and tables") from None
         return options
 
+    @field_validator("engine_url")
+    @classmethod
+    def _server_roots(cls, urls: list[str]) -> list[str]:
+        for parts in map(urlsplit, urls):
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("give an address such as http://localhost:8000")
+            if "@" in parts.netloc or parts.query or parts.fragment:
+                raise ValueError(
+                    "give only the address, which is stored. Put a key in VLLM_API_KEY"
+                )
+        return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
+
     @field_validator("method")
     @classmethod
     def _known_method(cls, method: str) -> str:
@@ -239,7 +275,8 @@ class Config(BaseModel):
         return method
 
     @field_validator(
-        "model", "data", "eval_data", "out", "chat_template", "warm_start_column", "image_column"
+        *("model", "data", "eval_data", "out", "chat_template", "warm_start_column"),
+        *("image_column", "engine_dir"),
     )
     @classmethod
     def _expand_home(cls, name: str | None) -> str | None:
@@ -254,6 +291,8 @@ class Config(BaseModel):
 
     def make_objective(self) -> Objective:
         changes = self.objective | {"reward_weights": self.reward_weight}
+        if self.engine == "vllm" and "correction" not in changes:
+            changes = VLLM_CORRECTION | changes
         changes |= {} if self.beta is None else {"beta": self.beta}
         try:
             objective = Objective.preset(self.method, **changes)
@@ -298,7 +337,8 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
             _stored_settings(Path(settings["out"]).expanduser(), settings), settings
         )
     try:
-        config = Config(**_other_defaults(settings) | settings)
+        engine: dict[str, Any] = {"engine": "vllm"} if settings.get("engine_url") else {}
+        config = Config(**_other_defaults(settings) | engine | settings)
     except ValidationError as error:
         problems = []
         for found in error.errors():
@@ -312,6 +352,7 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
         raise UserError("\n".join(problems)) from None
     _require_consistent_episodes(config)
     _require_effect(config)
+    _require_consistent_engine(config)
     if config.reward_weight and len(config.reward_weight) != len(config.reward):
         raise UserError(
             f"There are {len(config.reward)} of --reward and {len(config.reward_weight)} of "
@@ -321,11 +362,15 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
 
 
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """`steps` and `epochs` say the same thing, so either one replaces both."""
+    """`steps` and `epochs` say the same thing, so either one replaces both. So too for engines."""
     lengths = {"steps", "epochs"}
     if lengths <= above.keys() or lengths <= below.keys():
         raise UserError("--epochs takes the place of --steps. Give only one of the two.")
     replaced = lengths if lengths & above.keys() else set()
+    if above.get("engine_url"):
+        replaced |= {"engine", "engine_arg"}
+    elif "engine" in above:
+        replaced |= set(FOR_VLLM) if above["engine"] == "local" else {"engine_url"}
     return {key: value for key, value in below.items() if key not in replaced} | above
 
 
@@ -347,6 +392,20 @@ def _require_effect(config: Config) -> None:
             f"--mini-batches {config.mini_batches} cannot each have a whole group, with "
             f"--prompts-per-step {config.prompts_per_step}. Lower the first or raise the second."
         )
+
+
+def _require_consistent_engine(config: Config) -> None:
+    for key in FOR_VLLM if config.engine == "local" else ():
+        if getattr(config, key) != Config.model_fields[key].default:
+            raise UserError(
+                f"{flag(key)} is for vLLM: the local engine samples with the learner's own model. "
+                "Pass --engine vllm, or leave it out."
+            )
+    if config.engine_url and config.engine_arg:
+        raise UserError("--engine-arg is for a server that the run starts. Leave out --engine-url.")
+    for word in config.engine_arg:
+        if (name := re.split("[= ]", word)[0]) in ("--host", "--port", "--uds", "--api-key"):
+            raise UserError(f"--engine-arg has {name}, which the run sets itself. Leave it out.")
 
 
 def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:

@@ -342,6 +342,8 @@ class _Conversion:
         if "max_new_tokens" in self.overridden:  # which this then follows
             del axes["length_constant"]
         changed = {key: value for key, value in axes.items() if value != DEFAULTS[key]}
+        if options.get("use_vllm") and {"engine", "engine_url"} & set(self.overridden):
+            changed["correction"] = objective.correction  # even none, in place of our default
         if "method" in self.overridden:
             self.notes.append("--method takes the place of its loss and of its beta.")
         else:

@@ -46,11 +46,12 @@ class Generation:
         elif not self.tokens_left:
             self.finish_reason = "length"
 
-    def turn(self, policy_version: int) -> Turn:
+    def turn(self, version: int) -> Turn:
         assert self.finish_reason
         context = self.request.context_ids
         sampled = tuple(self.tokens[len(context) :]), tuple(self.logp)
-        return Turn(context, *sampled, self.finish_reason, policy_version, self.params.temperature)
+        versions = (version,) * len(self.logp)
+        return Turn(context, *sampled, self.finish_reason, versions, self.params.temperature)
 
 
 def sample(logits: Tensor, rows: Sequence[int], generations: Sequence[Generation]) -> None:

@@ -18,7 +18,7 @@ from transformers import (
 
 from grpo.config.settings import BasePrecision
 from grpo.errors import UserError
-from grpo.models import families, lora, quantization
+from grpo.models import families, lora, quantization, sharding
 from grpo.models.hub import TOKENIZER_FILES, Source, is_missing_folder
 from grpo.models.layers import blocks
 from grpo.models.options import BASE_FORMS, LoadOptions, quantisation, read_base_form, require_fit
@@ -77,9 +77,10 @@ def load_policy(
     published = Published(starting_dtype, _processor_files(inner), start)
     if adapter is not None and start:
         _carry_if_resized(adapter, start)
-    return Policy(
+    policy = Policy(
         inner, end_ids, options.dtype, adapter, gradient_checkpointing, memory_budget, published
     )
+    return replace(policy, shards=sharding.take_shards(inner))
 
 
 def load_base(adapter: Source, options: LoadOptions) -> PreTrainedModel:
@@ -148,6 +149,8 @@ def load_model(source: Source, options: LoadOptions) -> PreTrainedModel:
     with source.loading():
         # On a GPU, transformers would patch layers with kernels that it downloads for inference.
         keywords = source.options | _storage_keywords(form, options) | {"use_kernels": False}
+        if options.loads_shards:
+            keywords |= sharding.loading_keywords(meta_model, options.shards)
         model, report = auto.from_pretrained(source.name, output_loading_info=True, **keywords)
     if report["missing_keys"]:
         raise UserError(
@@ -156,6 +159,8 @@ def load_model(source: Source, options: LoadOptions) -> PreTrainedModel:
         )
     if form == "nf4":
         _release_checkpoint(model)
+    if options.loads_shards:
+        model = sharding.without_weights(model, meta_model)
     return _checked(model)
 
 

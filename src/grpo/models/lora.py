@@ -5,7 +5,7 @@ peft puts its layers inside the model. We run that model, and keep the wrapper f
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -343,6 +343,32 @@ def save_adapter(adapter: Any, folder: Path) -> None:
         if missing := base_keys - saved.keys():
             saved |= {key: state[key].to("cpu", copy=True).contiguous() for key in missing}
             save_file(saved, file, {"format": "pt"})
+
+
+def save_weights(adapter: Any, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """For a server: a plain adapter with these weights, which have the model's names."""
+    adapter.active_peft_config.save_pretrained(str(folder))
+    own = f".{adapter.active_adapter}.weight"
+    renamed = {
+        f"base_model.model.{name.removesuffix(own)}.weight": weight.cpu().contiguous()
+        for name, weight in weights.items()
+    }
+    save_file(renamed, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def beyond_plain(adapter: Any) -> str | None:
+    """What it has besides the two factors on linear layers, which are all that a server applies."""
+    config, model = adapter.active_peft_config, adapter.get_base_model()
+    layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    features = {
+        "whole layers, tokens or biases": saves_whole_layers(config) or config.lora_bias,
+        "changes to its base model": changes_base(config) or vars(adapter).get(_BASE_KEYS),
+        "several ranks or scales": config.rank_pattern or config.alpha_pattern,
+        "a variant such as DoRA": any(map(_variant, layers)),
+        "adapted embeddings or experts": any(type(layer) is not Linear for layer in layers)
+        or model.get_output_embeddings() in layers,
+    }
+    return next((name for name, has in features.items() if has), None)
 
 
 def unfamiliar_layer(model: nn.Module) -> str | None:

@@ -103,6 +103,11 @@ class LoadOptions:
     lora_alpha: float | None = None
     lora_targets: tuple[str, ...] = ()
     base_form: BaseForm | None = None  # the exact form behind `base_precision`, from an adapter
+    samples_here: bool = True  # and not on a server
+
+    @property
+    def loads_shards(self) -> bool:
+        return self.shards > 1 and not self.samples_here
 
     def under(self, conventions: Conventions) -> "LoadOptions":
         causal, everywhere = conventions.causal_lm_class, conventions.trains_all_layers
@@ -201,13 +206,14 @@ def _footprint(
     cast = copy if options.dtype != torch.float32 else 0
     # The fast path decodes with a copy. A CPU packs it, and also keeps the cast for training.
     sampling = cast if not samples_fast else copy + (cast if options.device.type == "cpu" else 0)
+    sampling *= options.samples_here
     if not options.trains:
         return Footprint(weights, 0, 0, sampling, 0)
     gradients = 4 * sum(trained) // options.shards
     largest = 4 * max(trained, default=0)  # its gradient exists twice more while it is added up
     training = gradients + cast + 2 * largest
     if options.shards > 1:  # it gathers all weights to sample, and a few layers to train
-        sampling, training = sampling + weights, training + 4 * largest
+        sampling, training = sampling + weights * options.samples_here, training + 4 * largest
     reference = gradients * options.with_reference
     return Footprint(weights // options.shards, 2 * gradients, reference, sampling, training)
 

@@ -70,6 +70,8 @@ class Policy:
     tower: Any = None  # the Tower of ops/vision.py, if the prompts have images
     engine_budget: int | None = None  # in bytes, in place of `memory_budget`
     checkpoint_above: int | None = None  # a pass of more tokens is checkpointed in any case
+    # If it was loaded in shards: by weight, which then has a shape and no memory, its DTensor.
+    shards: dict[nn.Parameter, Any] | None = None
 
     @property
     def is_adapter(self) -> bool:

@@ -7,7 +7,7 @@ config or tokenizer is loaded again as a check, and `save_pretrained` is the fal
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +26,7 @@ from grpo.models import hub, lora, quantization
 from grpo.models.hub import CONFIG_FILE, StartingFolder
 from grpo.models.options import quantisation, save_base_form
 from grpo.models.policy import Policy, blank_generation_config
+from grpo.models.streaming import checkpoint_shards, like, write_shards
 
 GENERATION_FILE = "generation_config.json"
 TOKENIZER_CONFIG, TOKENIZER_FILE = hub.TOKENIZER_FILES
@@ -59,6 +60,36 @@ def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path
     write_files(published.processor_files, folder)
 
 
+def save_streamed(
+    policy: Policy,
+    tokenizer: PreTrainedTokenizerBase,
+    folder: Path,
+    weights: Iterable[tuple[str, Tensor]],
+) -> None:
+    """As `save_policy` for a model whose `weights` come one at a time, in files of its own."""
+    model, start = policy.model, StartingFolder.of(policy.published.source)
+    stored = {n: x for shard in start.shards.values() for n, x in shard.items()} if start else {}
+
+    def shards() -> Iterator[dict[str, Tensor]]:
+        written: set[str] = set()
+        for shard in checkpoint_shards(policy, weights, torch.float32):
+            written |= shard.keys()
+            yield shard
+        # Such as a head for speculative decoding. A tied weight's second name is not among them.
+        unloaded = stored.keys() - written - model.state_dict().keys()
+        if unloaded and written <= stored.keys():
+            yield {name: stored[name] for name in sorted(unloaded)}
+
+    if start:
+        start.copy_to(folder, small_only=True)
+    write_files(policy.published.processor_files, folder)
+    write_shards(shards(), folder)
+    if not (start and _write_config(model.config, start, folder, torch.float32)):
+        model.config.save_pretrained(folder)
+        model.generation_config.to_json_file(folder / GENERATION_FILE)
+    _write_generation_and_tokenizer(model, tokenizer, start, folder)
+
+
 @torch.no_grad()
 def load_trained(policy: Policy, folder: Path) -> None:
     """Put the weights that `save_policy` wrote back into the same policy."""
@@ -69,7 +100,7 @@ def load_trained(policy: Policy, folder: Path) -> None:
     # Through transformers, since a file may name and split its tensors otherwise than the model.
     saved = type(policy.model).from_pretrained(folder, dtype=torch.float32)
     for name, weight in policy.trainable().items():
-        weight.copy_(saved.get_parameter(name))
+        weight.copy_(like(weight, saved.get_parameter(name)))
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
@@ -96,6 +127,12 @@ def save_model(
         model.generation_config.to_json_file(folder / GENERATION_FILE)
         if start and start.config.model_type == model.config.model_type:
             _write_config(model.config, start, folder, dtype)
+    _write_generation_and_tokenizer(model, tokenizer, start, folder)
+
+
+def _write_generation_and_tokenizer(
+    model: PreTrainedModel, tokenizer: Any, start: StartingFolder | None, folder: Path
+) -> None:
     if start:
         _write_generation_config(model.generation_config, start, folder)
         _write_tokenizer(tokenizer, start, folder)

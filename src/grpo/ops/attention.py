@@ -4,6 +4,7 @@ The model sees one row of tokens with their positions. An `Attend` decides what 
 Shapes: K key heads, F query heads for each key head, D head size, R rows being decoded.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -83,18 +84,26 @@ def count_nodes(sequences: Sequence[TokenIds]) -> int:
 def split_by_nodes(episodes: Sequence[Sequence[TokenIds]], budget: int) -> list[list[int]]:
     """Indices of `episodes`, each given as its turns' sequences, in trees of up to `budget` nodes.
 
-    An episode is never cut, and a part may always grow to LEAST_GROWTH times its first one.
+    An episode is never cut, and a part may always grow to LEAST_GROWTH times its first one. The
+    parts are as few as the budget allows, and then as even as they can be, which saves memory.
     """
     own_nodes = [count_nodes(turns) for turns in episodes]
-    parts: list[list[int]] = []
-    size = 0  # it counts only what first turns share, so the real tree may be smaller
-    for index, shared in _sorted_with_overlap([turns[0] for turns in episodes]):
-        size += own_nodes[index] - shared
-        if not parts or size > max(budget, LEAST_GROWTH * own_nodes[parts[-1][0]]):
-            parts.append([])
-            size = own_nodes[index]
-        parts[-1].append(index)
-    return parts
+    in_order = _sorted_with_overlap([turns[0] for turns in episodes])
+
+    def split(most: int) -> list[list[int]]:
+        parts: list[list[int]] = []
+        size = 0  # it counts only what first turns share, so the real tree may be smaller
+        for index, shared in in_order:
+            size += own_nodes[index] - shared
+            if not parts or size > max(most, LEAST_GROWTH * own_nodes[parts[-1][0]]):
+                parts.append([])
+                size = own_nodes[index]
+            parts[-1].append(index)
+        return parts
+
+    if len(fewest := split(budget)) < 2:
+        return fewest
+    return split(bisect_left(range(budget), True, key=lambda n: len(split(n)) <= len(fewest)))
 
 
 def _sorted_with_overlap(sequences: Sequence[TokenIds]) -> list[tuple[int, int]]:

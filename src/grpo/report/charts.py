@@ -29,6 +29,7 @@ CURVES = {
     "grad_norm": ("Gradient norm", "Before it is clipped"),
     "failed_fraction": ("Failed episodes", "The agent or the environment raised or timed out"),
     "unscored_fraction": ("Unscored answers", "No function gave a reward"),
+    "staleness": ("Staleness", "Mean age of the trained tokens, in steps"),
     "skipped_updates": ("Skipped updates", "The gradient was not finite"),
     "resampled_groups": ("Resampled groups", "Zero-variance groups that were replaced"),
     "spread/": ("Spread: ", "Standard deviation within a group"),
@@ -37,6 +38,7 @@ CURVES = {
 ONLY_IF_NOT_ZERO = (
     "failed_fraction",
     "unscored_fraction",
+    "staleness",
     "skipped_updates",
     "resampled_groups",
     "tool_calls",

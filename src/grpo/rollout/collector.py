@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -29,6 +30,7 @@ from grpo.rewards.calling import Rewards, seeded_generators
 from grpo.rewards.failures import with_failure_rewards
 from grpo.rollout.harness import Harness
 from grpo.rollout.session import Session, SessionSettings
+from grpo.rollout.workers import shared_variables
 from grpo.utils import aio
 from grpo.utils.distributed import World
 
@@ -84,7 +86,8 @@ class Collector:
 
     def collect(self, prompts: Sequence[Prompt], options: RolloutOptions) -> Rollouts:
         """Sample a group of episodes for each prompt, and reward them."""
-        return self._on_all_ranks(prompts, options, partial(self._collect, prompts, options))
+        own = range(len(prompts))[self.world.share(len(prompts))]
+        return self.on_all_ranks(prompts, options, own, partial(self._collect, prompts, options))
 
     def reward_again(
         self, prompts: Sequence[Prompt], episodes: Sequence[Episode], state: TrainerState
@@ -92,41 +95,47 @@ class Collector:
         """Groups of one, from an episode for each prompt that was sampled earlier."""
         options = RolloutOptions(1, state, evaluates=True)
 
-        def work(own: range) -> Rollouts:
-            return self._rewarded(prompts, options, own, [episodes[index] for index in own])
+        def work(own: Sequence[int]) -> Rollouts:
+            return self.rewarded(prompts, options, own, [episodes[index] for index in own])
 
-        return self._on_all_ranks(prompts, options, work)
+        own = range(len(prompts))[self.world.share(len(prompts))]
+        return self.on_all_ranks(prompts, options, own, work)
 
-    def _collect(self, prompts: Sequence[Prompt], options: RolloutOptions, own: range) -> Rollouts:
+    def _collect(
+        self, prompts: Sequence[Prompt], options: RolloutOptions, own: Sequence[int]
+    ) -> Rollouts:
         rollouts, multi_turn = Rollouts([]), self.multi_turn
         at_once = max(1, multi_turn.max_episodes // options.group_size) if multi_turn else len(own)
         for part in (own[start : start + at_once] for start in range(0, len(own), at_once)):
-            episodes = aio.run(self._play(prompts, options, part))
-            rollouts += self._rewarded(prompts, options, part, episodes)
+            episodes = aio.run(self.play(prompts, options, part))
+            rollouts += self.rewarded(prompts, options, part, episodes)
             if multi_turn:
-                multi_turn.harness.workers.retire()
+                multi_turn.harness.workers.retire(range(len(episodes)))
         return rollouts
 
-    async def _play(
-        self, prompts: Sequence[Prompt], options: RolloutOptions, indices: range
+    async def play(
+        self,
+        prompts: Sequence[Prompt],
+        options: RolloutOptions,
+        indices: Sequence[int],
+        first_worker: int = 0,
     ) -> list[Episode]:
         """Group after group. In an evaluation, prompts with the same tokens share their answers."""
         turns: dict[tuple[int | TokenIds, int], asyncio.Task[Turn]] = {}
 
         async def play(number: int, index: int, member: int) -> Episode:
-            prompt, params = prompts[index], self._params(options, index, member)
+            prompt, group = prompts[index], self._group_seed(options, index)
+            seed = np.random.SeedSequence(group, spawn_key=[member])
+            params = replace(self.params, seed=seed, greedy=options.greedy)
             if self.multi_turn:
                 return await self.multi_turn.play(self.engine, prompt, params, number)
             if (key := (prompt.ids if options.evaluates else index, member)) not in turns:
-                turns[key] = asyncio.create_task(self.engine.generate(Request(prompt.ids, params)))
+                request = Request(prompt.ids, params, group=tuple(group))
+                turns[key] = asyncio.create_task(self.engine.generate(request))
             return self.renderer.episode(prompt, await turns[key])
 
-        members = product(indices, range(options.group_size))
-        return await aio.gather(play(number, *each) for number, each in enumerate(members))
-
-    def _params(self, options: RolloutOptions, index: int, member: int) -> SamplingParams:
-        seed = np.random.SeedSequence(self._group_seed(options, index), spawn_key=[member])
-        return replace(self.params, seed=seed, greedy=options.greedy)
+        members = enumerate(product(indices, range(options.group_size)), first_worker)
+        return await aio.gather(play(number, *each) for number, each in members)
 
     def _group_seed(self, options: RolloutOptions, index: int) -> list[int]:
         """An evaluation has its own, so that an environment draws none of a step's tasks."""
@@ -134,17 +143,18 @@ class Collector:
         step = options.state.global_step
         return [self.params.seed, step, options.first + index, int(options.evaluates)]
 
-    def _rewarded(
+    def rewarded(
         self,
         prompts: Sequence[Prompt],
         options: RolloutOptions,
-        indices: range,
+        indices: Sequence[int],
         episodes: list[Episode],
     ) -> Rollouts:
         size = options.group_size
         group_ids = [index for index in indices for _ in range(size)]
         rows = [_as_played(prompts[i].row, e) for i, e in zip(group_ids, episodes, strict=True)]
-        with seeded_generators([*self._group_seed(options, indices.start)[:3], size]):
+        seeds = [*self._group_seed(options, indices[0])[:3], size]
+        with shared_variables if self.multi_turn else nullcontext(), seeded_generators(seeds):
             results = self.rewards.score(rows, episodes, options.state, group_ids, options.test)
         rewarded = []
         for index, episode in enumerate(episodes):
@@ -164,16 +174,20 @@ class Collector:
         groups = [Group(_NO_ROW, rewarded[i : i + size]) for i in range(0, len(rows), size)]
         return Rollouts(groups, dict(results.metrics), results.relative)
 
-    def _on_all_ranks(
-        self, prompts: Sequence[Prompt], options: RolloutOptions, work: Callable[[range], Rollouts]
+    def on_all_ranks(
+        self,
+        prompts: Sequence[Prompt],
+        options: RolloutOptions,
+        own: Sequence[int],
+        work: Callable[[Sequence[int]], Rollouts],
     ) -> Rollouts:
-        """Each process works on its share of the prompts, and all get the whole result."""
-        own = range(len(prompts))[self.world.share(len(prompts))]
-        whole = sum(self.world.all_gather(lambda: work(own) if own else Rollouts([])), Rollouts([]))
-        groups = [Group(p.row, g.episodes) for p, g in zip(prompts, whole.groups, strict=True)]
+        """Each process works on its `own` indices of the prompts, and all get the whole result."""
+        parts = self.world.all_gather(lambda: (own, work(own) if own else Rollouts([])))
+        found = {i: g for indices, part in parts for i, g in zip(indices, part.groups, strict=True)}
+        groups = [Group(prompt.row, found[index].episodes) for index, prompt in enumerate(prompts)]
         if any(episode.at_fault for episode in episodes_of(groups)):
             groups = with_failure_rewards(groups, self.failure_reward, evaluates=options.evaluates)
-        return replace(whole, groups=groups)
+        return replace(sum((part for _, part in parts), Rollouts([])), groups=groups)
 
 
 def _as_played(row: Row, episode: Episode) -> Row:

@@ -101,6 +101,7 @@ def _fork_workers(trainer: socket.socket, serve: Callable[[Connection], None]) -
         trainer.close()
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, lambda *_: None)  # until it has a call to interrupt
         os.set_inheritable(descriptor, False)
         _reopen_for_reading()
         (connection := Connection(descriptor)).send(os.getpid())

@@ -116,7 +116,8 @@ class Session:
         self._contexts[checksum := zlib.crc32(array("q", ids))] += 1
         seed = np.random.SeedSequence((*self.seed, checksum, self._contexts[checksum]))
         most = min(room, params.max_tokens, chat.max_tokens or room)
-        return Request(ids, replace(params, max_tokens=most, seed=seed), self.index)
+        params = replace(params, max_tokens=most, seed=seed)
+        return Request(ids, params, self.index, tuple(self.group_seed))
 
     def withdraw(self, request: Request) -> None:
         """It does not count as a turn, and gets the same seed if it is asked again."""

@@ -50,7 +50,7 @@ class Node(NamedTuple):
 Snapshot = dict[Key, Node]
 
 
-class Change(NamedTuple):
+class Edit(NamedTuple):
     key: Key
     name: str
     is_new: bool
@@ -107,17 +107,17 @@ class SharedState:
             return self.snapshot()
         return found
 
-    def changes(self, before: Snapshot, after: Snapshot, with_base: bool) -> list[Change]:
+    def changes(self, before: Snapshot, after: Snapshot, with_base: bool) -> list[Edit]:
         """For another process's `merge`. With their base, they can meet that one's own."""
         found = []
         for key, node in after.items():
             if (old := before.get(key)) is not node and key not in self._local:
                 base = self._dump_content(old.content) if old and with_base else None
                 content, shell = self._dump_content(node.content), self._shell(node)
-                found.append(Change(key, _name_of(old, node), not old, shell, base, content))
+                found.append(Edit(key, _name_of(old, node), not old, shell, base, content))
         return found
 
-    def merge(self, changes: list[Change]) -> Changes:
+    def merge(self, changes: list[Edit]) -> Changes:
         """Change our objects as another process changed its own."""
         result = Changes([], [])
         for change in changes:
@@ -125,7 +125,7 @@ class SharedState:
                 with suppress(Exception):  # what names it is then lost
                     self._adopt(change.key, self._from_shell(change.shell))
 
-        def order(change: Change) -> tuple[bool, bool]:
+        def order(change: Edit) -> tuple[bool, bool]:
             """An object must have its attributes before it is hashed."""
             return not change.is_new, isinstance(self._objects.get(change.key), _CONTAINERS)
 

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 GRACE_SECONDS = 1.0  # between an interrupt and a kill
 USE_THREADS = "pass --tool-isolation thread"
+# Held while rewards run. Episodes that are played ahead must not change variables under them.
+shared_variables = threading.RLock()
 
 
 class Worker(ABC):
@@ -72,7 +74,7 @@ class Worker(ABC):
 
 
 class ProcessWorker(Worker):
-    """Shared variables are read and written on the trainer's thread, where rewards use them."""
+    """Shared variables are read and written while no reward is running."""
 
     def __init__(
         self, shared: SharedState, server: processes.ForkServer, seen: Snapshot, seed: list[int]
@@ -86,7 +88,7 @@ class ProcessWorker(Worker):
     async def begin(self, function: Callable[..., Any], *args: Any) -> None:
         if self._seed:
             function, args, self._seed = _seed, (self._seed, function, *args), []
-        await aio.on_calling_thread(partial(self._send, function, args))
+        await aio.on_calling_thread(partial(_between_rewards, self._send, function, args))
 
     async def wait(self, timeout: float, *others: asyncio.Future[Any]) -> bool:
         """Time that it spends waiting for a core is ours, and does not count."""
@@ -108,7 +110,7 @@ class ProcessWorker(Worker):
         return self._connection.poll()
 
     async def result(self) -> Any:
-        return await aio.on_calling_thread(self._receive)
+        return await aio.on_calling_thread(partial(_between_rewards, self._receive))
 
     async def stop(self) -> None:
         if self.is_lost or not self._is_busy:
@@ -116,7 +118,7 @@ class ProcessWorker(Worker):
         with suppress(psutil.Error):
             self.process.send_signal(signal.SIGINT)
         if await self.wait(GRACE_SECONDS):
-            with suppress(CallError, UserError):
+            with suppress(CallError, UserError, ChildProcessError):
                 await self.result()
         if self._is_busy or self.environment is None:
             self.end()
@@ -312,7 +314,7 @@ class Workers:
             except CallError as error:
                 self.say_once(f"Warning: {error.for_user}")
 
-    def retire(self, only_timed_out: bool = True) -> None:
+    def retire(self, indices: Iterable[int], only_timed_out: bool = True) -> None:
         """Close their environments, and end them with all that they have started."""
 
         async def retire(index: int) -> None:
@@ -323,12 +325,13 @@ class Workers:
                     await self.call(worker, "An atexit handler", _exit)
             self._workers.pop(index).end()
 
-        if chosen := [i for i, w in self._workers.items() if w.timed_out or not only_timed_out]:
+        started = [index for index in indices if index in self._workers]
+        if chosen := [i for i in started if self._workers[i].timed_out or not only_timed_out]:
             aio.run(aio.gather(map(retire, chosen)))
 
     def close(self) -> None:
         try:
-            self.retire(only_timed_out=False)
+            self.retire(list(self._workers), only_timed_out=False)
         finally:
             self._end()
 
@@ -380,6 +383,11 @@ class Workers:
         server, seed = processes.ForkServer(serve), hash(random.getstate()[1]) % 2**32
         self._new_worker = lambda index: ProcessWorker(shared, server, start, [seed, index])
         return server
+
+
+def _between_rewards(function: Callable[..., Any], *args: Any) -> Any:
+    with shared_variables:
+        return function(*args)
 
 
 def _require_no_thread(name: str, value: Any) -> None:

@@ -5,8 +5,8 @@ They are safetensors files: one, or several for each shard. Any number of proces
 
 import warnings
 import zlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,8 @@ from torch import Tensor
 
 from grpo.errors import UserError, WriteError, describe
 from grpo.models.policy import Policy
-from grpo.models.saving import load_trained, save_policy
+from grpo.models.saving import load_trained, save_policy, save_streamed
+from grpo.models.streaming import gathered, whole
 from grpo.run.setup import Setup
 from grpo.storage.checkpoints import checkpoint_at, checksummed_folder, new_best, new_checkpoint
 from grpo.storage.files import whole_folder, writing
@@ -66,19 +67,21 @@ class Checkpointer:
     def weights_from(self, name: str, progress: Progress) -> Iterator[None]:
         """Within this, the model samples with other weights. `progress` must have been saved."""
         policy, learner, engine = self._setup.policy, self._learner, self._setup.collector.engine
+        policy = learner.policy if learner.streams else policy
         with learner.full_weights() as weights:
+            trained = {key: weights[key] for key in policy.trainable()}
             try:
                 learner.weights_change()
                 if name == BEST:
                     self._world.all_gather(lambda: load_trained(policy, self.folder / BEST))
                 else:
-                    load_tensors(weights, learner, self.folder / name)
+                    load_tensors(trained, learner, self.folder / name)
                 aio.run(engine.update_weights(weights.items(), 0))
                 yield
             finally:
                 learner.weights_change()
                 if progress.has_trained:
-                    own = {f"weight/{key}": weight for key, weight in weights.items()}
+                    own = {f"weight/{key}": weight for key, weight in trained.items()}
                     _read_tensors(own, checkpoint_at(self.folder, progress.step))
 
     def load_reference(self) -> None:
@@ -86,22 +89,27 @@ class Checkpointer:
 
     def save_model(self) -> Path:
         """As transformers or peft load it. Training is over."""
-
-        def save() -> None:
-            with whole_folder(self.folder / MODEL) as folder:
-                save_policy(self._setup.policy, self._setup.collector.renderer.tokenizer, folder)
-
         self._learner.keep_full_weights()
-        self._world.on_rank_zero(save)
+        self._save_policy(partial(whole_folder, self.folder / MODEL))
         return self.folder / MODEL
 
     def save_best(self) -> None:
-        def save() -> None:
-            with new_best(self.folder) as folder:
-                save_policy(self._setup.policy, self._setup.collector.renderer.tokenizer, folder)
+        self._save_policy(partial(new_best, self.folder))
 
-        with self._learner.full_weights():
-            self._world.on_rank_zero(save)
+    def _save_policy(self, new_folder: Callable[[], AbstractContextManager[Path]]) -> None:
+        policy, tokenizer = self._setup.policy, self._setup.collector.renderer.tokenizer
+
+        def save(weights: Iterator[tuple[str, Tensor]]) -> None:
+            with new_folder() as folder:
+                if self._learner.streams:
+                    save_streamed(policy, tokenizer, folder, weights)
+                else:
+                    save_policy(policy, tokenizer, folder)
+
+        with self._learner.full_weights() as weights:
+            self._world.consume(
+                gathered(weights.items()), save if self._world.is_rank_zero else None
+            )
 
 
 def weights_hash(policy: Policy, trained: bool) -> str:
@@ -109,7 +117,13 @@ def weights_hash(policy: Policy, trained: bool) -> str:
     checksum = 0
     for name, parameter in policy.model.named_parameters():
         if parameter.requires_grad == trained and ".lora_A." not in name:
-            data = parameter.data.cpu().contiguous().view(-1).view(torch.uint8)
+            data = (
+                whole((policy.shards or {}).get(parameter, parameter))
+                .cpu()
+                .contiguous()
+                .view(-1)
+                .view(torch.uint8)
+            )
             checksum = zlib.crc32(data.numpy().data, checksum)
     return f"{checksum:08x}"
 

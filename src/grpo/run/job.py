@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -265,10 +264,6 @@ def _harness(job: Job, rows: list[Row]) -> Harness:
     if agent is None:
         tools = [load_object(tool, "--tool") for tool in tools]
         return ToolLoop(tools, load_object(environment, "--environment"), rows, start)
-    if find_spec("aiohttp") is None:
-        raise UserError(
-            '--agent needs aiohttp. In your clone of grpo, run: pip install ".[agents]"'
-        )
     from grpo.rollout.agent import Agent
 
     return Agent(load_object(agent, "--agent"), rows, start)
@@ -298,7 +293,8 @@ def _with_absolute_paths(config: Config) -> Config:
         for key in ("data", "eval_data")
         if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
     }
-    return config.model_copy(update=paths | model | data)
+    folder = {"engine_dir": os.path.abspath(config.engine_dir)} if config.engine_dir else {}
+    return config.model_copy(update=paths | model | data | folder)
 
 
 def _absolute_target(name: str | None) -> Any:

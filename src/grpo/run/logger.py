@@ -158,6 +158,7 @@ def step_metrics(step: int, result: StepResult, method: Method, passes: int) -> 
     rollouts = result.rollouts
     metrics = {"step": step} | sample_metrics(rollouts)
     metrics |= update_metrics(result.updates, method.needs_reference, passes)
+    metrics["staleness"] = result.staleness
     if method.objective.resample_rounds:
         metrics["resampled_groups"] = sum(group.replaced for group in rollouts.groups)
         metrics["unfilled_groups"] = sum(group.is_zero_variance for group in rollouts.kept)
@@ -201,6 +202,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
     """Of the updates that make `passes` passes over one batch."""
     total, norms = UpdateStats.total(updates), [update.optim.grad_norm for update in updates]
     tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
+    compared = total.compared_tokens
     moves = [kl for update in updates if (kl := update.optim.update_kl) is not None]
     means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
     return _finite(
@@ -214,7 +216,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
             "loss": total.loss / len(updates),
             "grad_norm": fmean(norms),
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-            "sampler_gap": total.sampler_gap / scored if scored else None,
+            "sampler_gap": total.sampler_gap / compared if compared else None,
         }
     )
 

@@ -67,6 +67,8 @@ class Planner:
         return self.path.logprobs(self.apply(plan)).pass_bytes(self.step) if self.step else 0
 
     def engine_bytes(self, plan: MemoryPlan) -> int:
+        if self.config.engine != "local":
+            return 0
         runner = self.path.runner(self.apply(plan))
         return max(runner.peak_bytes(size) for size in (self.step, self.held_out) if size)
 

@@ -80,9 +80,9 @@ def choose_path(
     raise UserError(f"This model cannot be trained, since {str(error).rstrip('.')}. Use {fix}.")
 
 
-def describe_fallbacks(engine: LocalEngine) -> list[str]:
+def describe_fallbacks(engine: LocalEngine, samples: bool = True) -> list[str]:
     """What the fast path could not use. The self-test has built all its kernels."""
-    policy, graphs = engine.policy, getattr(engine.runner, "graphs", None)
+    policy, graphs = engine.policy, getattr(engine.runner, "graphs", None) if samples else None
     notes = list(backend_for(policy.device, policy.dtype).notes)
     if build.failures:
         advice = "Steps would be quicker with a C compiler that has OpenMP, as cc or in $CC."

@@ -4,8 +4,10 @@ import copy
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +19,7 @@ from grpo.chat.demonstrations import demonstrated
 from grpo.chat.renderer import Renderer, require_room
 from grpo.chat.tool_parser import ToolParser
 from grpo.chat.warnings import prompt_warnings
-from grpo.config.settings import FULL_LR, LORA_LR, WARM_START_LR_FACTOR, Config
+from grpo.config.settings import FULL_LR, LORA_LR, PYTHON_OBJECT, WARM_START_LR_FACTOR, Config
 from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
 from grpo.inference.engine import Engine, LocalEngine
@@ -28,6 +30,7 @@ from grpo.models.memory import free_bytes
 from grpo.models.options import LoadOptions, loaded_footprint
 from grpo.models.policy import Policy, with_views
 from grpo.models.quantization import storage_of
+from grpo.models.sharding import first_layers
 from grpo.models.stops import add_end_tokens, split_stops
 from grpo.records import (
     Conventions,
@@ -57,6 +60,7 @@ from grpo.utils.process import Interrupts
 
 if TYPE_CHECKING:
     from grpo.models.processor import Processor
+    from grpo.run.engine_check import EngineCheck
 
 MAX_EPISODES = 256  # of several turns, at a time
 
@@ -82,6 +86,20 @@ class Setup:
     display: Display
     world: World
     interrupts: Interrupts
+    engine_check: "EngineCheck | None"  # for vLLM
+    cleanup: ExitStack
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    @property
+    def tensor_owners(self) -> tuple[object, ...]:
+        return (self.policy,) if self.engine_check else (self.policy, self.collector.engine)
+
+    @property
+    def is_served_as_loaded(self) -> bool:
+        """Whether a server that is started with --model should have its weights."""
+        return not self.policy.is_adapter and self.config.model != PYTHON_OBJECT
 
     @property
     def peak_lr(self) -> float:
@@ -106,11 +124,19 @@ class Setup:
         if config.shard and world.size > 1:
             from grpo.trainer.fsdp import FsdpLearner
 
-            learner: Learner = FsdpLearner(policy, with_reference, logprobs, settings, world)
+            here = config.engine == "local"
+            learner: Learner = FsdpLearner(policy, with_reference, logprobs, settings, world, here)
         else:
             reference = policy.frozen_copy() if with_reference else None
             learner = Learner(policy, reference, logprobs, settings, world)
-        return Trainer(config, self.prompts, self.collector, learner, self.method, self.interrupts)
+        trainer = Trainer(
+            config, self.prompts, self.collector, learner, self.method, self.interrupts
+        )
+        if self.engine_check:
+            trainer.check_engine = partial(self.engine_check, learner.logprobs)
+            if self.is_served_as_loaded:  # before any weights are sent, which would hide it
+                trainer.check_engine()
+        return trainer
 
 
 def on_a_copy(job: Job) -> Job:
@@ -121,9 +147,17 @@ def on_a_copy(job: Job) -> Job:
 
 
 def load(
-    job: Job, task: Task, display: Display, world: World, progress: Progress | None = None
+    job: Job,
+    task: Task,
+    display: Display,
+    world: World,
+    progress: Progress | None = None,
+    folder: Path | None = None,
 ) -> Setup:
-    """With the `progress` of a run that resumes, the prompts are as that run began with them."""
+    """With the `progress` of a run that resumes, the prompts are as that run began with them.
+
+    `folder` is the run directory. The caller closes the result.
+    """
     # These two come first, before any process can have failed.
     now = world.on_rank_zero(datetime.now)
     memory = min(world.all_gather(lambda: _free_bytes(job)))
@@ -136,10 +170,17 @@ def load(
     options = _load_options(config, world, progress, task).under(conventions)
     device, precision = options.device, str(options.dtype).removeprefix("torch.")
     name = model if isinstance(model, str) else type(model).__name__
+    if config.engine == "vllm":
+        from grpo.run import engines
+
+        engines.require_usable(config, task, world)
+        memory = int(memory * engines.trainers_share(config, device))
 
     with display.working(f"Loading {name}"):
         renderer, processor, prompts, held_out = render(job, task, time, conventions)
         stop_ids, _ = split_stops(config.stop, renderer.tokenizer)
+        if options.loads_shards:
+            world.gather(None)  # they load together, so none must have failed
         policy = load_policy(
             # By its full path, as a resumed run loads it: an adapter's model card records that.
             job.portable_config().model if isinstance(model, str) else model,
@@ -162,22 +203,25 @@ def load(
         longest = max([longest, *(len(turn.input_ids) for turn in turns)])
         if task.harness:  # tools may add any number of tokens
             longest = context_limit(policy.text_config) or sys.maxsize
-        path, obstacle = choose_path(policy, longest, _shortest_with_images(prompts + held_out))
+        tested = first_layers(policy)
+        path, obstacle = choose_path(tested, longest, _shortest_with_images(prompts + held_out))
         footprint = loaded_footprint(policy.model, options, path.name != "plain")
         sizes = batch_sizes(config, policy, prompts, held_out, world.size)
         planner = Planner(
             config, device.type, policy, path, footprint, *sizes, longest, bool(processor)
         )
-        plan = _tested_plan(planner, memory, progress.origin.memory_plan if progress else None)
+        stored_plan = progress.origin.memory_plan if progress else None
+        plan = _tested_plan(planner, tested, memory, stored_plan)
         policy = planner.apply(plan)
+        del tested
 
     stored = storage_of(policy.model)
     frozen = "" if stored in ("auto", "float32") else f", with frozen weights in {stored}"
     display.note(f"{name} on {device} in {precision}, {path.name} path{frozen}.")
     if not is_usual(plan, config):
         display.note(f"Memory plan: {describe_plan(policy)}.")
-    engine = LocalEngine(policy, path.runner(policy), renderer.tokenizer)
-    for note in describe_fallbacks(engine) if path.name != "plain" else ():
+    local = LocalEngine(policy, path.runner(policy), renderer.tokenizer)
+    for note in describe_fallbacks(local, options.samples_here) if path.name != "plain" else ():
         display.note(note)
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
     if (config.data or config.eval_data) and renderer.wraps_text and texts and not task.harness:
@@ -205,11 +249,30 @@ def load(
     }
     if shown and config.warm_start_lr is None:
         resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * _default_lr(policy))
-    collector = eval_collector = _collector(config, task, renderer, policy, engine, world)
+    config = job.portable_config().model_copy(update=resolved)
+    engine: Engine = local
+    params, context = _params(config, renderer, policy), context_limit(policy.text_config)
+    cleanup, engine_check = ExitStack(), None
+    if config.engine == "vllm":
+        from grpo.run.engine_check import EngineCheck
+
+        tokenizer, every = renderer.tokenizer, prompts + held_out
+        most = None if task.harness else max(len(p.ids) for p in every) + config.max_new_tokens
+        with ExitStack() as at_error:
+            engine = vllm = at_error.enter_context(
+                engines.opened(config, policy, tokenizer, most, folder, world, display)
+            )
+            served = min(server.served.max_length for server in vllm.servers)
+            if task.harness and served < (context or sys.maxsize):
+                require_room(every, config.max_new_tokens, context := served)
+                display.note(f"An episode may have {served} tokens, which is vLLM's limit.")
+            engine_check = EngineCheck(vllm, policy, tokenizer, every, params, world)
+            cleanup = at_error.pop_all()
+    collector = eval_collector = _collector(config, task, renderer, params, context, engine, world)
     if task.eval_rewards:
         eval_collector = replace(collector, rewards=task.eval_rewards, reward_weights=())
     return Setup(
-        config=job.portable_config().model_copy(update=resolved),
+        config=config,
         prompts=prompts,
         held_out=held_out,
         policy=policy,
@@ -226,6 +289,8 @@ def load(
         display=display,
         world=world,
         interrupts=Interrupts(world),
+        engine_check=engine_check,
+        cleanup=cleanup,
     )
 
 
@@ -258,11 +323,13 @@ def _free_bytes(job: Job) -> int:
     return free_bytes(device) + sum(w.nbytes for w in weights if w.device.type == device.type)
 
 
-def _tested_plan(planner: Planner, memory: int, stored: MemoryPlan | None) -> MemoryPlan:
+def _tested_plan(
+    planner: Planner, tested: Policy, memory: int, stored: MemoryPlan | None
+) -> MemoryPlan:
     """The path passed its self-test without any checkpointing that the planner adds."""
     plan, config = planner.choose(memory, stored), planner.config
     is_added = plan.gradient_checkpointing and not config.gradient_checkpointing
-    if is_added and self_test(planner.apply(plan), planner.path, longest=1):
+    if is_added and self_test(replace(planner, policy=tested).apply(plan), planner.path, longest=1):
         without = config.model_copy(update={"gradient_checkpointing": False})
         return replace(planner, config=without).choose(memory, stored)
     return plan
@@ -272,10 +339,8 @@ def _default_lr(policy: Policy) -> float:
     return LORA_LR if policy.is_adapter else FULL_LR
 
 
-def _collector(
-    config: Config, task: Task, renderer: Renderer, policy: Policy, engine: Engine, world: World
-) -> Collector:
-    params = SamplingParams(
+def _params(config: Config, renderer: Renderer, policy: Policy) -> SamplingParams:
+    return SamplingParams(
         max_tokens=config.max_new_tokens,
         seed=config.seed,
         temperature=config.temperature,
@@ -284,9 +349,20 @@ def _collector(
         stop_token_ids=policy.end_ids,
         stop=split_stops(config.stop, renderer.tokenizer)[1],
     )
+
+
+def _collector(
+    config: Config,
+    task: Task,
+    renderer: Renderer,
+    params: SamplingParams,
+    context: int | None,
+    engine: Engine,
+    world: World,
+) -> Collector:
     multi_turn = None
     if task.harness:
-        parser, context = ToolParser(renderer, policy.end_ids), context_limit(policy.text_config)
+        parser = ToolParser(renderer, params.stop_token_ids)
         settings = SessionSettings(parser, renderer.tokenizer, config.max_turns, context)
         max_episodes = min(config.prompts_per_step * config.group_size, MAX_EPISODES)
         multi_turn = MultiTurn(task.harness, settings, max_episodes)
@@ -330,6 +406,7 @@ def _load_options(
         trust_remote_code=config.trust_remote_code,
         lora_alpha=config.lora_alpha,
         lora_targets=tuple(config.lora_targets),
+        samples_here=config.engine == "local",
     )
 
 

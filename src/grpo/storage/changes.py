@@ -13,8 +13,10 @@ from grpo.storage.schema import Fingerprint, Progress
 FREE = (
     *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
     *("reward_retries", "tool_timeout", "tool_isolation", "trust_remote_code", "eval_reward"),
+    *("engine_url", "engine_arg", "engine_dir", "engine_timeout"),
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
+OTHER_SAMPLES = ("engine", "max_staleness")
 BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
 # Their content is compared, and not their path.
 MOVABLE = ("model", "data", "eval_data", "prompt_column")
@@ -58,14 +60,20 @@ def check_resume(
     if fingerprint(held_out) != origin.held_out:
         source = f"--eval-data {config.eval_data}" if config.eval_data else f"--data {config.data}"
         changes["eval_data"] = f"The held-out rows of {source} have changed."
-    if refused := [text for key, text in changes.items() if key not in ROUNDING_ONLY]:
+    if refused := [
+        text for key, text in changes.items() if key not in ROUNDING_ONLY + OTHER_SAMPLES
+    ]:
         raise refusal(config, refused)
     if config.steps < progress.step:
         raise UserError(
             f"{config.out} is at step {progress.step}, past --steps {config.steps}. "
             f"Use --steps {progress.step} or more."
         )
-    warnings = [f"{text} Rounding will differ from an unbroken run's." for text in changes.values()]
+    warnings = [
+        f"{text} {'Rounding' if key in ROUNDING_ONLY else 'Samples'} will differ from an unbroken "
+        "run's."
+        for key, text in changes.items()
+    ]
     return warnings + [
         f"The code of {name} has changed. Steps up to {progress.step} used the old one."
         for name in edited

@@ -19,6 +19,8 @@ from grpo.storage.schema import (
     BEST,
     CHECKPOINTS,
     CONFIG,
+    ENGINE,
+    ENGINE_LOGS,
     EVAL_SAMPLES,
     FORMAT_VERSION,
     GROWING,
@@ -33,7 +35,7 @@ from grpo.storage.schema import (
 LOCK = ".lock"
 # What a run may write before its first step. Its mark, run.json, is the last to be removed.
 _OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER)
-_OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, "tensorboard", "wandb")
+_OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, ENGINE, ENGINE_LOGS, "tensorboard", "wandb")
 
 
 @contextmanager

@@ -5,11 +5,12 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from grpo.data.images import thumbnail
-from grpo.records import Episode, Group, Metrics
+from grpo.records import Episode, Group, Metrics, episodes_of
 from grpo.storage import schema
 from grpo.storage.files import PARTIAL, crc32, sync, whole_file, write_error, write_whole, writing
 from grpo.storage.parsing import intact_lines
@@ -44,8 +45,12 @@ class LogWriter:
         rows = iter(advantages)
         each = [a for g in groups for a in ([None] * len(g.episodes) if g.replaced else next(rows))]
         samples = zip(_samples(groups, step=metrics["step"]), each, strict=True)
+        lines = [sample | {"advantage": a} for sample, a in samples]
+        for line, episode in zip(lines, episodes_of(groups), strict=True):
+            if min(episode.versions, default=math.inf) + 1 < (metrics["step"] or 0):
+                line["versions"] = [[v, len(list(run))] for v, run in groupby(episode.versions)]
         self._write_thumbnails(groups)
-        self._append(schema.SAMPLES, [sample | {"advantage": a} for sample, a in samples])
+        self._append(schema.SAMPLES, lines)
         self._append(schema.METRICS, [metrics])
 
     def write_warning(self, step: int, message: str) -> None:

@@ -36,6 +36,8 @@ REPORT = "report.html"
 MODEL = "model"
 BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
 WARM_START = "warm_start.jsonl"  # StepMetrics
+ENGINE = "engine"  # while a run lasts: weights for vLLM
+ENGINE_LOGS = "vllm"  # of the servers that the run has started
 THUMBNAILS = "thumbnails"  # a JPEG file for each image that a sample names
 CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
 PROGRESS = "progress.json"  # a Progress
@@ -109,6 +111,8 @@ class Sample(BaseModel):
 class TrainingSample(Sample):
     step: Count
     advantage: Measure = None
+    # If earlier weights drew some of it: (their finished steps, how many tokens in a row).
+    versions: list[tuple[Count, Count]] = []
 
 
 class HeldOutSample(Sample):

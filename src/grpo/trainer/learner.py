@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from grpo.core.loss import k3
+from grpo.core.loss import k3, read_tokens, sampler_correction
 from grpo.core.objective import KL, Objective
 from grpo.models.policy import Policy
 from grpo.ops.attention import count_nodes
@@ -43,17 +43,19 @@ class UpdateStats:
     loss: float = 0.0
     token_sums: dict[str, float] = field(default_factory=lambda: dict.fromkeys(TOKEN_MEANS, 0.0))
     sampler_gap: float = 0.0
+    compared_tokens: int = 0  # in that
     ratio_min: float = math.inf
     ratio_max: float = -math.inf
     optim: OptimStats = field(default_factory=OptimStats)
 
     def add(
-        self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, sampler_gap: float
+        self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, gaps: Tensor
     ) -> None:
         """Count one micro-batch, with the result of `Objective.diagnostics` on it."""
         self.scored_tokens += tokens
         self.loss += loss
-        self.sampler_gap += sampler_gap
+        self.sampler_gap += gaps.abs().sum().item()
+        self.compared_tokens += len(gaps)
         for name in diagnostics.keys() & TOKEN_MEANS:
             self.token_sums[name] += float(diagnostics[name]) * tokens
         self.ratio_min = min(self.ratio_min, float(diagnostics["ratio_min"]))
@@ -68,6 +70,7 @@ class UpdateStats:
             loss=sum(part.loss for part in parts),
             token_sums={k: sum(part.token_sums[k] for part in parts) for k in parts[0].token_sums},
             sampler_gap=sum(part.sampler_gap for part in parts),
+            compared_tokens=sum(part.compared_tokens for part in parts),
             ratio_min=min(part.ratio_min for part in parts),
             ratio_max=max(part.ratio_max for part in parts),
         )
@@ -76,6 +79,10 @@ class UpdateStats:
 @dataclass(frozen=True)
 class Batch:
     """Groups of any size, with all that their updates share. Row b of a table is episode b.
+
+    Three policies meet in it. The behaviour policy drew the tokens, and may be some steps old. The
+    proximal one has the weights from before the batch's first update, and clipping keeps the
+    current one near it. The objective's correction weighs the proximal against the behaviour.
 
     The tensors are float64 on the CPU: they are small, and not every device has float64.
     """
@@ -86,9 +93,11 @@ class Batch:
     kl: NDArray[np.float64] | None  # [B], if the objective takes the KL from the reward
     weights: Tensor  # [B, T, 3]: each token's share of its mini-batch's loss, and 0 on padding
     ref_logp: Tensor | None  # [B, T]
-    sampler_logp: Tensor  # [B, T]
-    old_logp: Tensor  # [B, T]; the first update overwrites each NaN with its own logp
+    sampler_logp: Tensor  # [B, T], of the behaviour policy
+    old_logp: Tensor  # [B, T], of the proximal; the first update overwrites each NaN with its logp
+    comparable: Tensor  # [B, T]: where those two are one distribution, and differ by rounding
     latest_logp: Tensor  # [B, T]: just before the latest update, and NaN in rows that it skipped
+    staleness: float | None = None  # the mean age of the tokens in the loss, in steps
     parts: int = 1  # mini-batches
 
     @property
@@ -110,6 +119,7 @@ class Batch:
             ref_logp=None if self.ref_logp is None else self.ref_logp[own],
             sampler_logp=self.sampler_logp[own],
             old_logp=self.old_logp[own],
+            comparable=self.comparable[own],
             latest_logp=self.latest_logp[own],
             parts=1,
         )
@@ -139,6 +149,8 @@ class Learner:
     """
 
     sharded = False
+    streams = False  # the model is never whole here, and `full_weights` gives its shards
+    changes = 0  # of the weights, so far
 
     def __init__(
         self,
@@ -186,20 +198,19 @@ class Learner:
                 group_size=sizes[0] if len(set(sizes)) == 1 else sizes,
             )
 
-        # A turn from today's weights gets its old_logp from the first update, at no cost, unless
-        # that is on another mini-batch. For older weights, the engine's record is all there is.
-        recorded, stale = sampler_logp(episodes), _stale_tokens(episodes, policy_version)
-        old_logp = torch.where(stale, recorded, torch.nan)
+        # old_logp comes from the first update, at no cost, unless that is on another mini-batch.
+        old_logp = torch.full_like(mask, torch.nan)
         if logp is not None:
-            later = slice(parts[0][1].stop, None)
-            old_logp[later] = recorded.where(stale, logp)[later]
+            old_logp[parts[0][1].stop :] = logp[parts[0][1].stop :]
+        ages, in_loss = _ages(episodes, policy_version), weights[..., KL] > 0
+        is_whole = [not t.renormalised for e in episodes for t in e.turns for _ in t.sampled_ids]
 
         ref_logp = kl = None
         if self._ref_logprobs and (objective.beta or loss_fn):
             rows = rows if objective.kl_in_reward else _rows_in_loss(weights)
             ref_logp = self._score_rows(self._ref_logprobs, groups, rows).logp
             if objective.kl_in_reward and logp is not None:
-                kl = (recorded.where(stale, logp) - ref_logp).sum(dim=1).numpy()
+                kl = (logp - ref_logp).sum(dim=1).numpy()
         return Batch(
             groups,
             objective,
@@ -207,9 +218,11 @@ class Learner:
             kl,
             weights,
             ref_logp,
-            sampler_logp=recorded,
+            sampler_logp=sampler_logp(episodes),
             old_logp=old_logp,
+            comparable=in_loss & (ages == 0) & by_episode(torch.tensor(is_whole), episodes),
             latest_logp=torch.full_like(old_logp, torch.nan),
+            staleness=ages[in_loss].double().mean().item() if in_loss.any() else None,
             parts=len(parts),
         )
 
@@ -266,7 +279,13 @@ class Learner:
 
     def weights_change(self) -> None:
         """Call it when the policy's weights are about to."""
+        self.changes += 1
         self.policy.weight_cache.clear()
+
+    @torch.no_grad()
+    def logprobs(self, groups: Sequence[Group]) -> Tensor:
+        """[B, T]: of the sampled tokens, under the policy as it is."""
+        return self._score_rows(self._logprobs, groups, range(len(episodes_of(groups)))).logp
 
     @contextmanager
     def full_weights(self) -> Iterator[Mapping[str, Tensor]]:
@@ -330,8 +349,8 @@ class Learner:
         loss = objective.loss(*inputs, weights=weights, entropy=entropy, sampler_logp=recorded)
         loss.backward()
 
-        gap = (old_logp - recorded).abs().sum().item()
-        stats.add(loss.item(), objective.diagnostics(*inputs), int(mask.sum()), gap)
+        gaps = (old_logp - recorded)[batch.comparable[index]]
+        stats.add(loss.item(), objective.diagnostics(*inputs), int(mask.sum()), gaps)
 
     def _accumulate_whole(
         self, whole_loss: WholeLoss, batch: Batch, advantages: Tensor, rows: list[int]
@@ -350,6 +369,9 @@ class Learner:
         extras = {"weights": batch.weights, "entropy": entropy, "sampler_logp": batch.sampler_logp}
         extras |= {"truncated": truncated}
         loss, grads = self.world.on_rank_zero(lambda: whole_loss(*inputs, **extras))
+        if not whole_loss.takes_sampler_logp:
+            tokens = read_tokens(logp, batch.old_logp, logp, batch.sampler_logp, advantages, mask)
+            grads = grads * sampler_correction(tokens, batch.objective)
 
         for micro_batch in self._split(batch.groups, [r for r in rows if grads[:, r].any()]):
             scores = self._score(self._logprobs, micro_batch, with_entropy)
@@ -357,8 +379,8 @@ class Learner:
             factors = 0 if micro_batch is FILLER else grads[:, *micro_batch.index]
             (factors * table).sum().backward()
         stats = UpdateStats(trained_tokens=int(mask.sum()))
-        gap = (batch.old_logp - batch.sampler_logp)[mask].abs().sum().item()
-        stats.add(loss, batch.objective.diagnostics(*inputs), stats.trained_tokens, gap)
+        gaps = (batch.old_logp - batch.sampler_logp)[batch.comparable]
+        stats.add(loss, batch.objective.diagnostics(*inputs), stats.trained_tokens, gaps)
         return stats
 
     def clip_gradient(self) -> float:
@@ -431,10 +453,10 @@ def _group_of_each_row(groups: Sequence[Group]) -> list[int]:
     return [index for index, group in enumerate(groups) for _ in group.episodes]
 
 
-def _stale_tokens(episodes: Sequence[Episode], policy_version: int) -> Tensor:
-    """[B, T]: the tokens that earlier weights sampled."""
-    versions = [t.policy_version for e in episodes for t in e.turns for _ in t.sampled_ids]
-    return by_episode(torch.tensor(versions) < policy_version, episodes)
+def _ages(episodes: Sequence[Episode], policy_version: int) -> Tensor:
+    """[B, T]: the steps since each token was drawn. A demonstration has no versions, and gets 0."""
+    versions = [v for e in episodes for v in e.versions or [policy_version] * e.length]
+    return by_episode(policy_version - torch.tensor(versions), episodes)
 
 
 def _rows_in_loss(weights: Tensor) -> list[int]:

@@ -19,7 +19,7 @@ from grpo.ops.attention import MASK_SHARE, build_tree, split_by_nodes
 from grpo.ops.backend import Backend
 from grpo.ops.forward import Forward
 from grpo.ops.linear import Head
-from grpo.records import Episode
+from grpo.records import Episode, Group, episodes_of
 
 CHUNK_SHARE = 1 / 32  # of the memory budget, for one chunk of logits
 KEPT_CHUNKS = 4
@@ -104,6 +104,12 @@ def by_episode(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
     """One value for each sampled token, in order -> [B, T], padded with 0."""
     rows = values.split([episode.length for episode in episodes])
     return pad_sequence(list(rows), batch_first=True)
+
+
+def of_each_episode(logprobs: Logprobs, groups: Sequence[Group]) -> Tensor:
+    """[B, T], in float64 on the CPU, with a pass for each."""
+    rows = [logprobs([episode]).logp[0].cpu().double() for episode in episodes_of(groups)]
+    return pad_sequence(rows, batch_first=True)
 
 
 def sampler_logp(episodes: Sequence[Episode]) -> Tensor:

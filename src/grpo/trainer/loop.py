@@ -1,8 +1,8 @@
 """GRPO's training loop, in the order of Algorithm 1 in DeepSeekMath (Shao et al., 2024)."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from grpo.config.settings import Config
 from grpo.records import Group, Metrics, Prompt, Rollouts, Stop, TrainerState, episodes_of
 from grpo.rewards.failures import with_failures_last
 from grpo.rollout.collector import Collector, RolloutOptions, require_some_played
+from grpo.rollout.queue import RolloutQueue
 from grpo.trainer.learner import Learner, UpdateStats
 from grpo.trainer.method import Method, Table
 from grpo.trainer.optimizer import TrustRegion
@@ -26,6 +27,7 @@ class StepResult:
     rollouts: Rollouts
     advantages: Table  # [P, G], of the groups that were kept
     updates: Sequence[UpdateStats]
+    staleness: float | None  # the mean age of the trained tokens, in steps
     seconds: Metrics
 
 
@@ -54,23 +56,30 @@ class Trainer:
     step: int = 0  # finished steps, which is the version of the weights
     cursor: int = 0  # prompts taken
     trust_region: TrustRegion | None = None
+    check_engine: Callable[[], None] | None = None  # after an outside engine has got new weights
+
+    def __post_init__(self) -> None:
+        sizes = self.config.prompts_per_step, self.config.group_size, self.config.max_staleness
+        self._queue = RolloutQueue(self.collector, self.take, *sizes) if sizes[-1] else None
+        self._sent: tuple[int, int] | None = None  # the weights that an outside engine has
 
     def train(self, run: RunHooks) -> Stop | None:
         """Take the steps that are left. The result is what stopped it early, if anything did."""
         config = self.config
-        while self.step < config.steps:
-            if _is_due(self.step, config.eval_every) and run.needs_evaluation():
-                run.evaluate()
-            if run.is_out_of_patience():
-                return "patience"
+        with closing(self._queue) if self._queue else nullcontext():
+            while self.step < config.steps:
+                if _is_due(self.step, config.eval_every) and run.needs_evaluation():
+                    run.evaluate()
+                if run.is_out_of_patience():
+                    return "patience"
 
-            metrics = run.record(self.train_step(run.learning_rates(), run.untested))
-            if _is_due(self.step, config.save_every):
-                run.save_checkpoint()
-            self.interrupts.release()  # the weights, the logs and the progress agree again
+                metrics = run.record(self.train_step(run.learning_rates(), run.untested))
+                if _is_due(self.step, config.save_every):
+                    run.save_checkpoint()
+                self.interrupts.release()  # the weights, the logs and the progress agree again
 
-            if reason := run.reason_to_stop(metrics):
-                return reason
+                if reason := run.reason_to_stop(metrics):
+                    return reason
         return None
 
     def train_step(self, rates: Sequence[float], test: Collection[str] = ()) -> StepResult:
@@ -103,13 +112,17 @@ class Trainer:
             timer.lap("optimizer")
 
         self.step, self.cursor = self.step + 1, self.cursor + len(rollouts.groups)
-        return StepResult(rollouts, advantages, updates, timer.metrics())
+        return StepResult(rollouts, advantages, updates, batch.staleness, timer.metrics())
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Within this, the engine samples with the learner's weights."""
         with self.learner.full_weights() as weights:
-            aio.run(self.collector.engine.update_weights(weights.items(), self.step))
+            if (now := (self.step, self.learner.changes)) != self._sent:
+                aio.run(self.collector.engine.update_weights(weights.items(), self.step))
+                if self.check_engine:
+                    self._sent = now
+                    self.check_engine()
             yield
 
     def sample_groups(self, test: Collection[str] = ()) -> Rollouts:
@@ -120,7 +133,11 @@ class Trainer:
             if not (missing := config.prompts_per_step - len(rollouts.kept)):
                 break
             options = RolloutOptions(config.group_size, state, len(rollouts.groups), test=test)
-            new = self.collector.collect(self.take(self.cursor + options.first, missing), options)
+            if self._queue:  # they have been playing since an earlier step
+                new = self._queue.collect(self.cursor + options.first, missing, options)
+            else:
+                prompts = self.take(self.cursor + options.first, missing)
+                new = self.collector.collect(prompts, options)
             groups = [replace(g, replaced=g.is_zero_variance and left > 0) for g in new.groups]
             rollouts += replace(new, groups=groups)
         self.interrupts.check()

@@ -31,7 +31,10 @@ Table = NDArray[np.float64]
 
 ADVANTAGE_SETTINGS = ("advantage", "std_ddof", "std_eps")
 # All the others belong to the loss.
-OUTSIDE_LOSS = (*ADVANTAGE_SETTINGS, "mask_truncated", "soft_length_share", "resample_rounds")
+OUTSIDE_LOSS = (
+    *(*ADVANTAGE_SETTINGS, "mask_truncated", "soft_length_share", "resample_rounds"),
+    *("correction", "correction_min", "correction_max"),
+)
 TEST_GROUPS, TEST_TOKENS = 64, 5  # at most
 
 
@@ -45,6 +48,11 @@ class WholeLoss:
     takes_extras: bool = False  # as `Objective.loss` does
     group_size: int = 1
     dtypes: tuple[str, str] = ("float64", "float64")  # of the mask, and of the rest
+
+    @property
+    def takes_sampler_logp(self) -> bool:
+        """If it does not, the learner applies the objective's correction to its gradient."""
+        return self.takes_extras and bool(taken_by(self.function, {"sampler_logp": None}))
 
     def __call__(self, logp: Any, *others: Any, **extras: Any) -> tuple[float, Any]:
         """(the loss, [1 or 2, B, T]: its gradient in `logp` and in any entropy)"""
@@ -112,7 +120,7 @@ class Method:
 
 
 def own_members(objective: Objective) -> list[str]:
-    """What a subclass has beyond other deerrors: the methods that it overrides, and new fields."""
+    """What a subclass has beyond other defaults: the methods that it overrides, and new fields."""
     ours = {name: inspect.getattr_static(Objective, name) for name in dir(Objective)}
     overridden = [
         name

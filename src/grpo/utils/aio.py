@@ -50,6 +50,11 @@ def run(coroutine: Coroutine[Any, Any, T], is_users: bool = False) -> T:
             replace_users_loop_if_stuck()
 
 
+def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+    """It goes on while this thread does other work."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop(is_users=False))
+
+
 def start_users(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
     return asyncio.run_coroutine_threadsafe(coroutine, _loop(is_users=True))
 
@@ -63,9 +68,9 @@ def replace_users_loop_if_stuck() -> None:
 
 
 async def on_calling_thread(work: Callable[[], T]) -> T:
-    """For long work, which would block the loop. Outside `run` it does just that."""
+    """For long work, which would block the loop. Outside `run`, another thread does it."""
     if (jobs := _jobs.get(None)) is None:
-        return work()
+        return await asyncio.to_thread(work)
     jobs.put((work, future := Future[T]()))
     return await asyncio.wrap_future(future)
 

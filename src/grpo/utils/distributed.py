@@ -8,7 +8,9 @@ methods that are built on it.
 import atexit
 import os
 import pickle
+import socket
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
@@ -24,7 +26,7 @@ T = TypeVar("T")
 
 class World:
     def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
-        self._rank, self.size = rank, size
+        self.rank, self.size = rank, size
         self.control = control  # a gloo group, which notices at once that a process has gone
         self.seconds = 0.0  # spent exchanging, or waiting for the others
         self.may_raise = size == 1  # whether an exception here and now would reach all alike
@@ -32,11 +34,21 @@ class World:
 
     @property
     def is_rank_zero(self) -> bool:
-        return self._rank == 0
+        return self.rank == 0
+
+    def rotated(self, items: Sequence[T]) -> list[T]:
+        """Each process begins at another."""
+        first = self.rank % len(items)
+        return [*items[first:], *items[:first]]
+
+    def machine(self) -> tuple[int, int]:
+        """(the first rank on this process's machine, how many run there)"""
+        nodes = self.gather(node := (socket.gethostname(), os.environ.get("GROUP_RANK")))
+        return nodes.index(node), nodes.count(node)
 
     def share(self, count: int) -> slice:
         """This process's part of `count` things. It may be empty."""
-        return slice(count * self._rank // self.size, count * (self._rank + 1) // self.size)
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
     def balanced_share(self, costs: Sequence[int]) -> list[int]:
         """This process's indices into `costs`, chosen so that all get about the same total."""
@@ -44,7 +56,7 @@ class World:
         for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
             rank = loads.index(min(loads))
             loads[rank] += costs[index]
-            own += [index] if rank == self._rank else []
+            own += [index] if rank == self.rank else []
         return sorted(own)
 
     def all_gather(self, work: Callable[[], T]) -> list[T]:
@@ -60,7 +72,9 @@ class World:
             self.may_raise = False
         except (Exception, KeyboardInterrupt) as raised:
             self.may_raise = False
-            error, message = raised, pickle.dumps(_Failure(raised, self._rank))
+            if raised is self._shared_error:  # from an exchange within `work`, so all have it
+                raise
+            error, message = raised, pickle.dumps(_Failure(raised, self.rank))
         messages = [b""] * self.size
         with self.timed():
             distributed.all_gather_object(messages, message, group=self.control)
@@ -84,6 +98,23 @@ class World:
         """Only the first process does it. All get its result or its error."""
         result: Any = self.all_gather(lambda: work() if self.is_rank_zero else None)[0]
         return result  # type: ignore[no-any-return]
+
+    def consume(self, items: Iterator[T], work: Callable[[Iterator[T]], object] | None) -> None:
+        """For items that all processes must make together, and only some have `work` for."""
+        error: Exception | None = None
+        try:
+            if work:
+                work(items)
+        except Exception as raised:
+            error = raised
+        if self.size > 1:
+            deque(items, maxlen=0)
+
+        def outcome() -> None:
+            if error:
+                raise error
+
+        self.all_gather(outcome)
 
     @contextmanager
     def enter_on_rank_zero(self, manager: Callable[[], AbstractContextManager[T]]) -> Iterator[T]:

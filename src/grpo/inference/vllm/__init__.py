@@ -1,0 +1,1 @@
+"""Sampling with vLLM, over HTTP. Nothing here imports it."""
