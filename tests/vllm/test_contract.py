@@ -119,10 +119,10 @@ def test_log_probabilities_under_top_k_are_marked_as_renormalised(served):
 def test_new_weights_reach_the_server_and_no_cached_prefix_outlives_the_old(served, lora_rank):
     served.open(lora_rank)
     for version in (1, 2):
-        before = served.sample()
+        before = served.sample(temperature=2.0)
         served.nudge()
         served.update(version)
-        after = served.sample()
+        after = served.sample(temperature=2.0)
         assert served.gap(before) > 0.01 > 1e-3 > served.gap(after)
         assert {v for turn in after for v in turn.versions} == {version}
 

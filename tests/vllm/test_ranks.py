@@ -16,6 +16,7 @@ from launching import outputs, start_ranks
 from tiny import read_jsonl, save_tiny
 
 BASE = USUAL | {"lr": 1e-3, "group_size": 4, "prompts_per_step": 3, "steps": 2, "eval_every": 1}
+BASE |= {"adam_epsilon": 1e-4}  # or Adam would make whole steps of rounding errors
 AGENT = """
 import json, urllib.request
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -14,7 +15,8 @@ from grpo.models.layers import blocks
 from grpo.models.policy import Policy, with_views
 from grpo.models.streaming import whole
 
-_SHARDS = "_grpo_shards"
+# By model, until its Policy takes them. Not an attribute, since the model is copied meanwhile.
+_shards: WeakKeyDictionary[nn.Module, dict[nn.Parameter, Any]] = WeakKeyDictionary()
 LEAST_LAYERS = 2
 
 
@@ -46,12 +48,12 @@ def without_weights(sharded: PreTrainedModel, meta_model: Any) -> PreTrainedMode
         _put(meta_model, name, buffer)
     for name in ("generation_config", "name_or_path", "_weight_conversions"):
         setattr(meta_model, name, getattr(sharded, name, None))
-    vars(meta_model)[_SHARDS] = shards
+    _shards[meta_model] = shards
     return meta_model  # type: ignore[no-any-return]
 
 
 def take_shards(model: PreTrainedModel) -> dict[nn.Parameter, Any] | None:
-    return vars(model).pop(_SHARDS, None)  # type: ignore[no-any-return]
+    return _shards.pop(model, None)
 
 
 def first_layers(policy: Policy) -> Policy:

@@ -203,6 +203,8 @@ def load(
         longest = max([longest, *(len(turn.input_ids) for turn in turns)])
         if task.harness:  # tools may add any number of tokens
             longest = context_limit(policy.text_config) or sys.maxsize
+        if options.loads_shards:
+            world.gather(None)
         tested = first_layers(policy)
         path, obstacle = choose_path(tested, longest, _shortest_with_images(prompts + held_out))
         footprint = loaded_footprint(policy.model, options, path.name != "plain")
