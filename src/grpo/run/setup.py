@@ -94,7 +94,8 @@ class Setup:
 
     @property
     def tensor_owners(self) -> tuple[object, ...]:
-        return (self.policy,) if self.engine_check else (self.policy, self.collector.engine)
+        engines = () if self.engine_check else (self.collector.engine,)  # vLLM's has yet to close
+        return self.policy, self.planner, *engines
 
     @property
     def is_served_as_loaded(self) -> bool:
