@@ -218,7 +218,14 @@ def test_groups_are_spread_over_the_servers_and_each_stays_on_one(serve):
     servers = serve(), serve()
     run(*servers, prompts_per_step=4)
     texts = [Counter(s.tokenizer.decode(b["token_ids"]) for b in s.requests) for s in servers]
-    groups = [{text for text, count in each.items() if count >= 4 and ":a?" not in text and ":b?" not in text} for each in texts]
+    groups = [
+        {
+            text
+            for text, count in each.items()
+            if count >= 4 and ":a?" not in text and ":b?" not in text
+        }
+        for each in texts
+    ]
     assert len(groups[0]) == len(groups[1]) == 6
     assert not groups[0] & groups[1]
     assert max(line["sampler_gap"] for line in metrics()) < 1e-4
