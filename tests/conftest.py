@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="for the tests of the fast and the plain path")
-    parser.addoption("--vllm-url", help="a real server, for tests/vllm/test_contract.py")
+    parser.addoption("--vllm-url", help="a real server, for tests/inference/vllm/test_contract.py")
 
 
 def pytest_configure(config):

@@ -1,4 +1,4 @@
-"""A small stand-in for vLLM 0.36's server. tests/vllm/test_contract.py holds both to one behaviour.
+"""A small stand-in for vLLM 0.36's server. tests/inference/vllm/test_contract.py holds both to one behaviour.
 
 Run as a script, it takes the arguments of `vllm serve`.
 """

@@ -21,8 +21,8 @@ from grpo.models.policy import Policy
 from grpo.records import Conventions
 from grpo.run.job import Job, Task
 from grpo.run.planner import Planner, batch_sizes, describe_plan
+from grpo.run.prompts import render
 from grpo.run.self_test import PLAIN_PATH, Implementation
-from grpo.run.setup import render
 from grpo.storage.schema import MemoryPlan
 from grpo.trainer.logprobs import TreeLogprobs
 

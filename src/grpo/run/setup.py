@@ -1,6 +1,5 @@
 """Load the model for a job, and put together the parts that sample and learn."""
 
-import copy
 import os
 import sys
 from collections.abc import Callable
@@ -13,18 +12,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
 
 from grpo.chat.demonstrations import demonstrated
 from grpo.chat.renderer import Renderer, require_room
 from grpo.chat.tool_parser import ToolParser
 from grpo.chat.warnings import prompt_warnings
 from grpo.config.settings import FULL_LR, LORA_LR, PYTHON_OBJECT, WARM_START_LR_FACTOR, Config
-from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
 from grpo.inference.engine import Engine, LocalEngine
 from grpo.models.families import context_limit
-from grpo.models.hub import Source
 from grpo.models.loading import load_policy
 from grpo.models.memory import free_bytes
 from grpo.models.options import LoadOptions, loaded_footprint
@@ -37,16 +33,15 @@ from grpo.records import (
     Group,
     Metrics,
     Prompt,
-    Row,
     SamplingParams,
     TokenIds,
     TrainerState,
 )
 from grpo.rollout.collector import Collector, MultiTurn
-from grpo.rollout.harness import Harness
 from grpo.rollout.session import SessionSettings
 from grpo.run.job import Job, Task
 from grpo.run.planner import Planner, batch_sizes, describe_plan, is_usual
+from grpo.run.prompts import render, require_known_tokens
 from grpo.run.self_test import Implementation, choose_path, describe_fallbacks, self_test
 from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, MemoryPlan, Progress
 from grpo.trainer.learner import Learner
@@ -196,7 +191,7 @@ def load(
             most_images = max(len(row.images) for row in task.rows + task.held_out)
             rounds = 1 + task.method.objective.resample_rounds
             policy = _with_tower(policy, processor, config.prompts_per_step * rounds * most_images)
-        _require_known_tokens(prompts + held_out, policy)
+        require_known_tokens(prompts + held_out, policy)
         shown = demonstrated(prompts, task.demonstrations, renderer, policy, config.temperature)
         require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
@@ -297,28 +292,6 @@ def load(
     )
 
 
-def render(
-    job: Job, task: Task, time: datetime, conventions: Conventions
-) -> tuple[Renderer, "Processor | None", list[Prompt], list[Prompt]]:
-    """The training prompts come before the held-out ones. It needs no weights."""
-    config, rows = job.config, task.rows + task.held_out
-    tokenizer, processor = _readers(job, any(row.images for row in rows))
-    renderer = Renderer(
-        tokenizer,
-        config.chat,
-        config.system_prompt,
-        options=config.chat_template_kwargs,
-        time=time,
-        conventions=conventions,
-        tools_for=task.harness.tools_for if task.harness else None,
-        processor=processor,
-    )
-    if task.harness:
-        _require_template(renderer, task.harness, rows)
-    held_out = distinct_rows(task.held_out) if conventions.merges_repeated_rows else task.held_out
-    return renderer, processor, renderer.encode_all(task.rows), renderer.encode_all(held_out)
-
-
 def _free_bytes(job: Job) -> int:
     """A model object's weights count as free, since the plan counts them as used."""
     device, model = choose_device(job.config.device), job.objects.get("model")
@@ -375,18 +348,6 @@ def _collector(
     )
 
 
-def _require_template(renderer: Renderer, harness: Harness, rows: list[Row]) -> None:
-    tokenizer = renderer.tokenizer
-    if not tokenizer.chat_template:
-        raise UserError(
-            "Tools, environments and agents need a chat template, and this model has none. "
-            "Use an instruction-tuned --model."
-        )
-    if any(map(harness.tools_for, rows)):
-        ends = {tokenizer.eos_token_id, renderer.template.end_of_turn({})}
-        ToolParser(renderer, [id_ for id_ in ends if isinstance(id_, int)]).require_tools()
-
-
 def _load_options(
     config: Config, world: World, progress: Progress | None, task: Task
 ) -> LoadOptions:
@@ -431,40 +392,6 @@ def _also_ending_at(policy: Policy, ids: set[int]) -> Policy:
     return policy
 
 
-def _readers(job: Job, has_images: bool) -> tuple[PreTrainedTokenizerBase, "Processor | None"]:
-    """The tokenizer, with the run's chat template, and the processor if there are images."""
-    model, config = job.source("model"), job.config
-    own_name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
-    given: Any = job.objects.get("tokenizer", own_name)
-    own = given if hasattr(given, "image_processor") else None  # transformers' processor
-    source = Source(own_name, config.trust_remote_code)
-    if not isinstance(tokenizer := own.tokenizer if own else given, PreTrainedTokenizerBase):
-        if not given or not isinstance(given, str | os.PathLike):
-            raise UserError(
-                "Pass this model's tokenizer as tokenizer=, such as from AutoTokenizer."
-            )
-        tokenizer = replace(source, name=os.fsdecode(given)).tokenizer()
-    if not has_images:
-        return _with_template(tokenizer, config.chat_template), None
-
-    from grpo.models.processor import Processor, load_processor
-
-    if not (own or own_name):
-        raise UserError("Pass this model's processor as tokenizer=, such as from AutoProcessor.")
-    settings = source.base().config() if isinstance(model, str) else model.config
-    own = own or load_processor(source, settings)
-    # The tokenizer's own template may know nothing of images.
-    tokenizer = _with_template(tokenizer, config.chat_template or own.chat_template)
-    return tokenizer, Processor(own, tokenizer, settings, config.processor_kwargs)
-
-
-def _with_template(tokenizer: PreTrainedTokenizerBase, template: Any) -> PreTrainedTokenizerBase:
-    if template and template != tokenizer.chat_template:
-        tokenizer = copy.deepcopy(tokenizer)  # it may be the caller's
-        tokenizer.chat_template = template
-    return tokenizer
-
-
 def _with_tower(policy: Policy, processor: "Processor", step_images: int) -> Policy:
     from grpo.ops.vision import Tower
 
@@ -477,13 +404,3 @@ def _shortest_with_images(prompts: list[Prompt]) -> list[TokenIds]:
     """For the self-test: of the prompts with one image, and of those with several."""
     by_length = sorted((p for p in prompts if p.row.images), key=lambda p: -len(p.ids))
     return list({len(prompt.row.images) > 1: prompt.ids for prompt in by_length}.values())
-
-
-def _require_known_tokens(prompts: list[Prompt], policy: Policy) -> None:
-    size = len(policy.model.get_input_embeddings().state_dict().get("weight", ())) or None
-    for prompt in prompts:
-        if size and max(prompt.ids) >= size:
-            raise UserError(
-                f"{prompt.row.source} has the token {max(prompt.ids)}, and the model knows only "
-                f"{size}. Use the tokenizer that belongs to this model."
-            )
