@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -122,6 +123,39 @@ def test_an_adapter_in_bfloat16_can_be_recorded():
     policy = load_tiny(tiny_adapter(tiny_model()), dtype=torch.bfloat16)
     episodes = sample(static_runner(policy, ImitationGraphs()), PROMPTS, 3, 6)
     assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < 0.03
+
+
+class AddressesOnly(ImitationGraph):
+    """A real graph keeps no tensor alive that it reads."""
+
+    def capture_end(self):
+        super().capture_end()
+        self.read = []
+        for _, args, kwargs, result in self.recording.calls:
+            self.read += [StorageWeakRef(each) for each in storages((args, kwargs))]
+            own = {each.data_ptr() for each in storages((args, kwargs))}
+            self.pooled += [each for each in storages(result) if each.data_ptr() not in own]
+        self.recording.calls.clear()
+
+    def replay(self):
+        assert not any(each.expired() for each in self.read)
+        self.pooled[-1].fill_(0)  # the logits, which nothing has computed
+
+
+def storages(tree):
+    return [x.untyped_storage() for x in tree_leaves(tree) if torch.is_tensor(x) and x.ndim]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", *HYBRID])
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 4}, {"trains": False}], ids=str)
+def test_all_that_a_graph_reads_outlives_it(family, options, tmp_path, monkeypatch):
+    monkeypatch.setattr(AddressesOnly, "pooled", [], raising=False)
+    monkeypatch.setattr(ImitationGraphs, "new_graph", AddressesOnly)
+    tiny_model(family).bfloat16().save_pretrained(tmp_path)
+    policy, graphs = load_tiny(str(tmp_path), dtype=torch.bfloat16, **options), ImitationGraphs()
+    sample(static_runner(replace(policy, end_ids=()), graphs), PROMPTS, 2, 4)
+    assert graphs.sizes
+    assert not graphs.failure
 
 
 def test_stop_strings_end_answers():

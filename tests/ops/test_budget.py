@@ -15,7 +15,7 @@ from grpo.inference.sampling import Generation
 from grpo.inference.scheduler import Scheduler
 from grpo.models.memory import LEAST_GROWTH, BatchSize
 from grpo.ops import attention, padded
-from grpo.ops.attention import TreeAttention, build_tree
+from grpo.ops.attention import Rule, TreeAttention, build_tree
 from grpo.run.self_test import FAST_PATH, PLAIN_PATH
 from grpo.trainer.logprobs import sampler_gap
 from held import Held
@@ -129,6 +129,25 @@ def test_low_memory_attention_gives_the_plain_paths_gradient_and_answers(
     assert_same(logp_and_gradient(tree_logp, policy), logp_and_gradient(padded_logp, policy))
     episodes = sample(PagedRunner(policy), prompts([150, 140]), 2, 3)
     assert sampler_gap(padded_logp(policy, episodes), episodes).max() < 2e-4
+
+
+def test_many_short_chunks_after_long_contexts_get_masks_within_the_budget():
+    policy, masks = budgeted("llama", 10**6), []
+    tree = build_tree([(n, *range(100)) for n in range(40)])
+    new = np.concatenate([path[-3:] for path in tree.paths])
+    query, key, value = torch.randn(len(new), 1, 2, 8), *torch.randn(2, len(tree.tokens), 1, 8)
+
+    def sdpa(query, key, value, mask, scale, low_memory):
+        masks.append(mask.nbytes)
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask)
+
+    def attend(policy):
+        return TreeAttention(policy, tree, new, sdpa, 1024)(Rule(0, 1.0), query, key, value)
+
+    whole = attend(budgeted("llama", 10**10))
+    assert masks.pop() > policy.budget_bytes
+    assert_close(attend(policy), whole)
+    assert max(masks) < 1.1 * attention.MASK_SHARE * policy.budget_bytes
 
 
 @pytest.mark.parametrize(

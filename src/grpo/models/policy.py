@@ -14,7 +14,7 @@ from transformers import GenerationConfig, PreTrainedModel
 from grpo.models.hub import Source
 from grpo.models.layers import copy_with
 from grpo.models.memory import activation_bytes, default_budget
-from grpo.models.quantization import Dequantizer, quantised_data
+from grpo.models.quantization import Copies, Dequantizer, quantised_data
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -121,10 +121,10 @@ class Policy:
         return WeightCache()
 
     @contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self, copies: Copies | None = None) -> Iterator[None]:
         """Within this, the model computes at the policy's precision, however it is stored."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
-        dequantizing = nullcontext() if self.dequantizer is None else self.dequantizer.applied()
+        dequantizing = self.dequantizer.applied(copies) if self.dequantizer else nullcontext()
         with autocast, attention_kernels(self.device), dequantizing:
             yield
 

@@ -20,6 +20,7 @@ from grpo.models.families import LINEAR_LAYERS, linear_weight
 from grpo.models.layers import Forwards, replaced_forwards
 
 Linear = Callable[[Tensor], Tensor]
+Copies = dict[nn.Parameter, nn.Parameter]  # in float32, by their 16-bit weight
 
 PIECE_VALUES = 2**21  # small enough for the allocator to reuse
 
@@ -108,11 +109,15 @@ class Dequantizer:
         return bool(self._forwards or self._small) or not self.exact
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, copies: Copies | None = None) -> Iterator[None]:
+        """`copies` keeps the small weights' copies for the next call."""
         own = [(module, name, module.get_parameter(name)) for module, name in self._small]
+        copies = {} if copies is None else copies
         try:
             for module, name, weight in own:
-                setattr(module, name, nn.Parameter(weight.float(), requires_grad=False))
+                if weight not in copies:
+                    copies[weight] = nn.Parameter(weight.float(), requires_grad=False)
+                setattr(module, name, copies[weight])
             with replaced_forwards(self._forwards):
                 yield
         finally:

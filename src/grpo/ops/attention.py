@@ -146,12 +146,15 @@ class TreeAttention:
         self.depth = int(tree.depths.max()) + 1
         # Each block reads a copy of its ancestors' keys, so deep trees get larger blocks.
         self._block = block = max(least_block, self.depth // 6)
-        spans = np.diff(queries[::block], append=len(tree.tokens))
-        read = int((tree.depths[queries[::block]] + spans).sum())
-        mask_bytes = policy.dtype.itemsize * block * read
-        self.low_memory = len(queries) > block and mask_bytes > MASK_SHARE * policy.budget_bytes
+        most = MASK_SHARE * policy.budget_bytes / policy.dtype.itemsize  # values in the masks
+        self.low_memory = len(queries) > block and block * self._keys_read().sum() > most
         if self.low_memory:
             self._block = max(least_block, LOW_MEMORY_BLOCK_NODES)
+        # After short tool results, a block of queries would read the contexts of many sequences.
+        while (keys := self._keys_read().max()) > 2 * (self.depth + self._block):
+            if min(self._block, len(queries)) * keys <= most:
+                break
+            self._block, self.low_memory = self._block // 2, True
         self._views: dict[int, list[tuple[Tensor, Tensor]]] = {}  # by window, then by block
 
     def __call__(self, rule: Rule, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -178,6 +181,13 @@ class TreeAttention:
         """The queries' nodes, and the depths and ends of all nodes, for a kernel."""
         tables = self._queries, self._tree.depths, self._tree.ends
         return [self._policy.tensor(table).contiguous() for table in tables]
+
+    def _keys_read(self) -> Indices:
+        """By each block, at most."""
+        firsts = self._queries[:: self._block]
+        lasts = np.append(self._queries[self._block - 1 : -1 : self._block], self._queries[-1])
+        keys: Indices = self._tree.depths[firsts] + lasts + 1 - firsts
+        return keys
 
     def _attend(
         self, rule: Rule, query: Tensor, key: Tensor, value: Tensor, mask: Tensor

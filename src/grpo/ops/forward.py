@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 from grpo.models import families
 from grpo.models.layers import Forwards, checkpointed, replaced_attention, replaced_forwards
 from grpo.models.policy import Policy
-from grpo.models.quantization import Linear
+from grpo.models.quantization import Copies, Linear
 from grpo.ops import backend_for
 from grpo.ops.attention import Attend, Indices, PrefixTree, Recurrence, Rule, recomputed
 from grpo.ops.backend import Backend, RunBlocks
@@ -91,19 +91,25 @@ class Forward:
     def for_decoding(self) -> tuple[Callable[[], AbstractContextManager[None]], HiddenStates]:
         """(a context, the pass to call within it). They are good until the weights change."""
         prepared = self._linears.for_decoding
+        copies: Copies = {}  # a CUDA graph holds only their addresses, so they must last
         if self._is_restated():
             blocks = [block.using(prepared) for block in self._blocks]
             run = self.backend.fused_blocks(blocks) or partial(_in_turn, blocks)
-            return self.policy.computing, partial(self._run_restated, run)
+            return partial(self.policy.computing, copies), partial(self._run_restated, run)
         forwards: Forwards = {layer: prepared(layer) for layer in self._linears.within(self._model)}
-        forwards |= {module: partial(_recur, layer) for module, layer in self._recurrences.items()}
 
         @contextmanager
         def patched() -> Iterator[None]:
-            with self._own_attention(), replaced_forwards(forwards):
+            with self._own_attention(copies), replaced_forwards(forwards):
                 yield
 
-        return patched, self._run_own
+        def run_own(inputs: Inputs, attend: Attend) -> Tensor:
+            # Not by a keyword, which some versions' blocks keep from their recurrent module.
+            layers = self._recurrences.items()
+            with replaced_forwards({module: partial(_recur, x, attend) for module, x in layers}):
+                return self._run_own(inputs, attend)
+
+        return patched, run_own
 
     def _is_restated(self) -> bool:
         """A hook, such as FSDP's, needs the model's own layers."""
@@ -145,9 +151,12 @@ class Forward:
         return _scaled(output.last_hidden_state[0], self._logit_scale)
 
     @contextmanager
-    def _own_attention(self) -> Iterator[None]:
+    def _own_attention(self, copies: Copies | None = None) -> Iterator[None]:
         AttentionInterface.register(_IMPLEMENTATION, _dispatch)
-        with replaced_attention(self.policy.text_config, _IMPLEMENTATION), self.policy.computing():
+        with (
+            replaced_attention(self.policy.text_config, _IMPLEMENTATION),
+            self.policy.computing(copies),
+        ):
             yield
 
 
@@ -171,9 +180,9 @@ def _dispatch(
     return output.flatten(1, 2)[None], None  # [1, N, heads, D]
 
 
-def _recur(layer: Recurrence, hidden_states: Tensor, *, grpo_attend: Attend, **_: Any) -> Tensor:
+def _recur(layer: Recurrence, attend: Attend, hidden_states: Tensor, **_: Any) -> Tensor:
     """What a hybrid model's blocks call in place of their recurrent module."""
-    return grpo_attend(layer, hidden_states[0])[None]
+    return attend(layer, hidden_states[0])[None]
 
 
 class Block:
