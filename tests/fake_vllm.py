@@ -1,6 +1,7 @@
-"""A small stand-in for vLLM 0.36's server. tests/inference/vllm/test_contract.py holds both to one behaviour.
+"""A small stand-in for vLLM 0.36's server.
 
-Run as a script, it takes the arguments of `vllm serve`.
+inference/vllm/test_contract.py holds both to one behaviour. Run as a script, it takes the
+arguments of `vllm serve`.
 """
 
 import argparse
@@ -31,7 +32,8 @@ class FakeVllm:
         self.dtype, self.max_model_len, self.logprobs_mode = "float32", 512, "processed_logprobs"
         self.enable_lora, self.dev_mode, self.api_key, self.transfer = True, True, None, None
         self.defaults, self.forced = {}, {}  # sampling parameters: if not given; in any case
-        self.ignores_updates = False
+        self.ignores_updates, self.noise = False, 0.0  # as rounding, which depends on the batch
+        self._noise = torch.Generator().manual_seed(0)
         self.before_token = None  # an async function of (the request's body, the token's index)
         vars(self).update(options)
         self.tokenizer = AutoTokenizer.from_pretrained(options.get("tokenizer", self.root))
@@ -204,6 +206,7 @@ class FakeVllm:
     @torch.no_grad()
     def _draw(self, model, ids, params, generator):
         raw = model(torch.tensor([ids]), use_cache=False).logits[0, -1].float()
+        raw += self.noise * torch.randn(raw.shape, generator=self._noise)
         logits = raw / (params["temperature"] or 1)
         seen, penalty = torch.tensor(ids), params.get("repetition_penalty", 1)
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)

@@ -33,8 +33,7 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     # A run's settings say how to adapt and store its starting model. Any other is taken as it is.
     as_it_is: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
     as_it_is["max_staleness"] = 0
-    is_another = _is_another_model(job, settings)
-    if settings.get("base_precision") is None and is_another:
+    if settings.get("base_precision") is None and _is_another_model(job, settings):
         as_it_is["base_precision"] = "auto"
     job = replace(job, config=job.config.model_copy(update=as_it_is), warnings=[])
     whole_data = settings.get("data") is not None and settings.get("eval_data") is None
@@ -46,12 +45,12 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
         with closing(setup), emptied_at_error(*setup.tensor_owners):
             for warning in setup.warnings:
                 display.warn(warning)
-            _prepare_engine(setup, is_another)
+            _prepare_engine(setup)
             return _measure(setup, pass_reward)
 
 
-def _prepare_engine(setup: "Setup", is_another: bool) -> None:
-    """The servers of a run's --config have its starting model, and get another one's weights."""
+def _prepare_engine(setup: "Setup") -> None:
+    """Servers that have a run's starting model get the weights of the one to evaluate."""
     import torch
 
     from grpo.models.lora import own_weights
@@ -60,8 +59,9 @@ def _prepare_engine(setup: "Setup", is_another: bool) -> None:
 
     if not setup.engine_check:
         return
-    if (is_another and setup.config.engine_url) or not setup.is_served_as_loaded:
-        policy = setup.policy
+    policy, servers = setup.policy, setup.engine_check.engine.servers
+    has_it = all(server.began_with(policy.published.source) for server in servers)
+    if not (has_it and setup.is_served_as_loaded):
         own = set(own_weights(policy.adapter)) if policy.adapter else None
         weights = [(n, w) for n, w in policy.model.named_parameters() if own is None or w in own]
         aio.run(setup.collector.engine.update_weights(weights, 0))

@@ -1,5 +1,6 @@
 """Open the vLLM engine for a job: refuse what it cannot serve, start any servers, and connect."""
 
+import math
 import os
 import shutil
 import socket
@@ -13,10 +14,13 @@ from urllib.parse import urlsplit
 import torch
 
 from grpo.config.settings import Config
+from grpo.core.loss import SURROGATES
+from grpo.core.objective import Objective
 from grpo.errors import UserError, describe
 from grpo.inference.vllm import launch
 from grpo.inference.vllm.engine import VllmEngine
 from grpo.inference.vllm.launch import VllmProcess
+from grpo.inference.vllm.server import Server
 from grpo.models import lora
 from grpo.models.policy import Policy
 from grpo.models.quantization import is_quantised
@@ -37,6 +41,12 @@ def require_usable(config: Config, task: Task, world: World) -> None:
         raise UserError(f"Images do not work with vLLM as the engine. {USE_LOCAL}")
     if config.base_precision == "nf4":
         raise UserError(f"--base-precision nf4 does not work with vLLM as the engine. {USE_LOCAL}")
+    is_cut = bool(task.rows) and (config.top_k or config.top_p < 1)
+    if is_cut and (part := _sums_the_gap(task.method.objective)):
+        raise UserError(
+            f"With --top-k or --top-p, vLLM's log-probabilities are over the tokens that are left, "
+            f"and {part} would take that for an unlikely answer. Leave those two out. {USE_LOCAL}"
+        )
     if task.harness and config.max_staleness and task.rows:
         groups = -(-config.prompts_per_step // world.size) * (1 + config.max_staleness)
         if (count := groups * config.group_size) > MAX_EPISODES_AHEAD:
@@ -61,6 +71,15 @@ def require_usable(config: Config, task: Task, world: World) -> None:
                 f"No vLLM server answers at {url} ({describe(error)}). Start it and wait until its "
                 "/health answers, or correct --engine-url, or pass --engine local."
             ) from None
+
+
+def _sums_the_gap(objective: Objective) -> str | None:
+    """The setting that judges a whole answer by the sampler's log-probabilities, if any does."""
+    if objective.correction.startswith("sequence"):
+        return f"correction = {objective.correction!r}"
+    if objective.correction.startswith("token") and SURROGATES[objective.surrogate].corrects_itself:
+        return f"the surrogate {objective.surrogate}"
+    return "off_policy_threshold" if math.isfinite(objective.off_policy_threshold) else None
 
 
 def trainers_share(config: Config, device: torch.device) -> float:
@@ -110,6 +129,8 @@ def opened(
             world.all_gather(lambda: connect() if is_owner else None)
             world.all_gather(lambda: None if is_owner else connect())
         for server in engine.servers:
+            if policy.adapter and not server.began_with(policy.published.source):
+                raise _another_base(server, policy)
             if longest and server.served.max_length < longest:
                 raise UserError(
                     f"A prompt and its answer may have {longest} tokens, and {server.url} takes "
@@ -127,6 +148,17 @@ def _require_servable(policy: Policy) -> None:
         raise UserError(f"This adapter has {feature}, which vLLM would leave out. {USE_LOCAL}")
     if policy.adapter and (rank := policy.adapter.active_peft_config.r) > launch.LORA_RANKS[-1]:
         raise UserError(f"vLLM takes no adapter of rank {rank}. Lower --lora-rank. {USE_LOCAL}")
+
+
+def _another_base(server: Server, policy: Policy) -> UserError:
+    """It gets only the adapter, and a fine-tuned base could hide in the rounding."""
+    source = policy.published.source
+    assert source
+    return UserError(
+        f"{server.url} does not sample from this run's model: it serves {server.served.root}, and "
+        f"the adapter is for {source.name}. Start it with that. If they are the same weights, "
+        f"start it with --served-model-name {source.name}."
+    )
 
 
 def _arguments(config: Config, policy: Policy, longest: int | None) -> list[str]:

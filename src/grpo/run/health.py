@@ -125,10 +125,13 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
             "the batch, with no signal. Raise --group-size, or resample_rounds in [objective].",
         )
     if (gap := latest["sampler_gap"] or 0) > MAX_SAMPLER_GAP:
+        fix = (
+            "a lower --max-staleness or --lr" if latest.get("staleness") else "--precision float32"
+        )
         yield (
             "sampler gap",
             f"Sampling and scoring differ by {gap:.2f} in log-probability, which biases the "
-            "update. Try --precision float32.",
+            f"update. Try {fix}.",
         )
 
 

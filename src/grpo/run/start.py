@@ -131,6 +131,9 @@ def resume(
         evaluator.test_rewards()
     evaluator.require_a_judge()
 
+    if setup.engine_check and not setup.is_served_as_loaded:
+        with trainer.sampling():  # which checks the servers, before they replay any episode
+            pass
     baseline = judge_again(setup, checkpointer, evaluator, progress, edited)
     if progress.has_trained:
         checkpointer.load(progress.step)

@@ -95,7 +95,7 @@ class Batch:
     ref_logp: Tensor | None  # [B, T]
     sampler_logp: Tensor  # [B, T], of the behaviour policy
     old_logp: Tensor  # [B, T], of the proximal; the first update overwrites each NaN with its logp
-    comparable: Tensor  # [B, T]: where those two are one distribution, and differ by rounding
+    comparable: Tensor  # [B, T]: where both are over the whole vocabulary
     latest_logp: Tensor  # [B, T]: just before the latest update, and NaN in rows that it skipped
     staleness: float | None = None  # the mean age of the tokens in the loss, in steps
     parts: int = 1  # mini-batches
@@ -220,7 +220,7 @@ class Learner:
             ref_logp,
             sampler_logp=sampler_logp(episodes),
             old_logp=old_logp,
-            comparable=in_loss & (ages == 0) & by_episode(torch.tensor(is_whole), episodes),
+            comparable=in_loss & by_episode(torch.tensor(is_whole), episodes),
             latest_logp=torch.full_like(old_logp, torch.nan),
             staleness=ages[in_loss].double().mean().item() if in_loss.any() else None,
             parts=len(parts),
@@ -369,7 +369,7 @@ class Learner:
         extras = {"weights": batch.weights, "entropy": entropy, "sampler_logp": batch.sampler_logp}
         extras |= {"truncated": truncated}
         loss, grads = self.world.on_rank_zero(lambda: whole_loss(*inputs, **extras))
-        if not whole_loss.takes_sampler_logp:
+        if not whole_loss.reads_sampler_logp:
             tokens = read_tokens(logp, batch.old_logp, logp, batch.sampler_logp, advantages, mask)
             grads = grads * sampler_correction(tokens, batch.objective)
 

@@ -48,11 +48,7 @@ class WholeLoss:
     takes_extras: bool = False  # as `Objective.loss` does
     group_size: int = 1
     dtypes: tuple[str, str] = ("float64", "float64")  # of the mask, and of the rest
-
-    @property
-    def takes_sampler_logp(self) -> bool:
-        """If it does not, the learner applies the objective's correction to its gradient."""
-        return self.takes_extras and bool(taken_by(self.function, {"sampler_logp": None}))
+    reads_sampler_logp: bool = False  # if not, the learner applies the objective's correction
 
     def __call__(self, logp: Any, *others: Any, **extras: Any) -> tuple[float, Any]:
         """(the loss, [1 or 2, B, T]: its gradient in `logp` and in any entropy)"""
@@ -254,7 +250,7 @@ def _checked_advantages(name: str, found: Any, rewards: Table) -> Table:
 
 
 def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
-    """Find the types that it takes, whether it needs a reference, and which way it pulls."""
+    """Find the types that it takes, which inputs it reads, and which way it pulls."""
     import torch
 
     size = config.group_size
@@ -268,8 +264,8 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
     known |= {"weights": weights, "sampler_logp": logp}
     known["entropy"] = -logp if method.objective.entropy_coef else None
 
-    def gradient(loss: WholeLoss, ref_logp: Any) -> Any:
-        return loss(logp, logp, ref_logp, advantages, mask, **known)[1]
+    def gradient(loss: WholeLoss, ref_logp: Any, **changes: Any) -> Any:
+        return loss(logp, logp, ref_logp, advantages, mask, **known | changes)[1]
 
     errors = []
     for dtypes in [(m or d, d) for m, d in product((None, "bool"), ("float64", "float32"))]:
@@ -294,6 +290,8 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
             f"{loss.name} is minimised, and that makes the better answers less likely. If it is "
             "an objective to maximise, return its negative."
         )
+    others = (gradient(loss, logp, sampler_logp=logp + shift) for shift in (-0.1, 0.1, 3))
+    loss = replace(loss, reads_sampler_logp=not all(map(found.allclose, others)))
     reads_reference = True
     with suppress(UserError):  # at beta 0 it gets None, if it can do without
         gradient(loss, None)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import threading
 from collections import Counter
 from pathlib import Path
@@ -135,6 +136,11 @@ WRONG = {
     "penalty": ({"forced": {"repetition_penalty": 1.3}}, {}, "--generation-config vllm"),
     "deaf": ({"ignores_updates": True}, {"lr": 1e-5}, "still samples as before"),
     "deaf in bf16": ({"ignores_updates": True, "dtype": "bfloat16"}, {}, "still samples as before"),
+    "deaf, with rounding": (
+        {"ignores_updates": True, "dtype": "bfloat16", "noise": 0.01},
+        {"precision": "bfloat16", "steps": 12},
+        "still samples as before|did not take the trained weights",
+    ),
     "deaf to adapters": ({"ignores_updates": True}, {"lora_rank": 2}, "still samples as before"),
     "no dev mode": ({"dev_mode": False}, {}, "VLLM_SERVER_DEV_MODE=1"),
     "no lora": ({"enable_lora": False}, {"lora_rank": 2}, "enable-lora"),
@@ -179,11 +185,14 @@ def test_the_api_key_is_sent_and_never_stored(serve, monkeypatch):
             {"engine": "vllm", "lora_rank": 2, "base_precision": "nf4"},
             "nf4 does not work with vLLM",
         ),
+        ({"engine": "vllm", "top_p": 0.9, "method": "vespo"}, "the surrogate vespo would"),
+        ({"engine": "vllm", "top_k": 5, "config": "masks.toml"}, "'sequence_mask' would"),
         ({"engine": "vllm"}, "`vllm` command on the PATH"),
     ],
 )
 def test_bad_settings_are_refused_by_name(monkeypatch, settings, message):
     monkeypatch.setenv("PATH", os.defpath)
+    Path("masks.toml").write_text('[objective]\ncorrection = "sequence_mask"\n')
     result = train(**settings)
     assert (result.exit_code, message in " ".join(result.output.split())) == (1, True), (
         result.output
@@ -262,9 +271,11 @@ def test_a_server_that_restarts_in_a_step_gets_the_weights_again_and_changes_not
     torch.testing.assert_close(saved(), saved("calm"), atol=0, rtol=0)
 
 
-def test_another_server_takes_over_from_one_that_dies(serve):
+@pytest.mark.parametrize("step", [1, 2], ids=["in the check", "in a step"])
+def test_another_server_takes_over_from_one_that_dies(serve, step):
     servers = serve(), serve()
-    run(*servers, steps=4, callbacks=after_step(2, lambda: crash_at(servers[0], 2, False)))
+    crash = after_step(step, lambda: crash_at(servers[0], 2, False))
+    run(*servers, steps=4, callbacks=crash, engine_timeout=30)
     assert len(metrics()) == 4
     assert max(line["sampler_gap"] for line in metrics()) < 1e-4
 
@@ -325,6 +336,7 @@ def test_sampling_runs_ahead_within_its_bound_and_waits_for_a_slow_group(serve, 
     assert metrics()[2]["staleness"] == pytest.approx(mean)
     assert any(len(spans) > 1 for spans in third) == (lora_rank is None)
     assert not server.adapters
+    assert metrics()[0]["sampler_gap"] < 1e-4 < metrics()[2]["sampler_gap"]
 
 
 @pytest.mark.parametrize("rounds", [0, 3])
@@ -395,5 +407,35 @@ def test_doctor_and_eval_use_it_and_eval_sends_a_runs_model(serve, lora_rank):
     for model, expected in ((None, result.before), ("run/model", result.after)):
         assert grpo.evaluate(config="run/config.toml", model=model).reward == expected
     assert result.before != result.after
+    alone = {key: BASE[key] for key in ("reward", "max_new_tokens", "group_size")}
+    found = grpo.evaluate(model="run/model", data="held.jsonl", engine_url=server.url, **alone)
+    assert found.reward == result.after
     assert server.requests
     assert json.loads(Path("run/run.json").read_text())["path"] == "fast"
+
+
+def test_an_adapter_is_refused_on_a_base_of_another_name_however_close(serve):
+    shutil.copytree("tiny", "tuned")
+    with pytest.raises(grpo.UserError, match=r"--served-model-name .*tuned"):
+        run(serve(), model="tuned", lora_rank=2)
+
+
+class Reinforce(grpo.Objective):
+    def loss(self, logp, old_logp, ref_logp, advantages, mask, **extras):
+        return -(logp * advantages[:, None] * mask).sum()
+
+
+class PassesOn(grpo.Objective):
+    def loss(self, *inputs, **extras):
+        return super().loss(*inputs, **extras)
+
+
+@pytest.mark.parametrize("kind", [Reinforce, PassesOn])
+def test_a_subclass_gets_the_correction_once_whether_or_not_it_applies_it(serve, kind):
+    server = serve()
+    for most in (2, 0.5):
+        objective = kind(beta=0, correction="token_truncate", correction_max=most)
+        run(server, objective=objective, steps=1, out=f"run-{most}")
+    whole, halved = (metrics(f"run-{most}")[0]["grad_norm"] for most in (2, 0.5))
+    assert halved == pytest.approx(whole / 2, rel=1e-3)
+    assert whole > 0

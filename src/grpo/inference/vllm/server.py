@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from grpo.errors import UserError
 from grpo.inference.vllm.client import Client, Rejected, Unavailable
 from grpo.inference.vllm.weights import PREFIX, Label, Snapshot
+from grpo.models.hub import Source
 from grpo.records import SamplingParams, TokenIds
 
 UNCHANGED = "default"  # vLLM's label for the weights that it began with
@@ -50,6 +52,12 @@ class Server:
 
     async def connect(self) -> None:
         self.served = await self._describe()
+
+    def began_with(self, source: Source | None) -> bool:
+        """By their names. A model object may have none."""
+        if not source or source.name in (self.served.name, self.served.root):
+            return True
+        return Path(source.name).resolve() == Path(self.served.root).resolve()
 
     async def reset(self) -> None:
         """Undo what an earlier run left: its weights, or a pause."""
