@@ -92,9 +92,12 @@ def test_a_full_pass_holds_much_of_its_budget_and_no_more(path, family, adapter)
     model = model if adapter is None else tiny_adapter(model, **adapter)
     policy = load_tiny(model, memory_budget=2**22)
     episodes = [episode([BOS, first], [second] * 9) for first in range(9) for second in range(9)]
-    first, _, *_ = path.logprobs(policy).split(episodes)
+    split = path.logprobs(policy).split
+    assert len(split(episodes)) > 1
+    while len(split(episodes)) > 1:  # several passes are made even, and none need be full
+        episodes.pop()
     with Held(policy) as held:
-        logp = path.logprobs(policy)(at_temperature(0.7, [episodes[i] for i in first])).logp
+        logp = path.logprobs(policy)(at_temperature(0.7, episodes)).logp
     assert logp.requires_grad
     assert 0.4 < held.total() / policy.budget_bytes < 1
 
