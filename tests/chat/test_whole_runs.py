@@ -150,8 +150,8 @@ def test_a_run_that_began_in_format_2_resumes_by_that_formats_rules(monkeypatch)
     settings = {"eval_data": [ROWS[0] | {"tools": [{"name": "f"}]}] * 2, "reward": spy(seen)}
     with monkeypatch.context() as earlier:
         earlier.setattr("grpo.chat.renderer.row_options", lambda row: {})
-        earlier.setattr(setup.Renderer, "end_of_turn_ids", lambda *_: set())
-        earlier.setattr(setup, "distinct_rows", list)
+        earlier.setattr("grpo.run.prompts.Renderer.end_of_turn_ids", lambda *_: set())
+        earlier.setattr("grpo.run.prompts.distinct_rows", list)
         train(tokenizer, **settings)
     progress = json.loads((file := Path("run/checkpoint/step-1/progress.json")).read_text())
     del progress["origin"]["conventions"], progress["log_checksums"]

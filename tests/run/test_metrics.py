@@ -22,9 +22,9 @@ def test_metrics_of_worked_samples():
 
 def test_metrics_of_worked_updates():
     updates = [
-        UpdateStats(8, 8, 0.1, {"kl": 0, "clip_fraction": 0}, 0.08, 1, 1, OptimStats(1)),
+        UpdateStats(8, 8, 0.1, {"kl": 0, "clip_fraction": 0}, 0.08, 8, 1, 1, OptimStats(1)),
         UpdateStats(
-            8, 8, 0.4, {"kl": 1.6, "clip_fraction": 4}, 0.08, 0.7, 1.5, OptimStats(float("nan"))
+            8, 8, 0.4, {"kl": 1.6, "clip_fraction": 4}, 0.08, 8, 0.7, 1.5, OptimStats(float("nan"))
         ),
     ]
     assert update_metrics(updates, True, passes=2) == {
