@@ -49,6 +49,12 @@ class Source:
     revision: str | None = None
 
     @property
+    def public_name(self) -> str:
+        """For a folder in the Hub's cache, the Hub name."""
+        cached = re.search(r"models--([^/]+)/snapshots/[^/]+$", Path(self.name).as_posix())
+        return cached[1].replace("--", "/") if cached else self.name
+
+    @property
     def options(self) -> dict[str, Any]:
         """For `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": self.trust_remote_code}

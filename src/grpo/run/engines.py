@@ -156,8 +156,8 @@ def _another_base(server: Server, policy: Policy) -> UserError:
     assert source
     return UserError(
         f"{server.url} does not sample from this run's model: it serves {server.served.root}, and "
-        f"the adapter is for {source.name}. Start it with that. If they are the same weights, "
-        f"start it with --served-model-name {source.name}."
+        f"the adapter is for {source.public_name}. Start it with that. If they are the same "
+        f"weights, start it with --served-model-name {source.public_name}."
     )
 
 

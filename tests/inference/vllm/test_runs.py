@@ -420,6 +420,17 @@ def test_an_adapter_is_refused_on_a_base_of_another_name_however_close(serve):
         run(serve(), model="tuned", lora_rank=2)
 
 
+def test_a_model_in_the_hubs_cache_is_known_by_its_hub_name(serve):
+    for name in ("tiny", "tuned"):
+        shutil.copytree("tiny", f"cache/models--some-one--{name}/snapshots/0a1b")
+    server = serve()
+    server.root = "some-one/tiny"
+    run(server, model="cache/models--some-one--tiny/snapshots/0a1b", lora_rank=2, steps=1)
+    assert len(metrics()) == 1
+    with pytest.raises(grpo.UserError, match=r"--served-model-name some-one/tuned\."):
+        run(server, model="cache/models--some-one--tuned/snapshots/0a1b", lora_rank=2, out="other")
+
+
 class Reinforce(grpo.Objective):
     def loss(self, logp, old_logp, ref_logp, advantages, mask, **extras):
         return -(logp * advantages[:, None] * mask).sum()

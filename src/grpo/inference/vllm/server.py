@@ -55,7 +55,8 @@ class Server:
 
     def began_with(self, source: Source | None) -> bool:
         """By their names. A model object may have none."""
-        if not source or source.name in (self.served.name, self.served.root):
+        names = self.served.name, Source(self.served.root).public_name
+        if not source or source.public_name in names:
             return True
         return Path(source.name).resolve() == Path(self.served.root).resolve()
 
