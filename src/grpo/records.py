@@ -116,6 +116,7 @@ class Turn:
     versions: tuple[int, ...] = ()  # of each token: the finished steps of the weights that drew it
     temperature: float = 1.0  # of the distribution that it was drawn from, and is scored under
     renormalised: bool = False  # `sampler_logp` may be over only what top-k and top-p have left
+    top_logprobs: tuple[dict[int, float], ...] = ()  # at each token, by id, if asked for
 
     @property
     def truncated(self) -> bool:
@@ -141,6 +142,10 @@ class Chat:
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template
     stop: tuple[str, ...] = ()
     max_tokens: int | None = None
+    forced: tuple[str, ...] = ()  # the reply must call one of these tools
+    parallel_tool_calls: bool = True
+    schema: dict[str, Any] | None = None  # a reply that calls no tool must be JSON that fits it
+    top_logprobs: int = 0
 
 
 @dataclass(frozen=True)
