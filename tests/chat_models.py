@@ -119,7 +119,7 @@ def _tokenizer(name):
     """A token for each character, and for each of the template's tags."""
     letters = dict.fromkeys(["<s>", "</s>", *string.printable, *source(name)])
     backend = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(letters)}, []))
-    backend.decoder = decoders.Fuse()
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     backend.add_special_tokens(sorted(set(_CONTROL.findall(source(name)))))
     tags = {"<think>", "</think>", *_PLAIN_TAGS.findall(source(name))}
     backend.add_tokens([AddedToken(tag, normalized=False) for tag in sorted(tags)])

@@ -16,6 +16,8 @@ from pathlib import Path
 
 import torch
 from aiohttp import web
+from llguidance import LLMatcher
+from llguidance.hf import from_tokenizer
 from safetensors import safe_open
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -185,12 +187,16 @@ class FakeVllm:
         stops |= set() if params["ignore_eos"] else {self.tokenizer.eos_token_id}
         generator = torch.Generator().manual_seed(params["seed"])
         tokens, logp, labels, reason = [], [], [], None
+        constraint = params.get("structured_outputs")
+        matcher = constraint and LLMatcher(from_tokenizer(self.tokenizer), constraint["grammar"])
         while not reason:
             await (self.before_token(body, len(tokens)) if self.before_token else asyncio.sleep(0))
             await self._running.wait()
             weights = adapted or self._cached.setdefault(tuple(token_ids), self.model)
-            token, value = self._draw(weights, token_ids + tokens, params, generator)
-            tokens.append(token), logp.append({"token_id": token, "logprob": value})
+            token, table = self._draw(weights, token_ids + tokens, params, generator, matcher)
+            listed = dict.fromkeys([token, *table.topk(params["logprobs"]).indices.tolist()])
+            entries = [{"token_id": id_, "logprob": float(table[id_])} for id_ in listed]
+            tokens.append(token), logp.append(entries[0] | {"top_logprobs": entries})
             labels.append(self.label)
             text = self.tokenizer.decode(tokens, skip_special_tokens=True)
             if token in stops or any(string in text for string in params["stop"]):
@@ -204,10 +210,12 @@ class FakeVllm:
         return {"choices": [choice | {"weight_versions": spans}]}
 
     @torch.no_grad()
-    def _draw(self, model, ids, params, generator):
+    def _draw(self, model, ids, params, generator, matcher):
         raw = model(torch.tensor([ids]), use_cache=False).logits[0, -1].float()
         raw += self.noise * torch.randn(raw.shape, generator=self._noise)
         logits = raw / (params["temperature"] or 1)
+        if matcher:
+            logits[torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
         seen, penalty = torch.tensor(ids), params.get("repetition_penalty", 1)
         logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         falling, order = logits.sort(descending=True)
@@ -218,7 +226,8 @@ class FakeVllm:
         noise = torch.empty_like(logits).exponential_(generator=generator).log()
         token = int((logits - noise * bool(params["temperature"])).argmax())
         reported = logits if self.logprobs_mode == "processed_logprobs" else raw
-        return token, max(-9999.0, float(reported.log_softmax(0)[token].nan_to_num(-9999.0)))
+        assert not matcher or matcher.consume_token(token)
+        return token, reported.log_softmax(0).nan_to_num(-9999.0).clamp(min=-9999.0)
 
     def _read(self, folder):
         files = list(Path(folder).glob("*.safetensors"))

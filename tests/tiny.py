@@ -158,7 +158,7 @@ def tiny_policy(family="llama", dtype=torch.float32, device=None, **overrides):
 def tiny_tokenizer(template=TEMPLATE):
     ids = {token: i for i, token in enumerate(VOCABULARY)}
     backend = Tokenizer(models.BPE(ids, [], unk_token="<unk>"))
-    backend.decoder = decoders.Fuse()
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
@@ -189,7 +189,7 @@ def chat_tokenizer(template=TURNS, **settings):
     """With all of ASCII, and tokens for turns and thoughts."""
     ids = {token: i for i, token in enumerate(["<s>", "</s>", *string.printable])}
     backend = Tokenizer(models.BPE(ids, []))
-    backend.decoder = decoders.Fuse()
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     backend.add_special_tokens(["<|user|>", "<|assistant|>", "<|end|>", "<|think|>", "<|done|>"])
     backend.add_tokens(["<call>"])
     ends = {"bos_token": "<s>", "eos_token": "</s>"}

@@ -93,6 +93,8 @@ class SamplingParams:
     greedy: bool = False
     stop_token_ids: tuple[int, ...] = ()
     stop: tuple[str, ...] = ()
+    grammar: str = ""  # in llguidance's Lark. The distribution is over the tokens that it allows.
+    top_logprobs: int = 0
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,7 @@ class Turn:
     temperature: float = 1.0  # of the distribution that it was drawn from, and is scored under
     renormalised: bool = False  # `sampler_logp` may be over only what top-k and top-p have left
     top_logprobs: tuple[dict[int, float], ...] = ()  # at each token, by id, if asked for
+    masks: tuple[bytes, ...] = ()  # at each token: those that a grammar allowed, as zipped bits
 
     @property
     def truncated(self) -> bool:
@@ -146,6 +149,10 @@ class Chat:
     parallel_tool_calls: bool = True
     schema: dict[str, Any] | None = None  # a reply that calls no tool must be JSON that fits it
     top_logprobs: int = 0
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.forced) or self.schema is not None
 
 
 @dataclass(frozen=True)

@@ -65,8 +65,11 @@ class History:
         self._last_walk: tuple[str, Messages, list[_MessageNode]] = "", [], []
         self._last_encoding = _Encoding()
 
-    def add(self, chat: Chat, reply: Reply) -> Messages:
-        """The result is what the episode's transcript gains: the new messages, and the reply."""
+    def add(self, chat: Chat, reply: Reply, keeps_ids: bool = True) -> Messages:
+        """The result is what the episode's transcript gains: the new messages, and the reply.
+
+        `keeps_ids` is false where the message says less than was sampled.
+        """
         nodes = self._nodes(chat)
         keys = [node.key for node in nodes]
         if replies := [index for index, key in enumerate(keys) if key in self._replies]:
@@ -78,7 +81,8 @@ class History:
         alike = self._replies.setdefault(key, {})
         if prompt in alike or key in self._last_encoding.unmatched:
             self._last_encoding = _Encoding()
-        alike[prompt] = self._sampled(reply)
+        if keeps_ids:
+            alike[prompt] = self._sampled(reply)
         return [*new, reply.message]
 
     def context_ids(self, chat: Chat) -> TokenIds:

@@ -116,7 +116,7 @@ def _cast(function: dict[str, Any], tools: Schemas, quotes: bool) -> None:
     declared = schemas.get(function["name"], {}).get("parameters", {}).get("properties", {})
     arguments = function["arguments"]
     for key in [key for key in arguments if key in declared and isinstance(arguments[key], str)]:
-        kinds = _kinds(declared[key])
+        kinds = json_types(declared[key])
         if quotes and (not kinds or "string" in kinds):
             continue
         text = arguments[key].strip()
@@ -134,14 +134,14 @@ def _parsed(text: str) -> Any:
     return int(text) if text.isdecimal() else json.loads(text)
 
 
-def _kinds(schema: Any) -> set[str]:
+def json_types(schema: Any) -> set[str]:
     """The types that it allows, or none if it does not say."""
     if not isinstance(schema, dict):
         return set()
     own = schema.get("type", [])
     kinds = {own} if isinstance(own, str) else set(own)
     for choice in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]:
-        kinds |= _kinds(choice) or {"object"}  # a reference to a model of pydantic's
+        kinds |= json_types(choice) or {"object"}  # a reference to a model of pydantic's
     return kinds | ({"null"} if kinds and schema.get("nullable") else set())
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -99,7 +100,7 @@ class ToolParser:
     def read(self, chat: Chat, turn: Turn) -> Reply:
         """The message that a turn spells. If a call in it is malformed, all of it is content."""
         reasoning, sampled = self.reasoning, self.decode(turn.text_ids)
-        tail = self.decode(turn.context_ids[-_START_TOKENS:])
+        tail = self._tail(turn.context_ids)
         text = _before(chat.stop, sampled)  # as in OpenAI's API
         begun = reasoning.begun_in(tail, chat.options)
         said = _before(chat.stop, self._renderer.decode(turn))
@@ -120,7 +121,18 @@ class ToolParser:
         if reasoning.is_thinking(said, begun):  # so it has neither answered nor called a tool
             thought = whole.replace(reasoning.opening, "", 1).strip()
             message, problem = {reasoning.field or USUAL_FIELD: thought, "content": ""}, ""
+        elif turn.masks and message["content"].startswith(reasoning.opening):
+            thought, _, rest = message["content"].partition(reasoning.closing)  # which is no JSON
+            thought = thought.removeprefix(reasoning.opening).strip()
+            message |= {USUAL_FIELD: thought, "content": rest.lstrip()}
         return Reply({"role": "assistant"} | message, turn, text, problem, begun)
+
+    def begun(self, chat: Chat, context_ids: TokenIds) -> str:
+        """The start of the reply, which the template wrote."""
+        return self.reasoning.begun_in(self._tail(context_ids), chat.options)
+
+    def _tail(self, context_ids: TokenIds) -> str:
+        return self.decode(context_ids[-_START_TOKENS:])
 
     def tagged(self, reply: Reply) -> tuple[str, str]:
         """`Episode.tagged`, for a reply that a stop string may have ended."""
@@ -203,10 +215,15 @@ class ToolParser:
 
     @cached_property
     def _probe(self) -> tuple[str, str, str]:
-        """(a prompt with a tool, the call after it as the template writes it, its end token)"""
+        return self.as_written(_CALL)
+
+    def as_written(self, call: dict[str, Any]) -> tuple[str, str, str]:
+        """(a prompt with a tool, this call after it as the template writes it, its end token)"""
+        asked, called, result = _PROBE.messages
+        probe = replace(_PROBE, messages=[asked, called | {"tool_calls": [call]}, result])
         cause = "it does not show them to the model"
         try:
-            prompt, whole = self.render(_PROBE, 1), self.render(_PROBE)
+            prompt, whole = self.render(probe, 1), self.render(probe)
         except Exception as error:  # a template is a program, and can raise anything
             prompt, whole, cause = "", "", str(error).rstrip(".")
         if "probe_weather" not in prompt:

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from grpo.inference.sampling import Generation
 from grpo.models.memory import BatchSize
 from grpo.models.policy import Policy
-from grpo.models.stops import StopStrings, StopWatcher
 from grpo.records import Request, Turn
 from grpo.utils import aio
 
@@ -57,11 +55,8 @@ class LocalEngine:
     """
 
     def __init__(self, policy: Policy, runner: Runner, tokenizer: Any = None) -> None:
-        """The tokenizer is for stop strings."""
-        self.policy, self.runner, self._version = policy, runner, 0
-        self._stop_strings: Callable[[tuple[str, ...]], StopStrings] = lru_cache(16)(
-            partial(StopStrings, tokenizer=tokenizer)
-        )
+        """The tokenizer is for stop strings and grammars."""
+        self.policy, self.runner, self._tokenizer, self._version = policy, runner, tokenizer, 0
         self._arrived: list[Generation] = []  # and not yet in the batch
         self._turns: dict[Generation, asyncio.Future[Turn]] = {}  # those, and the running ones
         self._sessions: set[int] = set()
@@ -71,8 +66,7 @@ class LocalEngine:
         self._changed = asyncio.Event()
 
     async def generate(self, request: Request) -> Turn:
-        stops = request.params.stop and self._stop_strings(request.params.stop)
-        generation = Generation(request, StopWatcher(stops) if stops else None)
+        generation = Generation(request, self._tokenizer)
         turn = self._turns[generation] = asyncio.Future[Turn]()
         self._arrived.append(generation)
         self._in_flight[request.session] += 1

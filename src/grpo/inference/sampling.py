@@ -3,6 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,26 +12,40 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from grpo.errors import UserError
-from grpo.models.stops import StopWatcher
+from grpo.inference.grammar import Matcher
+from grpo.models.stops import StopStrings, StopWatcher
+from grpo.ops.masks import mask_logits
 from grpo.records import FinishReason, Request, Turn
 
 BASE = 32
+NEGLIGIBLE = -9999.0  # a log-probability: no token that could be drawn has it
 TOKEN_BYTES = 128  # a sampled token's id and log-probability, in Python's lists
+_stop_strings = lru_cache(16)(StopStrings)
 
 
 class Generation:
     """A request while it is being answered."""
 
-    def __init__(self, request: Request, watcher: StopWatcher | None = None) -> None:
-        self.request, self.params, self._watcher = request, request.params, watcher
+    def __init__(self, request: Request, tokenizer: Any = None) -> None:
+        """The tokenizer is for stop strings and grammars."""
+        self.request, self.params = request, request.params
+        stop, grammar = self.params.stop, self.params.grammar
+        self._watcher = StopWatcher(_stop_strings(stop, tokenizer)) if stop else None
+        self._matcher = Matcher(grammar, tokenizer) if grammar else None
         self.tokens = list(request.context_ids)  # and then the sampled ones
         self.logp: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason | None = None
         self.rng = np.random.default_rng(request.params.seed)
 
     @property
     def tokens_left(self) -> int:
         return self.params.max_tokens - len(self.logp)
+
+    @property
+    def mask(self) -> bytes | None:
+        """For its next token."""
+        return self._matcher.masks[-1] if self._matcher else None
 
     def append(self, token: int, logp: float) -> None:
         if math.isnan(logp):
@@ -39,19 +55,27 @@ class Generation:
             )
         self.tokens.append(token)
         self.logp.append(logp)
+        is_stuck = self._matcher and not self._matcher.advance(token)
         if token in self.params.stop_token_ids:
             self.finish_reason = "end_token"
         elif self._watcher and self._watcher.completes(token):
             self.finish_reason = "stop_string"
-        elif not self.tokens_left:
+        elif is_stuck or not self.tokens_left:
             self.finish_reason = "length"
 
     def turn(self, version: int) -> Turn:
         assert self.finish_reason
         context = self.request.context_ids
         sampled = tuple(self.tokens[len(context) :]), tuple(self.logp)
-        versions = (version,) * len(self.logp)
-        return Turn(context, *sampled, self.finish_reason, versions, self.params.temperature)
+        return Turn(
+            context,
+            *sampled,
+            self.finish_reason,
+            (version,) * len(self.logp),
+            self.params.temperature,
+            top_logprobs=tuple(self.top_logprobs),
+            masks=tuple(self._matcher.masks[:-1]) if self._matcher else (),
+        )
 
 
 def sample(logits: Tensor, rows: Sequence[int], generations: Sequence[Generation]) -> None:
@@ -61,7 +85,14 @@ def sample(logits: Tensor, rows: Sequence[int], generations: Sequence[Generation
         alike[each.temperature, each.top_k, each.top_p, each.greedy].append(index)
     for indices in alike.values():
         own = logits.index_select(0, torch.tensor([rows[i] for i in indices], device=logits.device))
-        _sample_alike(own.float(), [generations[i] for i in indices])
+        members = [generations[i] for i in indices]
+        own = mask_logits(own.float(), [generation.mask for generation in members])
+        for row, generation in enumerate(members):
+            if count := min(generation.params.top_logprobs, own.shape[1]):
+                logp, ids = (own[row] / generation.params.temperature).log_softmax(0).topk(count)
+                pairs = zip(ids.tolist(), logp.tolist(), strict=True)
+                generation.top_logprobs.append({i: x for i, x in pairs if x > NEGLIGIBLE})
+        _sample_alike(own, members)
 
 
 def _sample_alike(logits: Tensor, generations: Sequence[Generation]) -> None:

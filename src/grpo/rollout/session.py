@@ -6,14 +6,17 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from grpo.chat.grammar import ReplyGrammars
 from grpo.chat.history import History
 from grpo.chat.tool_parser import ToolParser
 from grpo.errors import BadRequest, UserError
 from grpo.inference.engine import Engine
+from grpo.inference.grammar import compiled
 from grpo.models.stops import split_stops
 from grpo.records import (
     Chat,
@@ -25,6 +28,7 @@ from grpo.records import (
     Reply,
     Request,
     SamplingParams,
+    TokenIds,
     Turn,
 )
 
@@ -37,6 +41,10 @@ class SessionSettings:
     tokenizer: Any
     max_turns: int
     context_limit: int | None
+
+    @cached_property
+    def grammars(self) -> ReplyGrammars:
+        return ReplyGrammars(self.parser, self.tokenizer)
 
 
 class Session:
@@ -113,11 +121,23 @@ class Session:
             self.ending = "context"
             text = f"{len(ids)} tokens leave no room in the model's context of {limit}."
             raise BadRequest(text, "context_length_exceeded")
+        if chat.is_constrained:
+            params = replace(params, grammar=self._grammar(chat, ids))
         self._contexts[checksum := zlib.crc32(array("q", ids))] += 1
         seed = np.random.SeedSequence((*self.seed, checksum, self._contexts[checksum]))
         most = min(room, params.max_tokens, chat.max_tokens or room)
-        params = replace(params, max_tokens=most, seed=seed)
+        params = replace(params, max_tokens=most, seed=seed, top_logprobs=chat.top_logprobs)
         return Request(ids, params, self.index, tuple(self.group_seed))
+
+    def _grammar(self, chat: Chat, ids: TokenIds) -> str:
+        settings = self._settings
+        begun = settings.parser.begun(chat, ids)
+        try:
+            grammar = settings.grammars.of(chat, begun, self._params.stop_token_ids)
+        except (AttributeError, LookupError, TypeError) as error:
+            raise BadRequest(f"A tool's parameters are no JSON schema ({error}).") from None
+        compiled(grammar, settings.tokenizer)  # so that the agent is told, and not the engine
+        return grammar
 
     def withdraw(self, request: Request) -> None:
         """It does not count as a turn, and gets the same seed if it is asked again."""
@@ -125,7 +145,10 @@ class Session:
 
     def reply(self, chat: Chat, turn: Turn) -> Reply:
         reply = self._settings.parser.read(chat, turn)
-        *new, message = self._history.add(chat, reply)
+        calls = reply.message.get("tool_calls", ())
+        if is_cut := len(calls) > 1 and not chat.parallel_tool_calls:
+            reply = replace(reply, message=reply.message | {"tool_calls": calls[:1]})
+        *new, message = self._history.add(chat, reply, keeps_ids=not is_cut)
         (self._messages if self.turns else self._opening).extend(new)
         self._messages.append(message)
         if self.turns and new and all(each["role"] == "tool" for each in new):

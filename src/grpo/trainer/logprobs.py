@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -19,7 +20,8 @@ from grpo.ops.attention import MASK_SHARE, build_tree, split_by_nodes
 from grpo.ops.backend import Backend
 from grpo.ops.forward import Forward
 from grpo.ops.linear import Head
-from grpo.records import Episode, Group, episodes_of
+from grpo.ops.masks import mask_logits
+from grpo.records import Episode, Group, Turn, episodes_of
 
 CHUNK_SHARE = 1 / 32  # of the memory budget, for one chunk of logits
 KEPT_CHUNKS = 4
@@ -69,14 +71,16 @@ class TreeLogprobs:
         predictors = [
             path[-len(t.sampled_ids) :] for path, t in zip(tree.paths, turns, strict=True)
         ]
-        nodes, rows = map(policy.tensor, np.unique(np.concatenate(predictors), return_inverse=True))
+        nodes, masks, row_of_token = _distributions(np.concatenate(predictors), turns)
+        rows = policy.tensor(row_of_token)
         logp, entropy = _ChunkedLogp.apply(  # type: ignore[no-untyped-call]
-            hidden[nodes].to(policy.dtype),
+            hidden[policy.tensor(nodes)].to(policy.dtype),
             policy.model.get_output_embeddings().weight,
             self._forward.head(),
             rows,
             policy.tensor([token for turn in turns for token in turn.sampled_ids]),
             temperature,
+            masks,
             with_entropy,
             self.chunk_rows,
         )
@@ -98,6 +102,18 @@ class TreeLogprobs:
         if sampled_tokens is not None:
             rows = min(rows, sampled_tokens + WORKING_CHUNKS * min(sampled_tokens, self.chunk_rows))
         return rows * self._row_bytes + int(MASK_SHARE * self._policy.budget_bytes)
+
+
+def _distributions(
+    predictors: NDArray[np.int64], turns: Sequence[Turn]
+) -> tuple[NDArray[np.int64], list[bytes | None], NDArray[np.int64]]:
+    """(the node of each distinct distribution, its mask, the distribution of each token)"""
+    masks = [mask for turn in turns for mask in turn.masks or [None] * len(turn.sampled_ids)]
+    distinct = list(dict.fromkeys(masks))
+    numbers = {mask: number for number, mask in enumerate(distinct)}
+    pairs = predictors.astype(np.int64) * len(distinct) + [numbers[mask] for mask in masks]
+    found, rows = np.unique(pairs, return_inverse=True)
+    return found // len(distinct), [distinct[number] for number in found % len(distinct)], rows
 
 
 def by_episode(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
@@ -126,6 +142,7 @@ def sampler_gap(logp: Tensor, episodes: Sequence[Episode]) -> Tensor:
 class _ChunkedLogp(torch.autograd.Function):
     """log_softmax(head.logits(hidden) / temperature)[rows, targets], in bounded memory.
 
+    Each row is over the tokens that its mask allows.
     `weight` is the parameter that `head` was made from, and only receives the gradient.
     The second result is the entropy at each row of `hidden`, or zeros if it is not wanted.
     The first KEPT_CHUNKS chunks are kept for the backward pass, which computes the rest again.
@@ -140,16 +157,17 @@ class _ChunkedLogp(torch.autograd.Function):
         rows: Tensor,
         targets: Tensor,
         temperature: float,
+        masks: list[bytes | None],
         with_entropy: bool,
         size: int,
     ) -> tuple[Tensor, Tensor]:
-        ctx.head, ctx.temperature, ctx.size = head, temperature, size
+        ctx.head, ctx.temperature, ctx.masks, ctx.size = head, temperature, masks, size
         ctx.set_materialize_grads(False)  # an entropy that is only logged costs backward nothing
         logp = hidden.new_empty(len(rows), dtype=torch.float32)
         entropy = logp.new_zeros(len(hidden))
         kept: list[Tensor] = []
         for chunk, picked in _chunks(len(hidden), size, rows):
-            table = _log_softmax(head.logits(hidden[chunk]), temperature)
+            table = _log_softmax(head.logits(hidden[chunk]), temperature, masks[chunk])
             logp[picked] = table[rows[picked] - chunk.start, targets[picked]]
             if with_entropy:
                 entropy[chunk] = -table.exp().mul_(table).sum(dim=-1)
@@ -173,7 +191,7 @@ class _ChunkedLogp(torch.autograd.Function):
             if ctx.head.cap:  # d (cap * tanh(x / cap)) / dx
                 slope = 1 - (table / ctx.head.cap).square_()
             if chunk.start >= kept_rows:
-                table = _log_softmax(table, ctx.temperature)
+                table = _log_softmax(table, ctx.temperature, ctx.masks[chunk])
             # d logp[target] / d logits = one_hot(target) - softmax(logits)
             factor = -row_grad[chunk, None]
             if entropy_grad is not None:
@@ -185,7 +203,7 @@ class _ChunkedLogp(torch.autograd.Function):
             logit_grad = logit_grad.index_put_(indices, grad[picked], True)
             logit_grad = logit_grad if slope is None else logit_grad.mul_(slope)
             hidden_grad[chunk] = ctx.head.back(logit_grad, hidden[chunk], weight_grad)
-        return hidden_grad, weight_grad, None, None, None, None, None, None
+        return hidden_grad, weight_grad, *[None] * 7
 
 
 def _chunks(count: int, size: int, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -194,8 +212,8 @@ def _chunks(count: int, size: int, rows: Tensor) -> Iterator[tuple[slice, Tensor
         yield slice(start, start + size), (rows // size == start // size).nonzero()[:, 0]
 
 
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
+def _log_softmax(logits: Tensor, temperature: float, masks: list[bytes | None]) -> Tensor:
     """In place."""
     if temperature != 1:
         logits /= temperature
-    return torch.log_softmax(logits, dim=-1, out=logits)
+    return torch.log_softmax(mask_logits(logits, masks), dim=-1, out=logits)

@@ -16,6 +16,7 @@ from grpo.models.families import can_skip_logits
 from grpo.models.layers import checkpointed
 from grpo.models.memory import BatchSize, logit_bytes
 from grpo.models.policy import Policy
+from grpo.ops.masks import mask_logits
 from grpo.ops.padded import TOKEN_TABLES, attention_bytes, image_inputs, pad_rows, plain_pass
 from grpo.records import Episode, Turn, has_images
 from grpo.trainer.logprobs import TokenScores, by_episode
@@ -118,7 +119,7 @@ def _tables_of(
     for row, turn in zip(logits, turns, strict=True):
         first = len(turn.context_ids) - 1 - dropped  # the context's last token predicts the first
         own = row[first : first + len(turn.sampled_ids)]
-        yield (own.float() / turn.temperature).log_softmax(dim=-1)
+        yield mask_logits(own.float() / turn.temperature, turn.masks).log_softmax(dim=-1)
 
 
 def _entropy(table: Tensor) -> Tensor:

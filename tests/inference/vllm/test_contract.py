@@ -115,6 +115,22 @@ def test_log_probabilities_under_top_k_are_marked_as_renormalised(served):
     assert turn.sampler_logp == pytest.approx([0] * 6, abs=1e-6)
 
 
+@pytest.mark.parametrize("ends_as_the_tokenizer", [True, False])
+def test_a_grammar_gives_the_local_engines_distribution(served, ends_as_the_tokenizer):
+    served.open()
+    tokenizer = served.tokenizer
+    end = tokenizer.eos_token_id if ends_as_the_tokenizer else tokenizer.encode("?")[-1]
+    number = '%json {"type": "integer", "minimum": 0, "maximum": 999}'
+    grammar = f'start: "a cafe: " {number}' + f" <[{end}]>" * (not ends_as_the_tokenizer)
+    params = {"grammar": grammar, "stop_token_ids": (end,), "temperature": 1.5, "top_logprobs": 3}
+    turns = served.sample(4, 16, **params)
+    assert served.gap(turns) < 1e-3
+    for turn in turns:
+        assert int(tokenizer.decode(turn.text_ids).removeprefix("a cafe: ")) in range(1000)
+        assert turn.finish_reason == "end_token"
+        assert {len(each) for each in turn.top_logprobs} == {1, 3}
+
+
 @pytest.mark.parametrize("lora_rank", [None, 4])
 def test_new_weights_reach_the_server_and_no_cached_prefix_outlives_the_old(served, lora_rank):
     served.open(lora_rank)

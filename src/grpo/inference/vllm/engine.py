@@ -3,10 +3,10 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from grpo.inference.vllm.launch import VllmProcess
 from grpo.inference.vllm.server import Drawn, Server
 from grpo.inference.vllm.weights import Label, Snapshot, Snapshots
 from grpo.models.policy import Policy
-from grpo.models.stops import StopStrings, StopWatcher
 from grpo.models.streaming import gathered
 from grpo.records import Request, Turn
 from grpo.utils import aio
@@ -49,9 +48,7 @@ class VllmEngine:
         self._policy, self._world, self._folder, self._timeout = policy, world, folder, timeout
         # A request may ask for an adapter until its step is trained. A patch needs the last model.
         self._keep = max_staleness + 2 if policy.adapter else 2
-        self._stop_strings: Callable[[tuple[str, ...]], StopStrings] = lru_cache(16)(
-            partial(StopStrings, tokenizer=tokenizer)
-        )
+        self._tokenizer = tokenizer
         self._label = world.on_rank_zero(Label.first)
         self._snapshot: Snapshot | None = None  # the owner's latest
         self._homes: dict[Hashable, Server] = {}  # by group
@@ -108,8 +105,9 @@ class VllmEngine:
     async def generate(self, request: Request, among: Sequence[Server] = ()) -> Turn:
         """The tokens pass through `Generation`, so a turn ends just where a local one would."""
         params, versions = request.params, list[int]()
-        stops = params.stop and self._stop_strings(params.stop)
-        generation = Generation(request, StopWatcher(stops) if stops else None)
+        generation = Generation(request, self._tokenizer)
+        if params.grammar:  # a second request would start it again, so the server must not stop
+            params = replace(params, stop=())
         while not generation.finish_reason:  # the server may have found a stop string that we don't
             rest = replace(params, max_tokens=generation.tokens_left)
             if versions:  # with the same seed, its draws would repeat
@@ -118,6 +116,7 @@ class VllmEngine:
             for each in await self._draw(going_on, among or self.servers):
                 if not generation.finish_reason:
                     generation.append(each.token, each.logp)
+                    generation.top_logprobs += [each.top_logprobs] * bool(params.top_logprobs)
                     versions.append(each.version)
         is_renormalised = bool(params.top_k) or params.top_p < 1
         return replace(generation.turn(0), versions=tuple(versions), renormalised=is_renormalised)

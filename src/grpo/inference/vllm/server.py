@@ -1,6 +1,7 @@
 """One vLLM server: what it serves, how it samples a turn, and how it gets the run's weights."""
 
 import asyncio
+import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,7 @@ class Drawn:
     token: int
     logp: float
     version: int
+    top_logprobs: dict[int, float]
 
 
 class Server:
@@ -72,6 +74,11 @@ class Server:
         """From the weights of `label`, or later ones."""
         uses_adapter = self._is_adapter and label.serial > 0
         model = str(label) if uses_adapter else self.served.name
+        if params.grammar and self.served.logprobs_mode != "processed_logprobs":
+            raise UserError(
+                f"{self.url} gives log-probabilities from before a grammar's mask. For JSON "
+                "schemas and forced tool calls, start it with --logprobs-mode processed_logprobs."
+            )
         self.requests += 1
         try:
             reply = await self.client.generate(
@@ -87,12 +94,12 @@ class Server:
             (choice,) = reply["choices"]
             if choice["finish_reason"] not in ("stop", "length"):
                 raise Unavailable(f"a request ended with {choice['finish_reason']!r:.40}")
-            logp = [float(entry["logprob"]) for entry in choice["logprobs"]["content"]]
+            entries = choice["logprobs"]["content"]
             spans = [(s["version"], s["end"] - s["start"]) for s in choice["weight_versions"]]
             versions = [v for text, count in spans for v in [self._version(text, label)] * count]
             drawn = [
-                Drawn(token, value if value > NOT_FINITE else np.nan, version)
-                for token, value, version in zip(choice["token_ids"], logp, versions, strict=True)
+                _drawn(*each, params.top_logprobs)
+                for each in zip(choice["token_ids"], entries, versions, strict=True)
             ]
         except (LookupError, TypeError, ValueError):
             drawn = []
@@ -242,10 +249,20 @@ class Server:
             ) from None
 
 
+def _drawn(token: int, entry: dict[str, Any], version: int, top: int) -> Drawn:
+    logp = float(entry["logprob"])
+    # The sampled token is listed first, however unlikely it is.
+    listed = sorted(entry["top_logprobs"], key=lambda each: -each["logprob"])[:top] if top else []
+    likeliest = {each["token_id"]: each["logprob"] for each in listed}
+    likeliest = {id_: value for id_, value in likeliest.items() if value > NOT_FINITE}
+    return Drawn(token, logp if logp > NOT_FINITE else np.nan, version, likeliest)
+
+
 def _sampling_params(params: SamplingParams) -> dict[str, Any]:
     """All that shapes the distribution is set, so that no default of the server's can apply."""
     seed = params.seed
     seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+    grammar = {"grammars": [{"lark_grammar": params.grammar}]}  # a form that only llguidance reads
     return {
         "max_tokens": params.max_tokens,
         "seed": int(seeds.generate_state(1, np.uint64)[0]) >> 1,
@@ -256,9 +273,10 @@ def _sampling_params(params: SamplingParams) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
-        "logprobs": 0,  # those of the sampled tokens alone
+        "logprobs": params.top_logprobs,  # beside the sampled token's
         "ignore_eos": True,  # the run's end tokens are the next
         "stop_token_ids": params.stop_token_ids,
         "stop": params.stop,
         "detokenize": bool(params.stop),
+        **({"structured_outputs": {"grammar": json.dumps(grammar)}} if params.grammar else {}),
     }
