@@ -1,6 +1,5 @@
 """Whatever reads or writes a reply knows the start that the prompt wrote, and loses none of it."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -184,7 +183,7 @@ def test_an_agent_gets_the_same_message_whoever_opened_the_thought(text, special
         reply_to(renderer_of("", special), f"<think>{text}")[0],
     ]
     first, second = (
-        openai_protocol.completion(reply)["choices"][0]["message"] for reply in replies
+        openai_protocol.completion(reply, "")["choices"][0]["message"] for reply in replies
     )
     assert first == second
     assert first["content"] == ("" if text == "maybe 7" else "<think>not 3</think>7")
@@ -195,10 +194,8 @@ def test_an_agent_gets_the_same_message_whoever_opened_the_thought(text, special
 def test_a_later_turn_reads_the_thought_with_its_start(parser, special):
     renderer = renderer_of("<think>", special, parser)
     reply, history = reply_to(renderer, "not 3</think>7</s>")
-    said = openai_protocol.completion(reply)["choices"][0]["message"]
-    chat = openai_protocol.chat_of(
-        openai_protocol.read_body(json.dumps({"messages": [USER, said, USER]}).encode()), {}
-    )
+    said = openai_protocol.completion(reply, "")["choices"][0]["message"]
+    chat = openai_protocol.chat_of(openai_protocol.read_body({"messages": [USER, said, USER]}), {})
     earlier = reply.turn.context_ids + reply.turn.text_ids
     assert history.context_ids(chat)[: len(earlier)] == earlier
 

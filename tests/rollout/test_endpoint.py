@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import signal
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
@@ -27,6 +29,8 @@ from scripted import (
     in_turn,
     is_first,
     last_digit,
+    note,
+    notes,
     sampled_tokens,
     samples,
     train,
@@ -36,6 +40,7 @@ from tiny import read_jsonl
 
 HTTP = openai.DefaultHttpxClient(trust_env=False)  # shared, since each takes 30 ms to build
 LOOK = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
+SMALL = {"prompts_per_step": 1, "eval_data": [{"prompt": "a"}]}
 
 
 def client(base_url):
@@ -43,7 +48,7 @@ def client(base_url):
 
 
 with contextlib.suppress(TypeError):  # imported once, and not again in every episode's process
-    client("").chat.completions.create()
+    client("").responses.create(unknown=client("").chat.completions)
 
 
 def ask(base_url, *texts, **options):
@@ -96,6 +101,84 @@ def test_an_agent_with_tools_is_trained_on_the_ids_that_were_sampled(stream, spe
     assert longest.count(TOKENIZER.convert_tokens_to_ids("<|end|>")) == 4
     assert metrics()[0]["sampler_gap"] < 1e-5
     assert capsys.readouterr().err.count("asks for a temperature") == 1
+
+
+@pytest.mark.parametrize("way", ["history", "previous_response_id", "stream"])
+def test_the_responses_api_gives_the_run_that_chat_completions_give(way, speak):
+    contexts = speak(in_turn("So." + call("look", key="a") + call("look", key="b"), digit))
+
+    def by_chat(prompt, base_url, model):
+        create = functools.partial(
+            client(base_url).chat.completions.create, model=model, tools=[LOOK]
+        )
+        messages = [{"role": "system", "content": "Hi."}, {"role": "user", "content": prompt}]
+        messages.append(first := create(messages=messages).choices[0].message)
+        for made in first.tool_calls:
+            messages.append({"role": "tool", "tool_call_id": made.id, "content": "<|end|>"})
+        return float(create(messages=messages).choices[0].message.content)
+
+    def by_responses(prompt, base_url, model):
+        api, tools = client(base_url).responses, [{"type": "function", **LOOK["function"]}]
+
+        def create(**asked):
+            asked |= {"model": model, "tools": tools, "instructions": "Hi."}
+            if way != "stream":
+                return api.create(**asked)
+            with api.stream(**asked) as stream:
+                deltas = [e.delta for e in stream if e.type == "response.output_text.delta"]
+                assert "".join(deltas) == stream.get_final_response().output_text
+                return stream.get_final_response()
+
+        first = create(input=prompt)
+        calls = [{"call_id": made.call_id, "output": "<|end|>"} for made in first.output[1:]]
+        results = [each | {"type": "function_call_output"} for each in calls]
+        if way == "previous_response_id":
+            return float(create(input=results, previous_response_id=first.id).output_text)
+        earlier = [{"role": "user", "content": prompt}, *first.output]
+        return float(create(input=earlier + results).output_text)
+
+    expected = train(agent=by_chat, out="chat", **SMALL)
+    seen, contexts[:] = sorted(contexts), []
+    assert train(agent=by_responses, **SMALL) == expected
+    assert sorted(contexts) == seen
+    assert {(sample["turns"], sample["tool_calls"]) for sample in expected} == {(2, 2)}
+
+
+@pytest.mark.parametrize("isolation", ["process", "thread"])
+@pytest.mark.parametrize("named", [True, False])
+def test_a_kept_client_works_by_the_models_name_or_stops_the_run(isolation, named, speak):
+    speak(digit)
+    kept = functools.cache(lambda: client(os.environ["OPENAI_BASE_URL"]))
+
+    def agent(prompt, base_url, model):
+        os.environ["OPENAI_BASE_URL"] = base_url
+        reply = kept().responses.create(model=model if named else "any", input=prompt)
+        note(model)
+        return float(reply.output_text)
+
+    settings = {"agent": agent, "tool_isolation": isolation, **SMALL}
+    with mock.patch.dict(os.environ):
+        if not named:
+            with pytest.raises(grpo.UserError, match="share a client, or OPENAI_BASE_URL"):
+                train(**settings)
+            return
+        found = train(**settings)
+    assert all(s["turns"] == 1 and s["opening"][0]["content"] == s["prompt"] for s in found)
+    assert len(set(notes())) == len(notes()) > len(found)
+
+
+def test_threads_that_all_call_the_last_address_stop_the_run(speak):
+    speak(digit)
+    addresses, together = [], threading.Barrier(2)
+
+    def agent(prompt, base_url):
+        addresses.append(base_url)
+        together.wait(10)
+        return simple(prompt, addresses[-1])
+
+    rows = {"eval_data": [{"prompt": "a"}, {"prompt": "b"}]}
+    with pytest.raises(grpo.UserError, match="no call of the agent reached its own episode"):
+        train(agent=agent, tool_isolation="thread", **rows)
 
 
 def test_parallel_calls_and_a_rewritten_history_are_one_episode_and_resume_exactly(speak):
@@ -161,8 +244,8 @@ def test_what_cannot_be_honoured_or_has_a_wrong_address_is_refused(speak):
     speak(digit)
     earlier, checked = [], []
     image = [{"type": "image_url", "image_url": {"url": "data:,"}}]
-    options = [{"n": 2}, {"top_p": 0.5}, {"logprobs": True}, {"tool_choice": "required"}]
-    options += [{"response_format": {"type": "json_object"}}, {"extra_body": {"top_k": 5}}]
+    options = [{"n": 2}, {"top_p": 0.5}, {"top_logprobs": 21}, {"tool_choice": "required"}]
+    options += [{"response_format": {"type": "grammar"}}, {"extra_body": {"top_k": 5}}]
 
     def agent(prompt, base_url):
         assert base_url.startswith("http://127.0.0.1:")
@@ -174,6 +257,7 @@ def test_what_cannot_be_honoured_or_has_a_wrong_address_is_refused(speak):
                 ask(base_url, image)
             route, root = f"{base_url}/chat/completions", base_url.rsplit("/", 2)[0]
             assert post(route, b"[1")[0] == post(route, b'{"messages": []}')[0] == 400
+            assert "POST embeddings is not served" in post(f"{base_url}/embeddings", b"{}")[1]
             assert post(route, b" " * (MAX_BODY_BYTES + 1)) == (413, "The body is over 4 MiB.")
             for secret in ("0" * 32, earlier[0].split("/")[3], ""):
                 assert post(f"{root}/{secret}/v1/chat/completions", b"{}")[0] == 404

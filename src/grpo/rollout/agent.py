@@ -9,10 +9,9 @@ from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.calling import as_reward, seed_generators
 from grpo.rewards.loading import fingerprint
-from grpo.rollout.endpoint import Endpoint
+from grpo.rollout.endpoint import AgentConnection, Endpoint
 from grpo.rollout.harness import Harness, call_with, name_of, require_keywords
 from grpo.rollout.host import CallError, Host
-from grpo.rollout.openai_protocol import MODEL_NAME
 from grpo.rollout.workers import Workers
 from grpo.utils import aio
 
@@ -33,7 +32,7 @@ class Agent(Harness):
                 raise UserError(
                     f"Rename the data column {min(clash)!r}: agents get an argument of that name."
                 )
-            require_keywords(inspect.signature(function), self._name, row, _offered(row, ""))
+            require_keywords(inspect.signature(function), self._name, row, _offered(row))
         self.code = {name_of(function): ""} | fingerprint({name_of(function): function})
         # A lock that is held around calls of the model would make episodes time out behind it.
         self.workers = start([function], shares_locks=False)
@@ -44,7 +43,8 @@ class Agent(Harness):
         late = f"it neither ended nor called the model within --tool-timeout {workers.timeout:g}"
         async with self._endpoint.connection(session) as connection:
             seed = session.seed if workers.isolated else None
-            await worker.begin(_run, self._name, self._function, row, connection.base_url, seed)
+            address = connection.base_url, connection.model
+            await worker.begin(_run, self._name, self._function, row, address, seed)
             # Its clock stands still while it waits for the model.
             while (
                 in_time := await workers.wait(worker, session, connection.called)
@@ -54,8 +54,12 @@ class Agent(Harness):
         try:
             reward = await workers.finish(worker, self._name, in_time, late)
         except CallError as error:
+            if any(text in error.for_user for text in self._endpoint.limits):
+                self._require_called(connection, error.for_user)
             session.fail(error.for_user, at_fault=not (connection.let_down or error.is_outage))
             return
+        if self._endpoint.has_replied and not workers.isolated:
+            self._require_called(connection, f"{self._name} returned.")
         if not session.turns:
             refusal = f" Its last call was refused: {connection.refusal}" * bool(connection.refusal)
             session.fail(f"{self._name} got no reply from the model at its base_url.{refusal}")
@@ -63,6 +67,16 @@ class Agent(Harness):
             raise reward
         else:
             session.reward = reward
+
+    def _require_called(self, connection: AgentConnection, ended: str) -> None:
+        """Or else another episode may have been given this one's turns."""
+        if not (connection.session.turns or connection.refusal):
+            raise UserError(
+                f"At {connection.session.prompt.row.source}, no call of the agent reached its own "
+                "episode. That happens if episodes share a client, or OPENAI_BASE_URL on threads. "
+                "Give every call the episode's `model`, or build the client in each episode from "
+                f"its `base_url`. {ended}"
+            )
 
     def close(self) -> None:
         try:
@@ -72,17 +86,17 @@ class Agent(Harness):
 
 
 def _run(
-    host: Host, name: str, function: Any, row: Row, base_url: str, seed: list[int] | None
+    host: Host, name: str, function: Any, row: Row, address: tuple[str, str], seed: list[int] | None
 ) -> float | UserError | None:
     """In the episode's worker."""
     if seed:
         seed_generators(seed)
-    value = host.invoke(name, partial(call_with, function, _offered(row, base_url)))
+    value = host.invoke(name, partial(call_with, function, _offered(row, *address)))
     try:
         return as_reward(name_of(function), value, row)
     except UserError as error:
         return error
 
 
-def _offered(row: Row, base_url: str) -> dict[str, Any]:
-    return {"prompt": row.prompt, **row.columns, "base_url": base_url, "model": MODEL_NAME}
+def _offered(row: Row, base_url: str = "", model: str = "") -> dict[str, Any]:
+    return {"prompt": row.prompt, **row.columns, "base_url": base_url, "model": model}

@@ -1,26 +1,34 @@
-"""A local server that speaks OpenAI's API. Each episode has a secret address of its own."""
+"""A local server that speaks OpenAI's API. Each episode has its own address and model name."""
 
 import asyncio
+import hmac
+import json
 import secrets
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
 from grpo.errors import BadRequest
 from grpo.records import Chat, Reply
 from grpo.rollout import openai_protocol as protocol
+from grpo.rollout import openai_responses as responses
 from grpo.utils import aio
 
 if TYPE_CHECKING:
     from grpo.rollout.session import Session
 
 HOST = "127.0.0.1"
+ROUTES = "POST chat/completions", "POST responses"
 MAX_BODY_BYTES = 4 * 2**20
 MAX_REFUSALS = 16  # in a row, after which the agent is not heard again
 BACKLOG = 4096  # every episode connects at once
 PARALLEL_SECONDS = 0.1  # the longest gap between calls that an agent makes together
+EXPIRED = (
+    "This address is wrong, or its episode has ended. Build the client in each episode from its "
+    "base_url, or give every call the episode's model."
+)
 
 
 class AgentConnection:
@@ -28,6 +36,9 @@ class AgentConnection:
 
     def __init__(self, session: "Session", base_url: str) -> None:
         self.session, self.base_url = session, base_url
+        # Clients' caches are keyed by it, and some outlast a run. So it cannot come from the seed.
+        self.model = f"policy-{secrets.token_hex(8)}"
+        self.stored = responses.Stored()
         self.called = asyncio.get_running_loop().create_future()  # done while a call is waiting
         self.refusal: BadRequest | None = None  # the latest
         self.refusals = 0  # in a row
@@ -69,11 +80,15 @@ class Endpoint:
         """`say_once` takes a message for the user, and its kind."""
         self._say_once, self._connections = say_once, dict[str, AgentConnection]()
         self._runner: asyncio.Task[web.AppRunner] | None = None
+        self._key = secrets.token_bytes(16)
+        self.has_replied = False
+        self.limits = {EXPIRED}  # the refusals that a call to another episode's address may get
 
     @asynccontextmanager
     async def connection(self, session: "Session") -> AsyncIterator[AgentConnection]:
         self._runner = self._runner or asyncio.create_task(self._listen())
-        port, secret = (await asyncio.shield(self._runner)).addresses[0][1], secrets.token_hex(16)
+        port = (await asyncio.shield(self._runner)).addresses[0][1]
+        secret = self._signed(secrets.token_hex(8))
         self._connections[secret] = AgentConnection(session, f"http://{HOST}:{port}/{secret}/v1")
         try:
             yield self._connections[secret]
@@ -97,42 +112,71 @@ class Endpoint:
         await web.TCPSite(runner, HOST, 0, backlog=BACKLOG).start()
         return runner
 
+    def _signed(self, nonce: str) -> str:
+        """So that an ended episode's address is known without a list of them all."""
+        return nonce + hmac.digest(self._key, nonce.encode(errors="replace"), "sha256").hex()[:32]
+
     async def _handle(self, request: web.Request) -> web.Response:
-        connection = self._connections.get(request.match_info.get("secret", ""))
-        if connection is None:
-            return _error(404, "This address is wrong, or its episode has ended.")
-        route = request.method, request.match_info["path"].strip("/")
-        if route == ("GET", "models"):
-            model = {"id": protocol.MODEL_NAME, "object": "model", "created": 1, "owned_by": "grpo"}
+        secret = request.match_info.get("secret", "")
+        if not (secret.isascii() and hmac.compare_digest(secret, self._signed(secret[:16]))):
+            return _error(404, EXPIRED)
+        route, status = f"{request.method} {request.match_info['path'].strip('/')}", 400
+        connection = self._connections.get(secret)
+        if connection and route == "GET models":
+            model = {"id": connection.model, "object": "model", "created": 1, "owned_by": "grpo"}
             return web.json_response({"object": "list", "data": [model]})
+        if connection and route not in ROUTES:
+            connection.let_down = True
         try:
-            connection.let_down = True  # until its request turns out to be one that is served
-            if route == ("POST", "chat/completions"):
-                return await self._complete(connection, protocol.read_body(await request.read()))
-            status, refusal = 404, BadRequest("Only chat/completions and models are served.")
+            if route not in ROUTES:
+                status = 404
+                raise BadRequest(f"{route:.80} is not served. Use chat/completions or responses.")
+            fields = _fields(await request.read())
+            # The name comes first: a client that is kept or shared has another episode's address.
+            named = (c for c in self._connections.values() if c.model == fields.get("model"))
+            if connection := next(named, self._connections.get(secret)):
+                connection.let_down = True  # until its request turns out to be one that is served
+                return await self._respond(connection, fields, route.endswith("responses"))
         except web.HTTPRequestEntityTooLarge:
             text = f"The body is over {MAX_BODY_BYTES >> 20} MiB."
             status, refusal = 413, BadRequest(text, of_messages=True)
         except BadRequest as error:
-            status, refusal = 400, error
+            refusal = error
+        if connection is None:
+            return _error(404, EXPIRED)
         connection.let_down &= not refusal.of_messages
         connection.refusal, connection.refusals = refusal, connection.refusals + 1
+        if refusal.code == "max_turns":
+            self.limits.add(str(refusal))
         if not refusal.code:  # the agent may catch it, and give the model a low reward
             self._say_once(f"Warning: a call of the agent was refused. {refusal}", "refusal")
         return _error(status, str(refusal), refusal.code)
 
-    async def _complete(self, connection: AgentConnection, body: protocol.Body) -> web.Response:
+    async def _respond(
+        self, connection: AgentConnection, fields: dict[str, Any], is_responses: bool
+    ) -> web.Response:
+        asked = responses.translated(fields, connection.stored) if is_responses else fields
+        body = protocol.read_body(asked)
+        whole = await self._complete(connection, body)
+        if is_responses:
+            whole = responses.response(whole, fields, asked, connection.stored)
+        if not body.stream:
+            return web.json_response(whole)
+        with_usage = bool(body.stream_options.get("include_usage"))
+        stream = responses.events(whole) if is_responses else protocol.events(whole, with_usage)
+        return web.Response(text="".join(stream), content_type="text/event-stream")
+
+    async def _complete(self, connection: AgentConnection, body: protocol.Body) -> dict[str, Any]:
         chat = protocol.chat_of(body, connection.session.prompt.options)
         for key in ("temperature", "seed"):
             if key in (body.model_extra or {}):
                 self._say_once(f"The agent asks for a {key}. The run's --{key} applies.", key)
         connection.let_down = False
-        if (
-            connection.refusal and connection.refusals >= MAX_REFUSALS
-        ):  # at once, so that its clock runs
+        # At once, so that its clock runs.
+        if connection.refusal and connection.refusals >= MAX_REFUSALS:
             raise BadRequest(str(connection.refusal), connection.refusal.code)
         try:
-            whole = protocol.completion(await connection.ask(chat))
+            reply = await connection.ask(chat)
         except asyncio.CancelledError:
             if connection in self._connections.values():  # so it is the client that has gone
                 connection.refusal = BadRequest("The client gave up waiting.")
@@ -140,11 +184,16 @@ class Endpoint:
                 text = "Warning: the agent gave up waiting for a reply. Raise its client's timeout."
                 self._say_once(text, "gave up")
             raise
-        connection.refusals = 0
-        if not body.stream:
-            return web.json_response(whole)
-        stream = protocol.events(whole, bool(body.stream_options.get("include_usage")))
-        return web.Response(text="".join(stream), content_type="text/event-stream")
+        connection.refusals, self.has_replied = 0, True
+        wanted, decode = body.logprobs or body.top_logprobs, connection.session.decode
+        logprobs = protocol.logprobs(reply.turn, decode) if wanted else None
+        return protocol.completion(reply, connection.model, logprobs)
+
+
+def _fields(raw: bytes) -> dict[str, Any]:
+    with suppress(ValueError, AttributeError, RecursionError):
+        return {key: value for key, value in json.loads(raw).items() if value is not None}
+    raise BadRequest("The body is not a JSON object.")
 
 
 def _error(status: int, message: str, code: str | None = None) -> web.Response:

@@ -1,33 +1,50 @@
 """OpenAI's chat completions, as JSON: a request to a Chat, and a Reply to a response."""
 
 import json
+import math
 import zlib
 from array import array
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from grpo.errors import BadRequest, UserError
-from grpo.records import Chat, Reply
+from grpo.records import Chat, Reply, Turn
 
-MODEL_NAME = "policy"
-# These change nothing in a reply, or are the run's to decide.
-_ACCEPTED = {"model", "user", "metadata", "store", "service_tier", "safety_identifier"}
-_ACCEPTED |= {"prompt_cache_key", "temperature", "seed"}
+MAX_TOP_LOGPROBS = 20  # as at OpenAI
+# These do not change the distribution of a reply, or are the run's to decide.
+_ACCEPTED = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "storage_routing"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "prediction"),
+    *("verbosity", "truncation", "max_tool_calls", "temperature", "seed"),
+}
 # These are honoured only at the values that change nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "n": [1],
     "top_p": [1],
+    "top_k": [0, -1],
+    "min_p": [0],
     "frequency_penalty": [0],
     "presence_penalty": [0],
+    "repetition_penalty": [1],
     "logit_bias": [{}],
-    "logprobs": [False],
-    "top_logprobs": [0],
     "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
-    "parallel_tool_calls": [True],
+    "background": [False],
 }
+_FIXES = {
+    "n": "Make a call for each reply.",
+    "top_p": "Leave it out, and give the run --top-p.",
+    "top_k": "Leave it out, and give the run --top-k.",
+    "functions": "Use tools.",
+    "function_call": "Use tool_choice.",
+    "conversation": "Use previous_response_id.",
+}
+
+
+def as_list(wrap: Callable[[str], Any]) -> BeforeValidator:
+    """For a field that takes a string in place of a list of one item."""
+    return BeforeValidator(lambda value: [wrap(value)] if isinstance(value, str) else value)
 
 
 class _Part(BaseModel):
@@ -37,7 +54,7 @@ class _Part(BaseModel):
 
 class _Function(BaseModel):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: Any = ""
 
 
 class _ToolCall(BaseModel):
@@ -47,11 +64,16 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
+    content: Annotated[list[_Part] | None, as_list(lambda x: {"type": "text", "text": x})] = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    refusal: str | None = None
+    function_call: None = None  # these two would not reach the model
+    audio: None = None
 
 
 class _Tool(BaseModel):
@@ -64,29 +86,40 @@ class Body(BaseModel):
 
     messages: list[_Message] = Field(min_length=1)
     tools: list[_Tool] = []
-    tool_choice: Literal["auto", "none"] = "auto"
-    stop: str | list[str] = []
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] = {"type": "text"}
+    stop: Annotated[list[str], as_list(str)] = []
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    reasoning_effort: str | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def read_body(raw: bytes) -> Body:
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(kind: type[Model], fields: Mapping[str, Any]) -> Model:
     try:
-        body = Body(**{k: v for k, v in json.loads(raw).items() if v is not None})
+        return kind.model_validate({k: value for k, value in fields.items() if value is not None})
     except ValidationError as error:
-        invalid = error.errors()[-1]
+        invalid = error.errors()[0]
         field = ".".join(map(str, invalid["loc"]))
-        raise BadRequest(f"{field} cannot be honoured: {invalid['msg']}.") from None
-    except (ValueError, AttributeError, RecursionError):
-        raise BadRequest("The body is not a JSON object.") from None
+        given = "" if invalid["type"] == "missing" else f"={invalid['input']!r:.80}"
+        raise BadRequest(f"{field}{given} cannot be honoured: {invalid['msg']}.") from None
+
+
+def read_body(fields: Mapping[str, Any]) -> Body:
+    body = validated(Body, fields)
     for key, value in (body.model_extra or {}).items():
         if key not in _ACCEPTED and value not in _NEUTRAL.get(key, ()):
             raise BadRequest(
-                f"{key}={value!r:.80} cannot be honoured: in training, each reply is one plain "
-                "sample of the model. Leave it out."
+                f"{key}={value!r:.80} cannot be honoured: in training, each reply is one sample "
+                f"of the model under the run's settings. {_FIXES.get(key, 'Leave it out.')}"
             )
     if body.messages[-1].role == "assistant":
         text = "The last message is the assistant's. End with a user's or a tool's."
@@ -97,26 +130,80 @@ def read_body(raw: bytes) -> Body:
 def chat_of(body: Body, options: Mapping[str, Any]) -> Chat:
     from grpo.chat.options import checked_options
 
+    effort = {"reasoning_effort": body.reasoning_effort}  # some templates read it
     try:
-        own = checked_options(body.chat_template_kwargs, "chat_template_kwargs")
+        own = checked_options(effort | body.chat_template_kwargs, "chat_template_kwargs")
     except UserError as error:
         raise BadRequest(str(error)) from None
     names = {call.id: call.function.name for m in body.messages for call in m.tool_calls or ()}
-    tools = [tool.model_dump() for tool in body.tools if body.tool_choice == "auto"]
-    stop = (body.stop,) if isinstance(body.stop, str) else tuple(body.stop)
-    messages = [_for_template(message, names) for message in body.messages]
+    tools, forced = _chosen(body)
     return Chat(
-        messages, tools, {**options, **own}, stop, body.max_completion_tokens or body.max_tokens
+        [_for_template(message, names) for message in body.messages],
+        tools,
+        {**options, **own},
+        tuple(body.stop),
+        body.max_completion_tokens or body.max_tokens,
+        forced=forced,
+        parallel_tool_calls=body.parallel_tool_calls,
+        schema=_schema(body.response_format),
+        top_logprobs=body.top_logprobs,
+    )
+
+
+def _chosen(body: Body) -> tuple[list[dict[str, Any]], tuple[str, ...]]:
+    """(the tools that the model is shown, those of which it must call one)"""
+    tools, names = [tool.model_dump() for tool in body.tools], list[Any]()
+    if None in (offered := [_name(tool) for tool in tools]):
+        raise BadRequest(f"tools.{offered.index(None)} has no name. Give each function one.")
+    match body.tool_choice:
+        case "auto":
+            return tools, ()
+        case "none":
+            return [], ()
+        case "required":
+            names = offered
+        case {"type": "function"}:
+            names = [_name(body.tool_choice)]
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*allowed]}}:
+            names = list(map(_name, allowed))
+            if mode == "auto" and {*names} <= {*offered}:
+                return [tool for tool in tools if _name(tool) in names], ()
+    if not (names and {*names} <= {*offered}):
+        raise BadRequest(
+            f"tool_choice={body.tool_choice!r:.200} cannot be honoured with the tools "
+            f"{offered!r:.200}. Use auto or none, or with tools, required or some of their names."
+        )
+    return tools, tuple(names)
+
+
+def _name(tool: Any) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
+
+
+def _schema(response_format: dict[str, Any]) -> dict[str, Any] | None:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return schema
+    raise BadRequest(
+        f"response_format or text.format {response_format!r:.200} cannot be honoured. Use the type "
+        "text, json_object, or json_schema with a schema."
     )
 
 
 def _for_template(given: _Message, names: Mapping[str | None, str]) -> dict[str, Any]:
     """Without the ids, which a client may draw at random."""
-    role, content = "system" if given.role == "developer" else given.role, given.content or ""
-    text = content if isinstance(content, str) else "".join(part.text for part in content)
+    role = "system" if given.role == "developer" else given.role
+    text = "".join(part.text for part in given.content or ()) or given.refusal or ""
     others = {
         "name": given.name or (names.get(given.tool_call_id) if role == "tool" else None),
-        "reasoning_content": given.reasoning_content,
+        "reasoning_content": given.reasoning_content or given.reasoning or given.thinking,
         "tool_calls": [_call_for_template(call.function) for call in given.tool_calls or ()],
     }
     return {"role": role, "content": text} | {k: value for k, value in others.items() if value}
@@ -132,7 +219,7 @@ def _call_for_template(function: _Function) -> dict[str, Any]:
         raise BadRequest(text, of_messages=True) from None
 
 
-def completion(reply: Reply) -> dict[str, Any]:
+def completion(reply: Reply, model: str, logprobs: Any = None) -> dict[str, Any]:
     """Its ids and its time are the same in every run."""
     from grpo.chat.reasoning_parser import thought_of
 
@@ -156,8 +243,8 @@ def completion(reply: Reply) -> dict[str, Any]:
         "id": f"chatcmpl-{number:08x}",
         "object": "chat.completion",
         "created": 1,
-        "model": MODEL_NAME,
-        "choices": [{"index": 0, "message": said, "finish_reason": reason, "logprobs": None}],
+        "model": model,
+        "choices": [{"index": 0, "message": said, "finish_reason": reason, "logprobs": logprobs}],
         "usage": {
             "prompt_tokens": read,
             "completion_tokens": written,
@@ -166,14 +253,37 @@ def completion(reply: Reply) -> dict[str, Any]:
     }
 
 
+def logprobs(turn: Turn, decode: Callable[[Sequence[int]], str]) -> dict[str, Any]:
+    """Of every sampled token, with the end token, as in vLLM."""
+    anchor = turn.context_ids[-1]  # some tokenizers drop the space before a text's first token
+    skip = len(decode([anchor]))
+
+    def entry(token: int, logp: float) -> dict[str, Any]:
+        text = decode([anchor, token])[skip:]
+        spelled = [] if "\ufffd" in text else list(text.encode())  # a part of a character
+        return {"token": text, "bytes": spelled, "logprob": logp}
+
+    content = []
+    for index, pair in enumerate(zip(turn.sampled_ids, turn.sampler_logp, strict=True)):
+        top = turn.top_logprobs[index] if turn.top_logprobs else {}
+        ranked = sorted(top.items(), key=lambda each: -each[1])
+        others = [entry(token, logp) for token, logp in ranked if math.isfinite(logp)]
+        content.append(entry(*pair) | {"top_logprobs": others})
+    return {"content": content, "refusal": None}
+
+
 def events(whole: dict[str, Any], with_usage: bool) -> Iterator[str]:
     """A finished completion as a stream."""
     (choice,), head = whole["choices"], whole | {"object": "chat.completion.chunk", "usage": None}
     delta = dict(choice["message"])
     if "tool_calls" in delta:
         delta["tool_calls"] = [call | {"index": n} for n, call in enumerate(delta["tool_calls"])]
-    parts = [(delta, None), ({}, choice["finish_reason"])]
-    chunks = [head | {"choices": [{"index": 0, "delta": d, "finish_reason": r}]} for d, r in parts]
+    parts = [
+        {"delta": {"role": delta.pop("role")}},  # clients count a first chunk's logprobs twice
+        {"delta": delta, "logprobs": choice["logprobs"]},
+        {"delta": {}, "finish_reason": choice["finish_reason"]},
+    ]
+    chunks = [head | {"choices": [{"index": 0, "finish_reason": None} | part]} for part in parts]
     chunks += [head | {"choices": [], "usage": whole["usage"]}] if with_usage else []
     for data in (*map(json.dumps, chunks), "[DONE]"):
         yield f"data: {data}\n\n"
