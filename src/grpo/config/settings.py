@@ -104,8 +104,9 @@ class Config(BaseModel):
         description="Retry a reward that raises, then leave it unscored. Without it: stop the run.",
     )
     tools: list[str] = Field([], description="FILE.py:NAME of a function to call. Repeatable.")
+    mcp: str | None = Field(None, description="A JSON file of MCP servers, whose tools to offer.")
     environment: str | None = Field(
-        None, description="FILE.py:NAME of a class with reset, whose methods are tools."
+        None, description="FILE.py:NAME of a class with reset, and tools or step; or openenv:URL."
     )
     agent: str | None = Field(
         None, description="FILE.py:NAME of a function that plays an episode through OpenAI's API."
@@ -276,7 +277,7 @@ class Config(BaseModel):
 
     @field_validator(
         *("model", "data", "eval_data", "out", "chat_template", "warm_start_column"),
-        *("image_column", "engine_dir"),
+        *("image_column", "engine_dir", "mcp"),
     )
     @classmethod
     def _expand_home(cls, name: str | None) -> str | None:
@@ -287,7 +288,7 @@ class Config(BaseModel):
     @property
     def has_episodes(self) -> bool:
         """Of several turns."""
-        return bool(self.tools or self.environment or self.agent)
+        return bool(self.tools or self.mcp or self.environment or self.agent)
 
     def make_objective(self) -> Objective:
         changes = self.objective | {"reward_weights": self.reward_weight}
@@ -411,12 +412,13 @@ def _require_consistent_engine(config: Config) -> None:
 def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("agent") or settings.get("environment"):
         return {"reward": []}  # they may have their own, which is known once they are loaded
-    return {} if "data" in settings or settings.get("tools") else BUILT_IN_TASK
+    has_tools = settings.get("tools") or settings.get("mcp")
+    return {} if "data" in settings or has_tools else BUILT_IN_TASK
 
 
 def _require_consistent_episodes(config: Config) -> None:
-    if config.agent and (config.tools or config.environment):
-        raise UserError("An --agent runs its own tools. Leave out --tool and --environment.")
+    if config.agent and (config.tools or config.mcp or config.environment):
+        raise UserError("An --agent runs its own tools. Leave out --tool, --mcp and --environment.")
     if not (config.reward or config.agent or config.environment):
         raise UserError("The list of rewards is empty. Give a --reward.")
     for key in () if config.has_episodes else ("max_turns", "tool_timeout", "tool_isolation"):

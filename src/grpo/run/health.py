@@ -77,7 +77,7 @@ def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Proble
     if any(episode.failure for episode in episodes):
         yield "failed", describe_failures(groups)
     played = [[e.conversation for e in g.episodes if e.conversation and e.turns] for g in groups]
-    if not (config.tools or config.environment):
+    if not (config.tools or config.mcp or config.environment):
         return
     if any(each.opening != group[0].opening for group in played for each in group):
         yield (

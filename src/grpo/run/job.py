@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -26,8 +25,7 @@ from grpo.records import Messages, Metrics, Row
 from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
 from grpo.rollout.harness import Harness, as_tasks
-from grpo.rollout.tools import ToolLoop
-from grpo.rollout.workers import Workers
+from grpo.rollout.loading import load_harness
 from grpo.run.images import with_their_images
 from grpo.trainer.method import Method, load_method, own_members
 from grpo.utils.display import Display
@@ -252,21 +250,8 @@ def _checked_callbacks(given: Any) -> list[Any]:
 
 
 def _harness(job: Job, rows: list[Row]) -> Harness:
-    if not job.config.chat and any(isinstance(row.prompt, str) for row in rows):
-        raise UserError("Tools, environments and agents need the chat template. Drop --no-chat.")
     placed = replace(job, config=job.portable_config())  # importing one may change the folder
-    tools, environment, agent = map(placed.source, ("tools", "environment", "agent"))
-    isolation, timeout = job.config.tool_isolation, job.config.tool_timeout
-    if isolation == "process" and not hasattr(os, "fork"):
-        raise UserError("This system cannot fork a process. Pass --tool-isolation thread.")
-    isolated = isolation == "process" or (isolation == "auto" and sys.platform == "linux")
-    start = partial(Workers, constants=rows, timeout=timeout, isolated=isolated)
-    if agent is None:
-        tools = [load_object(tool, "--tool") for tool in tools]
-        return ToolLoop(tools, load_object(environment, "--environment"), rows, start)
-    from grpo.rollout.agent import Agent
-
-    return Agent(load_object(agent, "--agent"), rows, start)
+    return load_harness(placed.config, rows, *map(placed.source, ("tools", "environment", "agent")))
 
 
 def _earlier_names(code: Mapping[str, str], earlier: Mapping[str, str]) -> list[str] | None:
@@ -293,8 +278,10 @@ def _with_absolute_paths(config: Config) -> Config:
         for key in ("data", "eval_data")
         if (name := getattr(config, key)) not in (None, PYTHON_OBJECT)
     }
-    folder = {"engine_dir": os.path.abspath(config.engine_dir)} if config.engine_dir else {}
-    return config.model_copy(update=paths | model | data | folder)
+    files = {
+        k: os.path.abspath(name) for k in ("engine_dir", "mcp") if (name := getattr(config, k))
+    }
+    return config.model_copy(update=paths | model | data | files)
 
 
 def _absolute_target(name: str | None) -> Any:

@@ -17,7 +17,7 @@ FREE = (
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 OTHER_SAMPLES = ("engine", "max_staleness")
-BY_CODE = ("tools", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
+BY_CODE = ("tools", "mcp", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
 # Their content is compared, and not their path.
 MOVABLE = ("model", "data", "eval_data", "prompt_column")
 
