@@ -1,4 +1,4 @@
-"""Constrained replies on the chat templates of real models: the parser reads all that they allow."""
+"""Constrained replies on real chat templates: the parser reads all that they allow."""
 
 import json
 import zlib
