@@ -313,3 +313,15 @@ def test_what_cannot_work_is_refused_at_the_start(settings, words):
     with pytest.raises(grpo.UserError, match=words):
         train(**{"tools": tool(str), "reward": last_digit} | settings)
     assert not Path("run").exists()
+
+
+def test_a_name_may_stand_for_a_list_of_tools(speak):
+    Path("listed.py").write_text(
+        'def one():\n    "One."\n    return 1\n'
+        'def two():\n    "Two."\n    return 2\n'
+        "TOOLS, NONE = [one, two], []\n"
+    )
+    speak(in_turn(call("one") + call("two"), "1"))
+    assert results(train(tools="listed.py:TOOLS", reward=last_digit)[0]) == ["1", "2"]
+    with pytest.raises(grpo.UserError, match="NONE is an empty list"):
+        train(tools="listed.py:NONE", reward=last_digit, out="other")

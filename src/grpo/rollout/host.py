@@ -39,6 +39,7 @@ class Host:
     """As it stands, it is for a thread of the trainer's process."""
 
     environment: Any = None
+    game: Any = None  # that environment as a `Game`, if it is one
     pending: Future[Any] | None = None  # the latest async call
 
     def invoke(self, name: str, function: Callable[[], Any]) -> Any:
@@ -72,7 +73,7 @@ class Host:
         """The worker is about to end."""
 
     def close_environment(self) -> None:
-        environment, self.environment = self.environment, None
+        environment, self.environment, self.game = self.environment, None, None
         if close := getattr(environment, "close", None):
             self.invoke(f"{type(environment).__name__}.close", close)
 

@@ -1,22 +1,24 @@
 """The built-in agent: call the model, and run the tools that it asks for, until it answers.
+In a game, an answer is an action, and the episode goes on until the game is over.
 
 The functions that take a `Host` run in the episode's worker.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from grpo.errors import BadRequest, UserError
-from grpo.records import Chat, ListResult, Messages, Reply, Row
+from grpo.records import Chat, Content, ListResult, Messages, Reply, Row
 from grpo.rewards.calling import seed_generators
 from grpo.rewards.loading import fingerprint
-from grpo.rollout.environments import Environments, factories_of
+from grpo.rollout.environments import Environments, Instance, RemoteTools
+from grpo.rollout.games import is_step_result
 from grpo.rollout.harness import Harness, name_of
 from grpo.rollout.host import CallError, Host
 from grpo.rollout.tool_results import MAX_RESULT_CHARACTERS, NotText, result_text, tool_schema
-from grpo.rollout.workers import Workers
+from grpo.rollout.workers import Worker, Workers
 
 if TYPE_CHECKING:
     from grpo.rollout.session import Session
@@ -26,25 +28,17 @@ class ToolLoop(Harness):
     def __init__(
         self,
         tools: Sequence[Any],
-        environment: Any,
         rows: Sequence[Row],
-        start: Callable[..., Workers],
+        workers: Workers,
+        environments: Environments,
     ) -> None:
-        """`start` makes the workers, from the code that they will run."""
         _require_playable(rows)
-        self._tools, factories = {name_of(tool): tool for tool in tools}, factories_of(environment)
-        schemas = list(map(tool_schema, tools))
-        self.workers = start([*tools, *factories.values()])
-        try:
-            self._environments = Environments(factories, rows, self.workers)
-            specs = self._environments.specs
-            self._schemas = {kind: schemas + spec.tools for kind, spec in specs.items()}
-            self._schemas = self._schemas or {None: schemas}
-            for each in self._schemas.values():
-                _require_distinct([schema["function"]["name"] for schema in each])
-        except BaseException:
-            self.close()
-            raise
+        self.workers, self._environments, specs = workers, environments, environments.specs
+        self._tools, schemas = {name_of(t): t for t in tools}, list(map(tool_schema, tools))
+        self._schemas = {kind: schemas + spec.tools for kind, spec in specs.items()}
+        self._schemas = self._schemas or {None: schemas}
+        for each in self._schemas.values():
+            _require_distinct([schema["function"]["name"] for schema in each])
         self.reward_name = "environment" if any(x.has_reward for x in specs.values()) else None
         self.code = dict.fromkeys(self._tools, "") | fingerprint(self._tools)
         self.code |= {spec.name: spec.fingerprint for spec in specs.values()}
@@ -54,79 +48,113 @@ class ToolLoop(Harness):
 
     async def play(self, session: "Session") -> None:
         try:
-            await self._converse(session, await self._environments.reset(session))
-            session.leave()
-            await self._environments.get_reward(session)
+            async with self._environments.instance(session) as instance:
+                await self._converse(session, instance, instance.tools)
+                session.leave()
+                if not session.failure:
+                    await instance.score()
         except CallError as error:  # the model cannot be shown it
             session.fail(error.for_user, at_fault=not error.is_outage)
 
-    async def _converse(self, session: "Session", messages: Messages) -> None:
+    async def _converse(self, session: "Session", instance: Instance, remote: RemoteTools) -> None:
         tools, options = self.tools_for(session.prompt.row), session.prompt.options
-        while True:
+        messages = await instance.reset()
+        while not instance.is_over:
             try:
                 reply = await session.chat(Chat(messages, tools, options))
             except BadRequest as error:
                 if not (error.code and session.turns):
                     session.fail(str(error), at_fault=True)
                 return
-            if reply.turn.truncated or not (reply.parse_error or "tool_calls" in reply.message):
+            calls = not reply.turn.truncated and (
+                reply.parse_error or "tool_calls" in reply.message
+            )
+            if not (calls or instance.is_game):
                 return
-            if len(session.turns) == session.max_turns:
-                session.ending = "max_turns"
+            if is_last := len(session.turns) == session.max_turns:
                 session.leave()
-                if session.environment is not None:  # the last move counts, though nobody reads it
-                    await self._results(session, reply)
+                if session.environment is None:  # otherwise the last move counts, though unread
+                    session.ending = "max_turns"
+                    return
+            try:
+                if calls and (tools or not instance.is_game):
+                    answers = await self._results(session, reply, remote)
+                else:  # also a reply that was cut short: the game says what that is worth
+                    answers = [{"role": "user", "content": await instance.step(_action(reply))}]
+            finally:
+                if is_last and not instance.is_over:
+                    session.ending = "max_turns"
+            if is_last:
                 return
-            messages = [*messages, reply.message, *await self._results(session, reply)]
+            messages = [*messages, reply.message, *answers]
 
-    async def _results(self, session: "Session", reply: Reply) -> Messages:
+    async def _results(self, session: "Session", reply: Reply, remote: RemoteTools) -> Messages:
         """A message for each call, in order, since each may change a state."""
         if reply.parse_error:
             error = {"error": f"The tool call could not be parsed: {reply.parse_error}"}
             return [{"role": "tool", "name": "unknown", "content": str(error)}]
-        calls = [call["function"] for call in reply.message["tool_calls"]]
-        return [
-            {"role": "tool", "name": call["name"], "content": await self._result(session, call)}
-            for call in calls
-        ]
+        messages = []
+        for call in (call["function"] for call in reply.message["tool_calls"]):
+            content = await self._result(session, call["name"], call["arguments"], remote)
+            messages.append({"role": "tool", "name": call["name"], "content": content})
+        return messages
 
-    async def _result(self, session: "Session", call: Mapping[str, Any]) -> str:
-        """The model reads its own errors."""
-        name, row, text = call["name"], session.prompt.row, f"Tool {call['name']} not found."
-        if any(schema["function"]["name"] == name for schema in self.tools_for(row)):
-            worker, tool = self.workers[session.index], self._tools.get(name, name)
-            session.counts["made"] += 1
-            seeds = self.workers.isolated and session.environment is None  # or its reset has
-            seed = [*session.seed, session.counts["made"]] if seeds else None
+    async def _result(
+        self, session: "Session", name: str, arguments: dict[str, Any], remote: RemoteTools
+    ) -> Content:
+        """The model reads its own errors, but not those of a server or an environment that died."""
+        text = f"Tool {name} not found."
+        if name in remote:
             try:
-                text, items = await self.workers.call(
-                    worker,
-                    name,
-                    _call_tool,
-                    tool,
-                    call["arguments"],
-                    seed,
-                    row.source,
-                    session=session,
-                )
-                return text if items is None else ListResult(text, items)
+                return await remote[name](arguments)
             except CallError as error:
-                if worker.is_lost and session.environment is not None:
+                if error.is_outage:
+                    raise
+                text = error.for_model
+        elif any(x["function"]["name"] == name for x in self.tools_for(session.prompt.row)):
+            worker = self.workers[session.index]
+            try:
+                return await self._in_worker(session, worker, name, arguments)
+            except CallError as error:
+                if worker.is_lost and worker.environment is not None:
                     session.counts["errors"] += 1
                     raise
-                text = error.for_model[:MAX_RESULT_CHARACTERS]
+                text = error.for_model
         session.counts["errors"] += 1
-        return str({"error": text})
+        return str({"error": text[:MAX_RESULT_CHARACTERS]})
+
+    async def _in_worker(
+        self, session: "Session", worker: Worker, name: str, arguments: dict[str, Any]
+    ) -> Content:
+        session.counts["made"] += 1
+        seeds = self.workers.isolated and worker.environment is None  # or its reset has
+        seed = [*session.seed, session.counts["made"]] if seeds else None
+        call = self._tools.get(name, name), arguments, seed, session.prompt.row.source
+        text, items = await self.workers.call(worker, name, _call_tool, *call, session=session)
+        return text if items is None else ListResult(text, items)
+
+
+def _action(reply: Reply) -> str:
+    """Without any thought, in which a game would find moves that were only considered."""
+    text = reply.text if "tool_calls" in reply.message else reply.message["content"] or ""
+    return text.rpartition("</think>")[2].strip()
 
 
 def _call_tool(
     host: Host, tool: Any, arguments: dict[str, Any], seed: list[int] | None, source: str
 ) -> tuple[str, list[Any] | None]:
     """(the result's text, the result if it is a list). A name stands for a method."""
+    may_be_game = tool == "step" and not hasattr(host.environment, "get_reward")
     tool = getattr(host.environment, tool) if isinstance(tool, str) else tool
     if seed:
         seed_generators(seed)
     value = host.invoke(name := name_of(tool), partial(tool, **copy.deepcopy(arguments)))
+    if may_be_game and is_step_result(value) and isinstance(value[-1], dict):
+        raise UserError(
+            "The environment's step is documented as a tool, but returns a reward as a game's "
+            "does, which would be lost. For a game, annotate it with `-> tuple`. For a tool, "
+            "return text."
+        )
     try:
         text = result_text(value)
         # A copy, since an environment may go on changing the list that it returned.
