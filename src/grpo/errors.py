@@ -9,6 +9,10 @@ class WriteError(UserError):
     """A run's file could not be written. What was written before can be resumed."""
 
 
+class ImageError(UserError):
+    """An episode has an image that the model cannot be shown."""
+
+
 class BadRequest(Exception):
     """A call of the model that cannot be answered. `code` is as in OpenAI's errors."""
 

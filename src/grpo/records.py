@@ -36,6 +36,10 @@ class ImageRef:
     source: Any = field(repr=False, compare=False)  # a path, bytes or a PIL image
     where: str = field(repr=False, compare=False)  # for messages
 
+    def __str__(self) -> str:
+        """As the logs have it."""
+        return self.digest
+
     @property
     def key(self) -> int:
         """Below 0. In a prompt's ids, it stands at each of this image's placeholders."""
@@ -174,6 +178,7 @@ class Conversation:
     tool_errors: int  # calls that were malformed or unknown, raised, or ran out of time
     malformed_calls: int
     ids: TokenIds = ()  # those that it sampled, with those of the tools' results between them
+    has_tools: bool = False  # the model was offered some
 
 
 @dataclass(frozen=True)
@@ -188,6 +193,7 @@ class Episode:
     completion: str = ""  # the text that users' rewards read
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function; None: unscored
     reward_weights: Sequence[float] = ()  # one for each function, or none for a plain sum
+    parts: dict[str, float | None] = field(default_factory=dict)  # an agent's reward is their sum
     logged: dict[str, Any] = field(default_factory=dict)  # by the rewards, through log_extra
     messages: Messages = field(default_factory=list)  # all after the prompt, if they were parsed
     conversation: Conversation | None = None
@@ -198,6 +204,7 @@ class Episode:
     # (that start, the rest of the reply) for the built-in rewards: any thought is in <think> tags.
     tagged: tuple[str, str] | None = None
     environment: Any = field(default=None, compare=False)  # until the rewards have read it
+    images: tuple[ImageRef, ...] = ()  # those that the model saw beside its row's
 
     @property
     def sampled_ids(self) -> TokenIds:
@@ -221,6 +228,11 @@ class Episode:
         if self.conversation:
             return self.conversation.ending not in ("finished", "failed")
         return self.turns[-1].truncated
+
+    @property
+    def named_rewards(self) -> dict[str, float | None]:
+        """All that is logged as reward/NAME. An agent's names may differ between episodes."""
+        return self.rewards | self.parts
 
     @property
     def reward(self) -> float | None:
@@ -290,6 +302,12 @@ def as_parts(content: Content) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
+def images_of(messages: Messages) -> list[Any]:
+    """What their image parts hold, in order. None stands for the next of a row's images."""
+    parts = (part for message in messages for part in as_parts(message.get("content")))
+    return [part.get("image") for part in parts if part["type"] == "image"]
+
+
 def message_text(message: dict[str, Any]) -> str:
     """For showing a message, whose content may be text, a list of parts, or only tool calls."""
     content = message.get("content") or message.get("tool_calls") or ""
@@ -321,6 +339,10 @@ def has_images(ids: TokenIds) -> bool:
 
 def episodes_of(groups: Iterable[Group]) -> list[Episode]:
     return [episode for group in groups for episode in group.episodes]
+
+
+def reward_names(groups: Iterable[Group]) -> list[str]:
+    return list({name: 0 for episode in episodes_of(groups) for name in episode.named_rewards})
 
 
 def first_failure(groups: Iterable[Group]) -> str:

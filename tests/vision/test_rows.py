@@ -2,7 +2,6 @@
 
 import base64
 import io
-import json
 import struct
 import zlib
 from pathlib import Path
@@ -264,7 +263,6 @@ def test_a_model_of_text_refuses_images(task_of):
     ("settings", "words"),
     [
         ({"shard": True}, "combined with --shard"),
-        ({"tools": [json.dumps]}, "combined with --tool"),
         ({"image_column": "photo"}, "only \\['image'\\]"),
         ({"image_column": "none", "processor_kwargs": {"size": 1}}, "is shown none"),
     ],

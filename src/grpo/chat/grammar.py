@@ -24,11 +24,8 @@ _PYTHON_STRING = r"/'([^'\\\x00-\x1f]|\\['\\nt])*'/"
 
 class ReplyGrammars:
     def __init__(self, parser: ToolParser, tokenizer: Any) -> None:
-        self._parser, self._reasoning, self._eos_id = (
-            parser,
-            parser.reasoning,
-            tokenizer.eos_token_id,
-        )
+        self._parser, self._reasoning = parser, parser.reasoning
+        self._eos_id = tokenizer.eos_token_id
         self._added = {t: id_ for t, id_ in tokenizer.get_added_vocab().items() if t.strip()}
         self._any_added = re.compile(f"({any_of(self._added).pattern})")
 
@@ -107,7 +104,7 @@ class ReplyGrammars:
     ) -> Iterator[str]:
         """The ways to write an argument's value, each with the `tag` that closes it."""
         if reference := schema.get("$ref"):
-            *_, table, key = "", "", *reference.split("/")
+            table, key = f"/{reference}".split("/")[-2:]
             schema = schema | schema.get(table, {}).get(key, {})
         listed = [schema["const"]] if "const" in schema else schema.get("enum")
         types = json_types(schema) or {"string"}

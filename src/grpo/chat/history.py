@@ -7,15 +7,17 @@ All the text between the replies is the template's own.
 import json
 import operator
 import re
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from grpo.chat.reasoning_parser import thought_of
-from grpo.chat.template import as_text
 from grpo.chat.tool_parser import BREAK, ToolParser, with_call_ids
-from grpo.records import Chat, Messages, Reply, TokenIds
+from grpo.errors import ImageError
+from grpo.records import Chat, ImageRef, Messages, Reply, TokenIds, as_parts, images_of
 
 
 class _Prompt(NamedTuple):
@@ -81,16 +83,24 @@ class History:
         alike = self._replies.setdefault(key, {})
         if prompt in alike or key in self._last_encoding.unmatched:
             self._last_encoding = _Encoding()
-        if keeps_ids:
+        processor = self._parser.processor  # the model would count a sampled placeholder
+        if keeps_ids and not (processor and processor.placeholder in reply.turn.sampled_ids):
             alike[prompt] = self._sampled(reply)
         return [*new, reply.message]
 
     def context_ids(self, chat: Chat) -> TokenIds:
         nodes = self._nodes(chat)
         text = self._prompt(chat, nodes, len(nodes)).text
+        images = images_of(chat.messages) if self._parser.processor else []
+        if images and (marks := self._parser.marks_in(text)) != len(images):
+            raise ImageError(
+                f"The messages have {len(images)} images, and the chat template shows {marks}. It "
+                "may show them only in some roles. Give a --chat-template that shows them all."
+            )
         state, self._last_encoding = self._last_encoding, _Encoding()  # in case this raises
         if not (text.startswith(state.text) and nodes[: len(state.nodes)] == state.nodes):
             state = _Encoding()
+        rest = iter(images[self._parser.marks_in(text[: state.done]) :] if images else ())
         state.ends += self._parser.turn_end.finditer(
             text, state.ends[-1].end() if state.ends else 0
         )
@@ -107,11 +117,11 @@ class History:
             is_closed = self._prompt(chat, nodes, _next_reply(nodes, index)).turns > prompt.turns
             start, stop = _span(text, state.ends if is_closed else [], prompt, reply)
             if state.done <= start < stop:
-                state.ids += self._encode(text[state.done : start], opens=not state.done)
+                state.ids += self._encode(text[state.done : start], not state.done, rest)
                 state.ids += reply.ids
                 state.done = stop
         state.text, state.nodes, self._last_encoding = text, nodes, state
-        return tuple(state.ids + self._encode(text[state.done :], opens=not state.done))
+        return tuple(state.ids + self._encode(text[state.done :], not state.done, rest))
 
     def _nodes(self, chat: Chat) -> list[_MessageNode]:
         """One for each message. The walk goes on from the last, if those messages are unchanged."""
@@ -149,12 +159,12 @@ class History:
         nodes[count - 1].prompt = prompt = _Prompt(text, len(parts) - 1, parts[-1])
         return prompt
 
-    def _encode(self, text: str, opens: bool) -> list[int]:
+    def _encode(self, text: str, opens: bool, images: Iterator[ImageRef]) -> list[int]:
         """Turn by turn, since the text spans many turns where the template rewrote the replies."""
-        first, *rest = self._parser.piece_start.split(text)
-        ids = list(self._encode_piece(first, opens))
-        for piece in rest:
-            ids += self._encode_piece(piece, True)
+        parser, ids = self._parser, list[int]()
+        for index, piece in enumerate(parser.piece_start.split(text)):
+            own = tuple(islice(images, parser.marks_in(piece)))
+            ids += self._encode_piece(piece, opens or bool(index), own)
         return ids
 
     def _sampled(self, reply: Reply) -> _Sampled:
@@ -198,5 +208,6 @@ def _key(message: dict[str, Any]) -> str:
     """Equal for a message and the copy that a client sends back, which may lack some fields."""
     calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
     spelled = [[call.get("name"), call.get("arguments")] for call in calls]
-    said = as_text(message.get("content")).strip()
+    parts = as_parts(message.get("content"))
+    said = "".join(p["text"] if p["type"] == "text" else repr(p) for p in parts).strip()
     return json.dumps([message["role"], said, spelled], sort_keys=True, default=str)

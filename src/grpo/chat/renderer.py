@@ -59,7 +59,8 @@ class Renderer:
         options = self._options(row)
         text = self._text(row, options)
         if self._processor and (row.images or self._processor.mark in text):
-            seen = self._processor.encode(text, self._adds_special(row), row.images, row.source)
+            adds_special = self._adds_special(row)
+            seen = self._processor.encode_prompt(text, adds_special, row.images, row.source)
             return self._prompt(row, text, seen, options)
         ids = self.tokenizer.encode(text, add_special_tokens=self._adds_special(row))
         return self._prompt(row, text, tuple(ids), options)

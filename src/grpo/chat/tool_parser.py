@@ -5,16 +5,20 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
 
 from grpo.chat.options import Options
 from grpo.chat.reasoning_parser import USUAL_FIELD, thought_of
 from grpo.chat.renderer import Renderer, with_system
 from grpo.chat.template import as_text, shared_start
 from grpo.chat.tool_formats import FORMATS, CallFormat, tool_call, tool_calls_of
-from grpo.errors import UserError, describe
+from grpo.errors import ImageError, UserError, describe
 from grpo.models.stops import special_tokens
-from grpo.records import Chat, Messages, Reply, TokenIds, Turn
+from grpo.records import Chat, ImageRef, Messages, Reply, TokenIds, Turn, images_of
+
+if TYPE_CHECKING:
+    from grpo.models.processor import Processor
 
 # Goes inside the spelling of a control token. Text is cut there before it is encoded, so the
 # model reads the letters. Unicode reserves this code point for such use.
@@ -34,8 +38,11 @@ _PROBE = Chat(
 
 
 class ToolParser:
-    def __init__(self, renderer: Renderer, end_ids: Collection[int]) -> None:
-        self._renderer, self._tokenizer = renderer, renderer.tokenizer
+    def __init__(
+        self, renderer: Renderer, end_ids: Collection[int], processor: "Processor | None" = None
+    ) -> None:
+        """With a processor, messages may have image parts, each with its `ImageRef`."""
+        self._renderer, self._tokenizer, self.processor = renderer, renderer.tokenizer, processor
         self.template, self.reasoning = renderer.template, renderer.reasoning
         self._end_ids = end_ids
         added = self._tokenizer.added_tokens_decoder
@@ -47,9 +54,11 @@ class ToolParser:
         self.piece_start = re.compile(f"(?={any_of(cuts & set(self._ends)).pattern})")
         marks = self.reasoning.opening, self.reasoning.closing
         special = [token for token in special_tokens(self._tokenizer) if token not in marks]
+        special += [processor.mark] if processor else []
         self._special = any_of([*special, *self._ends])
         source = self.template.source
         written = [t.content for t in added.values() if t.special or t.content in source]
+        written += [processor.mark] if processor else []
         self._control = any_of([text for text in written + self._ends if len(text.strip()) > 1])
         self.encode = lru_cache(256)(self._encode)  # every episode repeats the long opening
 
@@ -69,6 +78,15 @@ class ToolParser:
 
     def escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         """With BREAK in each control token that it spells."""
+        if images_of([message]):
+            parts = []
+            for is_text, run in groupby(message["content"], lambda part: part["type"] == "text"):
+                if is_text:  # joined, since a control token may span two
+                    parts.append({"type": "text", "text": as_text(list(run))})
+                else:
+                    parts += [{"type": "image"} for _ in run]
+            shown: dict[str, Any] = _broken(message | {"content": parts}, self._control)
+            return shown
         # The model's own tags, such as </think>, are for the template to find.
         tokens = self._special if message["role"] == "assistant" else self._control
         reasoning, content = self.reasoning, as_text(message.get("content"))
@@ -87,14 +105,26 @@ class ToolParser:
         return with_system(system, escaped) if system else escaped, chat.options | tools
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        text = [token for token in ids if token >= 0]  # without images
+        return str(self._tokenizer.decode(text, clean_up_tokenization_spaces=False))
 
-    def _encode(self, text: str, opens: bool) -> TokenIds:
+    def marks_in(self, text: str) -> int:
+        """How many images a rendered text shows."""
+        return text.count(self.processor.mark) if self.processor else 0
+
+    def _encode(self, text: str, opens: bool, images: tuple[ImageRef, ...] = ()) -> TokenIds:
         """Some tokenizers put a space before a text, so a later piece follows an end token."""
-        ids: list[int] = []
+        ids, rest = list[int](), iter(images)
         for index, piece in enumerate(text.split(BREAK)):
             anchor = "".join(self._ends[:1]) if index or not opens else ""
-            ids += self._tokenizer.encode(anchor + piece, add_special_tokens=False)[bool(anchor) :]
+            if self.processor and (own := list(islice(rest, self.marks_in(piece)))):
+                try:
+                    found = self.processor.encode(anchor + piece, False, own, "A message")
+                except UserError as error:
+                    raise ImageError(str(error)) from None
+            else:
+                found = tuple(self._tokenizer.encode(anchor + piece, add_special_tokens=False))
+            ids += found[bool(anchor) :]
         return tuple(ids)
 
     def read(self, chat: Chat, turn: Turn) -> Reply:
@@ -112,6 +142,7 @@ class ToolParser:
             else:
                 # transformers decodes all that it is given, and reads from the last anchor on.
                 context = turn.context_ids[-_START_TOKENS if self._has_anchor(tail) else 0 :]
+                context = tuple(token for token in context if token >= 0)
                 if text == sampled:
                     message = self._by_template(list(turn.sampled_ids), list(context), chat, said)
                 else:

@@ -30,6 +30,7 @@ USUAL_COLUMNS = "image", "images"
 MARK = "<image>"  # in a text, as LLaVA's and verl's data have it
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 _DATA_URI = re.compile(r"data:image/[\w.+-]+;base64,", re.IGNORECASE)
+_PNG_URI = "data:image/png;base64,"
 _FILE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|p[pgb]m|hei[cf]|svg)\b", re.I)
 
 MAX_PIXELS = 120_000_000
@@ -106,6 +107,35 @@ def with_image_parts(messages: Messages, count: int) -> Messages:
     index = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
     parts = [{"type": "image"}] * count + _split_at_marks(messages[index].get("content"))
     return [*messages[:index], messages[index] | {"content": parts}, *messages[index + 1 :]]
+
+
+def with_data_urls(prompt: str | Messages, images: Sequence[ImageRef]) -> str | Messages:
+    """The image parts of a row's prompt, as OpenAI's API takes them."""
+    if isinstance(prompt, str) or not images:
+        return prompt
+    files = (base64.b64encode(as_file(pixels(image))).decode() for image in images)
+    rest = ({"type": "image_url", "image_url": {"url": _PNG_URI + file}} for file in files)
+    return [
+        m | {"content": [next(rest) if p["type"] == "image" else p for p in m["content"]]}
+        if _image_parts(m)
+        else m
+        for m in prompt
+    ]
+
+
+def with_pil_images(message: dict[str, Any]) -> dict[str, Any]:
+    """A message of an episode as rewards get it, as in TRL."""
+    if not any("image" in part for part in _image_parts(message)):
+        return message
+    parts = [{key: for_users(value) for key, value in p.items()} for p in message["content"]]
+    return message | {"content": parts}
+
+
+def as_file(image: Any) -> bytes:
+    """The pixels that the model would see of a PIL image, as a PNG file."""
+    shown, file = _decoded(image, "it", allow_faint=False), io.BytesIO()
+    shown.save(file, "PNG", compress_level=1)
+    return file.getvalue()
 
 
 def _cell_of(row: Row, columns: Sequence[str]) -> tuple[str, list[Any]]:

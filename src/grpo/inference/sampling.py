@@ -86,7 +86,8 @@ def sample(logits: Tensor, rows: Sequence[int], generations: Sequence[Generation
     for indices in alike.values():
         own = logits.index_select(0, torch.tensor([rows[i] for i in indices], device=logits.device))
         members = [generations[i] for i in indices]
-        own = mask_logits(own.float(), [generation.mask for generation in members])
+        own, masks = own.float(), [generation.mask for generation in members]
+        own = mask_logits(own, masks) if any(masks) else own
         for row, generation in enumerate(members):
             if count := min(generation.params.top_logprobs, own.shape[1]):
                 logp, ids = (own[row] / generation.params.temperature).log_softmax(0).topk(count)

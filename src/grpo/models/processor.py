@@ -12,8 +12,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import PROCESSOR_MAPPING, AutoProcessor, PreTrainedTokenizerBase
 
@@ -26,6 +28,7 @@ from grpo.records import ImageRef, TokenIds
 # The tokens depend only on an image's size, so a blank one gives them, with the least work.
 LAYOUT_ONLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
 NOT_OPTIONS = "return_tensors", "data_format", "input_data_format", "device", "return_row_col_info"
+TOKEN_TABLES = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"
 CONFIG_FILES = PROCESSOR_CONFIG, IMAGE_CONFIG
 
 
@@ -65,10 +68,23 @@ class Processor:
                 "cannot be trained on images. Use its own tokenizer, or another --model."
             )
         self.mark, self._mark_id, self.placeholder = str(mark), marks[0], int(placeholder)
-        self.images: dict[int, ImageRef] = {}  # by key
+        self.images = WeakValueDictionary[int, ImageRef]()  # by key, while rows or episodes last
         self._prompts: dict[TokenIds, tuple[str, bool, tuple[ImageRef, ...]]] = {}
         self._layouts: dict[tuple[int, int], list[int]] = {}  # by an image's size
         self._splices: dict[int, bool] = {}  # by the count of images: whether layouts suffice
+
+    def known(self, image: ImageRef) -> ImageRef:
+        """An equal image, which its key finds for as long as the caller holds it."""
+        return self.images.setdefault(image.key, image)
+
+    def encode_prompt(
+        self, text: str, add_special: bool, images: Sequence[ImageRef], row: str
+    ) -> TokenIds:
+        """As `encode`, for a row, whose images stay known."""
+        images = tuple(map(self.known, images))
+        ids = self.encode(text, add_special, images, row)
+        self._prompts[ids] = text, add_special, images
+        return ids
 
     def encode(
         self, text: str, add_special: bool, images: Sequence[ImageRef], row: str
@@ -96,17 +112,23 @@ class Processor:
         for image, own in zip(images, np.array_split(indices, cuts), strict=True):
             if not len(own):
                 raise UserError(f"{row}: the model's processor gives its image no tokens.")
-            self.images.setdefault(key := image.key, image)
             for index in own:
-                keys[index] = key
-        self._prompts[found := tuple(keys)] = text, add_special, tuple(images)
-        return found
+                keys[index] = image.key
+        return tuple(keys)
 
     def images_in(self, context: TokenIds) -> tuple[ImageRef, ...]:
-        return self._prompts[context][2]
+        if context in self._prompts:
+            return self._prompts[context][2]
+        keys, images = [token for token in context if token < 0], []
+        while keys:
+            images.append(image := self.images[keys[0]])
+            del keys[: self._layout(image).count(self.placeholder)]
+        return tuple(images)
 
     def inputs(self, context: TokenIds) -> dict[str, Tensor]:
-        """All that the model's own `forward` takes for this prompt, as a batch of one."""
+        """All that the model's own `forward` takes for this context, as a batch of one."""
+        if context not in self._prompts:
+            return self._inputs_by_ids(context)
         text, add_special, images = self._prompts[context]
         found = self._call(text, add_special, list(map(pixels, images)))
         if found["input_ids"][0].tolist() != [self.placeholder if t < 0 else t for t in context]:
@@ -114,6 +136,20 @@ class Processor:
                 f"{images[0].where} gets other tokens than a blank image of its size, so this "
                 "model's processor cannot be used. Use another --model."
             )
+        return found
+
+    def _inputs_by_ids(self, context: TokenIds) -> dict[str, Tensor]:
+        """An episode's replies keep their sampled ids, which its text might not give again."""
+        found, ids = self.inputs_alone(self.images_in(context)), torch.tensor([context])
+        at_images = found["input_ids"] == self.placeholder
+        if at_images.sum() != (ids < 0).sum():
+            raise UserError(
+                "This model's processor gives an image other tokens beside other images, so an "
+                "episode cannot add any. Use another --model."
+            )
+        for name in found.keys() & TOKEN_TABLES:
+            text = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}.get(name, 0 * ids)
+            found[name] = text.masked_scatter(ids < 0, found[name][at_images].long())
         return found
 
     def inputs_alone(self, images: Sequence[ImageRef]) -> dict[str, Tensor]:

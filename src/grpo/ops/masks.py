@@ -12,8 +12,6 @@ EXCLUDED = -1e30  # its probability is 0. With -inf, an entropy would be 0 * -in
 
 def mask_logits(logits: Tensor, masks: Sequence[bytes | None]) -> Tensor:
     """[R, V], in place. A row whose mask is None stays free."""
-    if not any(masks):
-        return logits
     allowed = np.ones(logits.shape, bool)
     for row, mask in zip(allowed, masks, strict=True):
         if mask:

@@ -19,11 +19,11 @@ from grpo.models.families import attention_is_replaceable
 from grpo.models.layers import replaced_attention
 from grpo.models.memory import pair_bytes
 from grpo.models.policy import Policy, attention_kernels
+from grpo.models.processor import TOKEN_TABLES
 from grpo.ops.attention import recomputed
 from grpo.records import TokenIds
 
 BLOCK_QUERIES = 256
-TOKEN_TABLES = "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids"
 
 
 @contextmanager

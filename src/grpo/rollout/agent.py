@@ -1,11 +1,12 @@
 """The user's own agent: a function that plays one episode through the endpoint."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from grpo.errors import UserError
+from grpo.data.images import with_data_urls
+from grpo.errors import ImageError, UserError
 from grpo.records import Row
 from grpo.rewards.calling import as_reward, seed_generators
 from grpo.rewards.loading import fingerprint
@@ -17,6 +18,9 @@ from grpo.utils import aio
 
 if TYPE_CHECKING:
     from grpo.rollout.session import Session
+
+MAX_NAMED_REWARDS = 100
+Named = dict[str, float | None]
 
 
 class Agent(Harness):
@@ -56,15 +60,23 @@ class Agent(Harness):
         except CallError as error:
             if any(text in error.for_user for text in self._endpoint.limits):
                 self._require_called(connection, error.for_user)
-            session.fail(error.for_user, at_fault=not (connection.let_down or error.is_outage))
+            unseen = isinstance(getattr(connection.refusal, "__cause__", None), ImageError)
+            innocent = connection.let_down or error.is_outage or unseen
+            session.fail(error.for_user, at_fault=not innocent)
             return
         if self._endpoint.has_replied and not workers.isolated:
             self._require_called(connection, f"{self._name} returned.")
+        if row.images and session.turns and not session.images.saw_the_rows:
+            text = f"Warning: the agent did not show the model the image of {row.source}."
+            workers.say_once(f"{text} Send it as a data: URL in an image part.", "unseen")
         if not session.turns:
             refusal = f" Its last call was refused: {connection.refusal}" * bool(connection.refusal)
             session.fail(f"{self._name} got no reply from the model at its base_url.{refusal}")
         elif isinstance(reward, UserError):
             raise reward
+        elif isinstance(reward, dict):
+            scores = [score for score in reward.values() if score is not None]
+            session.reward, session.parts = sum(scores) if scores else None, reward
         else:
             session.reward = reward
 
@@ -87,13 +99,21 @@ class Agent(Harness):
 
 def _run(
     host: Host, name: str, function: Any, row: Row, address: tuple[str, str], seed: list[int] | None
-) -> float | UserError | None:
+) -> float | Named | UserError | None:
     """In the episode's worker."""
     if seed:
         seed_generators(seed)
-    value = host.invoke(name, partial(call_with, function, _offered(row, *address)))
+    offered = _offered(row, *address) | {"prompt": with_data_urls(row.prompt, row.images)}
+    value = host.invoke(name, partial(call_with, function, offered))
     try:
-        return as_reward(name_of(function), value, row)
+        if not isinstance(value, Mapping):
+            return as_reward(name_of(function), value, row)
+        if len(value) > MAX_NAMED_REWARDS or not all(isinstance(k, str) and k for k in value):
+            raise UserError(
+                f"{name} returned {value!r:.80} at {row.source}. A dict of rewards takes up to "
+                f"{MAX_NAMED_REWARDS} names, as text."
+            )
+        return {k: as_reward(f"{k!r:.80} of {name_of(function)}", x, row) for k, x in value.items()}
     except UserError as error:
         return error
 

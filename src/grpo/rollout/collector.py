@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from grpo.chat.renderer import Renderer
+from grpo.data.images import with_pil_images
 from grpo.errors import UserError
 from grpo.inference.engine import Engine
 from grpo.records import (
@@ -71,6 +72,12 @@ class MultiTurn:
         finally:
             session.leave()
         return session.episode(self.harness.reward_name)
+
+    def received(self, episode: Episode) -> Episode:
+        """It may come from another rank, with images that this one has not met."""
+        processor = self.settings.parser.processor
+        images = tuple(map(processor.known, episode.images)) if processor else ()
+        return replace(episode, images=images) if images else episode
 
 
 @dataclass(frozen=True)
@@ -159,8 +166,13 @@ class Collector:
         rewarded = []
         for index, episode in enumerate(episodes):
             rewards = results.rewards[index] | episode.rewards  # an agent's own comes last
+            if taken := episode.parts.keys() & rewards.keys():
+                raise UserError(
+                    f"The agent returned a reward named {min(taken)!r}, which is the name of a "
+                    "--reward, or of the sum of its own. Rename it."
+                )
             if failure := results.failures.get(index):
-                episode = replace(episode, failure=failure, at_fault=True)
+                episode = replace(episode, parts={}, failure=failure, at_fault=True)
             rewarded.append(
                 replace(
                     episode,
@@ -185,6 +197,8 @@ class Collector:
         parts = self.world.all_gather(lambda: (own, work(own) if own else Rollouts([])))
         found = {i: g for indices, part in parts for i, g in zip(indices, part.groups, strict=True)}
         groups = [Group(prompt.row, found[index].episodes) for index, prompt in enumerate(prompts)]
+        if multi_turn := self.multi_turn:
+            groups = [Group(g.row, list(map(multi_turn.received, g.episodes))) for g in groups]
         if any(episode.at_fault for episode in episodes_of(groups)):
             groups = with_failure_rewards(groups, self.failure_reward, evaluates=options.evaluates)
         return replace(sum((part for _, part in parts), Rollouts([])), groups=groups)
@@ -194,4 +208,4 @@ def _as_played(row: Row, episode: Episode) -> Row:
     """Rewards see the prompt with the text from an environment's reset."""
     if episode.environment is None or not episode.conversation:
         return row
-    return replace(row, prompt=episode.conversation.opening)
+    return replace(row, prompt=list(map(with_pil_images, episode.conversation.opening)))

@@ -13,8 +13,9 @@ import numpy as np
 
 from grpo.chat.grammar import ReplyGrammars
 from grpo.chat.history import History
+from grpo.chat.images import EpisodeImages
 from grpo.chat.tool_parser import ToolParser
-from grpo.errors import BadRequest, UserError
+from grpo.errors import BadRequest, ImageError, UserError
 from grpo.inference.engine import Engine
 from grpo.inference.grammar import compiled
 from grpo.models.stops import split_stops
@@ -41,6 +42,7 @@ class SessionSettings:
     tokenizer: Any
     max_turns: int
     context_limit: int | None
+    no_images: str = ""  # if the parser has no processor: why, and the fix
 
     @cached_property
     def grammars(self) -> ReplyGrammars:
@@ -68,11 +70,14 @@ class Session:
         self.ending: Ending = "finished"
         self.failure, self._at_fault = "", False
         self.reward: float | None = None  # from the agent or the environment
+        self.parts: dict[str, float | None] = {}  # of that, by name
         self.environment: Any = None
         self._history, self._joined = History(settings.parser), ExitStack()
+        self.images = EpisodeImages(prompt.row, settings.parser.processor, settings.no_images)
         self._opening: Messages = []
         self._messages: Messages = []
         self._last: Reply | None = None
+        self._has_tools = False
         self._ids: list[int] = []  # as in Conversation
         self._contexts: Counter[int] = Counter()  # of its requests, by checksum
 
@@ -94,8 +99,12 @@ class Session:
             self.join()
 
     async def chat(self, chat: Chat) -> Reply:
-        """Call the model. It may raise BadRequest."""
-        return self.reply(chat, await self.engine.generate(self.request(chat)))
+        """Call the model. It may raise BadRequest, or ImageError, which is no fault of its."""
+        try:
+            request = self.request(chat)
+        except BadRequest as error:
+            raise (error.__cause__ if isinstance(error.__cause__, ImageError) else error) from None
+        return self.reply(chat, await self.engine.generate(request))
 
     def request(self, chat: Chat) -> Request:
         """Its seed comes from what it asks, so the order of parallel calls does not matter."""
@@ -105,14 +114,15 @@ class Session:
             raise BadRequest(f"The episode has had its {self.max_turns} turns.", "max_turns")
         if chat.tools:
             self._settings.parser.require_tools()
+            self._has_tools = True
         try:
-            ids = self._history.context_ids(chat)
+            ids = self._history.context_ids(self._with_images(chat))
             if chat.stop:
                 end_ids, strings = split_stops(chat.stop, self._settings.tokenizer)
                 end_ids.update(params.stop_token_ids)
                 params = replace(params, stop_token_ids=(*end_ids,), stop=params.stop + strings)
         except UserError as error:
-            raise BadRequest(str(error)) from None
+            raise BadRequest(str(error)) from error
         except Exception as error:  # a template is a program, and can raise anything
             raise BadRequest(
                 f"The messages do not fit the model's chat template: {error}"
@@ -129,6 +139,9 @@ class Session:
         most = min(room, params.max_tokens, chat.max_tokens or room)
         params = replace(params, max_tokens=most, seed=seed, top_logprobs=chat.top_logprobs)
         return Request(ids, params, self.index, tuple(self.group_seed))
+
+    def _with_images(self, chat: Chat) -> Chat:
+        return replace(chat, messages=self.images.checked(chat.messages))
 
     def _grammar(self, chat: Chat, ids: TokenIds) -> str:
         settings = self._settings
@@ -149,11 +162,13 @@ class Session:
         calls = reply.message.get("tool_calls", ())
         if is_cut := len(calls) > 1 and not chat.parallel_tool_calls:
             reply = replace(reply, message=reply.message | {"tool_calls": calls[:1]})
-        *new, message = self._history.add(chat, reply, keeps_ids=not is_cut)
+        *new, message = self._history.add(self._with_images(chat), reply, keeps_ids=not is_cut)
         (self._messages if self.turns else self._opening).extend(new)
         self._messages.append(message)
         if self.turns and new and all(each["role"] == "tool" for each in new):
-            self._ids += self._settings.parser.ids_between(self.turns[-1], turn)
+            processor = (parser := self._settings.parser).processor
+            between = parser.ids_between(self.turns[-1], turn)
+            self._ids += [processor.placeholder if processor and t < 0 else t for t in between]
         self._ids += turn.sampled_ids
         self._last = reply
         self.turns.append(turn)
@@ -176,15 +191,18 @@ class Session:
         truncated = self.turns and self.ending != "finished"
         ending: Ending = "failed" if self.failure and not truncated else self.ending
         calls = self.counts["calls"], self.counts["errors"], self.counts["malformed"]
+        opening = self.images.as_in_the_row(self._opening)
         return Episode(
             tuple(self.turns),
             self._messages[-1]["content"] if self._messages else "",
             rewards={reward_name: self.reward} if reward_name else {},
+            parts=self.parts,
             messages=self._messages,
-            conversation=Conversation(self._opening, ending, *calls, tuple(self._ids)),
+            conversation=Conversation(opening, ending, *calls, tuple(self._ids), self._has_tools),
             begun=self._last.begun if self._last else "",
             tagged=self._settings.parser.tagged(self._last) if self._last else None,
             environment=self.environment,
+            images=self.images.added,
             failure=self.failure,
             at_fault=self._at_fault,
         )

@@ -1,7 +1,8 @@
-"""What the model reads of a tool: its schema, and its results as text."""
+"""What the model reads of a tool: its schema, and its results as text and images."""
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Iterable, Iterator
 from numbers import Number
 from types import SimpleNamespace
@@ -10,12 +11,17 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from grpo.data.images import as_file
+from grpo.data.tables import is_a
 from grpo.errors import UserError
 from grpo.rollout.harness import name_of
 
 MAX_RESULT_CHARACTERS = 500_000
 MAX_ARRAY_ITEMS = 1000  # beyond that it is an image or a sound, and numpy prints only its ends
+MAX_RESULT_IMAGES = 64
 
+# How PNG, JPEG, GIF, WebP and AVIF files begin.
+_IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|....ftypavi", re.DOTALL)
 _MEDIA = ("image", "image_url", "input_image", "audio", "input_audio", "video")
 _PAYLOADS = {*_MEDIA, "url", "path", "data", "source", "base64"}
 
@@ -37,6 +43,39 @@ def tool_schema(tool: Any) -> dict[str, Any]:
             "A tool is a function with type hints, and a docstring with each argument under "
             "'Args:'. An environment's other methods need a name that starts with _."
         ) from None
+
+
+def result_content(value: Any) -> str | list[dict[str, Any]]:
+    """As `result_text`, or content parts if it is an image, or a list with some.
+
+    Each image part holds a file's bytes, which can go to another process.
+    """
+    items = value if isinstance(value, list | tuple) else [value]
+    files = list(map(_image_file, items))
+    if not (count := len(files) - files.count(None)):
+        return result_text(value)
+    if count > MAX_RESULT_IMAGES:
+        raise ValueError(f"The result has {count} images, and the limit is {MAX_RESULT_IMAGES}.")
+    return [
+        {"type": "image", "image": file}
+        if file
+        else {"type": "text", "text": result_text([item] if are_text_parts([item]) else item)}
+        for item, file in zip(items, files, strict=True)
+    ]
+
+
+def _image_file(item: Any) -> bytes | None:
+    match item:
+        case {"type": "image", "image": bytes(file)}:
+            return file
+        case {"type": "image", "image": image}:
+            return _image_file(image)
+        case bytes() if _IMAGE_FILE.match(item):
+            return item
+    try:
+        return as_file(item) if is_a(item, "PIL.Image", "Image") else None
+    except UserError as error:
+        raise NotText(f"an image that cannot be shown ({error})") from None
 
 
 def result_text(value: Any) -> str:

@@ -22,6 +22,8 @@ import numpy as np
 
 _LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")]
 _LIBRARIES.append(Path(__file__).parents[1])
+# Those of `pip install --user`, of the system and of .pth files.
+_LIBRARIES += [path for path in map(Path, sys.path) if path.name.endswith("-packages")]
 # Each episode has its own, seeded. `from random import randint` is a method of the first.
 _GENERATORS = [vars(module)["random"].__self__ for module in (random, np.random)]
 

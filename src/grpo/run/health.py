@@ -5,7 +5,7 @@ from math import comb, inf
 from statistics import fmean, median
 
 from grpo.config.settings import Config
-from grpo.records import Group, Metrics, episodes_of, mean, varies
+from grpo.records import Group, Metrics, episodes_of, mean, message_text, varies
 from grpo.rewards.calling import FAILED
 from grpo.rewards.failures import describe_failures
 
@@ -86,8 +86,8 @@ def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Proble
             "noise. Have reset draw from the row, or from the global `random`, which is seeded.",
         )
     calls = sum(each.tool_calls for group in played for each in group)
-    results = [m["content"] for e in episodes for m in e.messages if m["role"] == "tool"]
-    if not calls:
+    results = [message_text(m) for e in episodes for m in e.messages if m["role"] == "tool"]
+    if not calls and any(each.has_tools for group in played for each in group):
         yield (
             "no calls",
             "The model called no tool, so nothing can teach it to. Ask for the tool in the prompt, "

@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,10 +17,11 @@ from grpo.data.images import (
     image_columns,
     repeats_images,
     usual_columns,
+    with_image_parts,
     with_images,
 )
 from grpo.data.media import IMAGES, marks_without_media, media_columns, media_in_messages
-from grpo.data.prompts import is_blank, plain, strings_in
+from grpo.data.prompts import as_chat, is_blank, plain, strings_in
 from grpo.data.rows import matching
 from grpo.errors import UserError
 from grpo.records import Row
@@ -84,14 +87,34 @@ def with_their_images(
     errors += _images_on_one_side(found, config) if shows else ()
     if errors and not resumes:
         raise UserError(errors[0])
-    if not shows:
+    if not (shows or (config.has_episodes and config.processor_kwargs and can_see())):
         _require_no_processor_options(config)
     if not (errors or shows) and (usual := usual_columns(rows)) and can_see():
         errors.append(
             f"The model is shown no image, since the column {usual[0]!r} holds nothing like one. "
             f"If it should, give each file's path with its suffix. If not, {TEXT_ONLY} says so."
         )
+    if config.has_episodes and not config.agent:  # before other messages join the prompt
+        found = [list(map(_with_parts, own)) for own in found]
     return found, [*errors, *_unread_text(rows, config)]
+
+
+def why_no_images(config: Config, model: Any) -> str:
+    """Why an episode's tools or agent cannot show the model any, and the fix. Or ""."""
+    if not _reads_images(model, config):
+        return "It reads only text. Use a vision-language --model, or give it text."
+    if config.image_column == NO_IMAGES:
+        return f"Leave out {TEXT_ONLY}."
+    if config.engine == "vllm":
+        return "Images do not work with vLLM as the engine. Use --engine local."
+    if config.shard:
+        return "Images cannot be combined with --shard. Leave it out, or use --lora-rank."
+    return "" if find_spec("PIL") else "Images need Pillow. Run: pip install pillow"
+
+
+def _with_parts(row: Row) -> Row:
+    count = len(row.images)
+    return replace(row, prompt=with_image_parts(as_chat(row.prompt), count)) if count else row
 
 
 def _unseen_columns(
@@ -209,10 +232,5 @@ def _reads_images(model: Any, config: Config) -> bool:
 
 
 def _require_supported(config: Config) -> None:
-    if config.has_episodes:
-        raise UserError(
-            "Images cannot be combined with --tool, --environment or --agent. If the model need "
-            f"not see them, pass {TEXT_ONLY}."
-        )
     if config.shard:
         raise UserError("Images cannot be combined with --shard. Leave it out, or use --lora-rank.")

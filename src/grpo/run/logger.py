@@ -17,7 +17,17 @@ from grpo.evaluation.comparison import (
     compare,
     side_by_side,
 )
-from grpo.records import Episode, Group, Metrics, Rollouts, Stop, episodes_of, mean, varies
+from grpo.records import (
+    Episode,
+    Group,
+    Metrics,
+    Rollouts,
+    Stop,
+    episodes_of,
+    mean,
+    reward_names,
+    varies,
+)
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.rewards.failures import describe_failures
@@ -167,12 +177,12 @@ def step_metrics(step: int, result: StepResult, method: Method, passes: int) -> 
 
 def sample_metrics(rollouts: Rollouts) -> Metrics:
     groups, episodes = rollouts.groups, episodes_of(rollouts.groups)
-    names = episodes[0].rewards
+    names = reward_names(groups)
     logp = [logp for episode in episodes for logp in episode.sampler_logp]
     return _finite(
         {
             "reward": mean(episode.reward for episode in episodes),
-            **{f"reward/{n}": mean(episode.rewards[n] for episode in episodes) for n in names},
+            **{f"reward/{n}": mean(e.named_rewards.get(n) for e in episodes) for n in names},
             **{f"spread/{n}": mean(_spread(group, n) for group in groups) for n in names},
             "truncated_fraction": fmean(episode.truncated for episode in episodes),
             "tied_fraction": fmean(group.is_zero_variance for group in groups),
@@ -223,7 +233,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
 
 def _spread(group: Group, name: str) -> float | None:
     """One reward's standard deviation within the group."""
-    rewards = [reward for e in group.episodes if (reward := e.rewards[name]) is not None]
+    rewards = [x for e in group.episodes if (x := e.named_rewards.get(name)) is not None]
     if not rewards:
         return None
     return float(np.std(rewards)) if varies(rewards) else 0.0

@@ -20,6 +20,7 @@ from grpo.records import (
     Row,
 )
 from grpo.rollout.harness import Harness
+from grpo.run.images import why_no_images
 from grpo.run.job import Job, Task
 
 if TYPE_CHECKING:
@@ -71,18 +72,44 @@ def _readers(job: Job, has_images: bool) -> tuple[PreTrainedTokenizerBase, "Proc
                 "Pass this model's tokenizer as tokenizer=, such as from AutoTokenizer."
             )
         tokenizer = replace(source, name=os.fsdecode(given)).tokenizer()
-    if not has_images:
+    # Episodes need a template, which only the processor may have.
+    needs_template = config.has_episodes and not (config.chat_template or tokenizer.chat_template)
+    if not (has_images or (needs_template and not why_no_images(config, model))):
         return _with_template(tokenizer, config.chat_template), None
 
-    from grpo.models.processor import Processor, load_processor
+    from grpo.models.processor import Processor
 
-    if not (own or own_name):
-        raise UserError("Pass this model's processor as tokenizer=, such as from AutoProcessor.")
-    settings = source.base().config() if isinstance(model, str) else model.config
-    own = own or load_processor(source, settings)
+    own, settings = _own_processor(job)
     # The tokenizer's own template may know nothing of images.
     tokenizer = _with_template(tokenizer, config.chat_template or own.chat_template)
     return tokenizer, Processor(own, tokenizer, settings, config.processor_kwargs)
+
+
+def processor_for_episodes(job: Job, tokenizer: Any) -> tuple["Processor | None", str]:
+    """For rows without images, whose episodes may add some: (it, why there is none)"""
+    if reason := why_no_images(job.config, job.source("model")):
+        return None, reason
+    from grpo.models.processor import Processor
+
+    try:
+        own, settings = _own_processor(job)
+        return Processor(own, tokenizer, settings, job.config.processor_kwargs), ""
+    except UserError as error:  # the job may need none
+        return None, str(error)
+
+
+def _own_processor(job: Job) -> tuple[Any, Any]:
+    """(transformers' processor, the model's config)"""
+    from grpo.models.processor import load_processor
+
+    model, given = job.source("model"), job.objects.get("tokenizer")
+    name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
+    own = given if hasattr(given, "image_processor") else None
+    if not (own or name):
+        raise UserError("Pass this model's processor as tokenizer=, such as from AutoProcessor.")
+    source = Source(name, job.config.trust_remote_code)
+    settings = source.base().config() if isinstance(model, str) else model.config
+    return own or load_processor(source, settings), settings
 
 
 def _with_template(tokenizer: PreTrainedTokenizerBase, template: Any) -> PreTrainedTokenizerBase:

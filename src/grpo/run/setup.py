@@ -40,8 +40,9 @@ from grpo.records import (
 from grpo.rollout.collector import Collector, MultiTurn
 from grpo.rollout.session import SessionSettings
 from grpo.run.job import Job, Task
+from grpo.run.mixed_path import choose_for_episodes
 from grpo.run.planner import Planner, batch_sizes, describe_plan, is_usual
-from grpo.run.prompts import render, require_known_tokens
+from grpo.run.prompts import processor_for_episodes, render, require_known_tokens
 from grpo.run.self_test import Implementation, choose_path, describe_fallbacks, self_test
 from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, MemoryPlan, Progress
 from grpo.trainer.learner import Learner
@@ -174,6 +175,11 @@ def load(
 
     with display.working(f"Loading {name}"):
         renderer, processor, prompts, held_out = render(job, task, time, conventions)
+        no_images = ""
+        if task.harness and not processor:
+            processor, no_images = processor_for_episodes(job, renderer.tokenizer)
+            if no_images and config.processor_kwargs:
+                raise UserError(f"processor_kwargs would have no effect. {no_images}")
         stop_ids, _ = split_stops(config.stop, renderer.tokenizer)
         if options.loads_shards:
             world.gather(None)  # they load together, so none must have failed
@@ -189,6 +195,7 @@ def load(
         policy = _also_ending_at(policy, stop_ids | renderer.end_of_turn_ids(prompts + held_out))
         if processor:
             most_images = max(len(row.images) for row in task.rows + task.held_out)
+            most_images += config.max_turns if task.harness else 0
             rounds = 1 + task.method.objective.resample_rounds
             policy = _with_tower(policy, processor, config.prompts_per_step * rounds * most_images)
         require_known_tokens(prompts + held_out, policy)
@@ -202,7 +209,11 @@ def load(
         if options.loads_shards:
             world.gather(None)
         tested = first_layers(policy)
-        path, obstacle = choose_path(tested, longest, _shortest_with_images(prompts + held_out))
+        with_images = _shortest_with_images(prompts + held_out)
+        if processor and not with_images:
+            path, obstacle, no_images = choose_for_episodes(tested, longest)
+        else:
+            path, obstacle = choose_path(tested, longest, with_images)
         footprint = loaded_footprint(policy.model, options, path.name != "plain")
         sizes = batch_sizes(config, policy, prompts, held_out, world.size)
         planner = Planner(
@@ -266,7 +277,16 @@ def load(
                 display.note(f"An episode may have {served} tokens, which is vLLM's limit.")
             engine_check = EngineCheck(vllm, policy, tokenizer, every, params, world)
             cleanup = at_error.pop_all()
-    collector = eval_collector = _collector(config, task, renderer, params, context, engine, world)
+    multi_turn = None
+    if task.harness:
+        parser = ToolParser(renderer, params.stop_token_ids, None if no_images else processor)
+        settings = SessionSettings(parser, renderer.tokenizer, config.max_turns, context, no_images)
+        max_episodes = min(config.prompts_per_step * config.group_size, MAX_EPISODES)
+        multi_turn = MultiTurn(task.harness, settings, max_episodes)
+    weights, failure_reward = task.method.objective.reward_weights, config.failure_reward
+    collector = eval_collector = Collector(
+        engine, renderer, params, task.rewards, weights, failure_reward, world, multi_turn
+    )
     if task.eval_rewards:
         eval_collector = replace(collector, rewards=task.eval_rewards, reward_weights=())
     return Setup(
@@ -324,27 +344,6 @@ def _params(config: Config, renderer: Renderer, policy: Policy) -> SamplingParam
         top_k=config.top_k,
         stop_token_ids=policy.end_ids,
         stop=split_stops(config.stop, renderer.tokenizer)[1],
-    )
-
-
-def _collector(
-    config: Config,
-    task: Task,
-    renderer: Renderer,
-    params: SamplingParams,
-    context: int | None,
-    engine: Engine,
-    world: World,
-) -> Collector:
-    multi_turn = None
-    if task.harness:
-        parser = ToolParser(renderer, params.stop_token_ids)
-        settings = SessionSettings(parser, renderer.tokenizer, config.max_turns, context)
-        max_episodes = min(config.prompts_per_step * config.group_size, MAX_EPISODES)
-        multi_turn = MultiTurn(task.harness, settings, max_episodes)
-    weights, failure_reward = task.method.objective.reward_weights, config.failure_reward
-    return Collector(
-        engine, renderer, params, task.rewards, weights, failure_reward, world, multi_turn
     )
 
 

@@ -113,7 +113,8 @@ def _distributions(
     numbers = {mask: number for number, mask in enumerate(distinct)}
     pairs = predictors.astype(np.int64) * len(distinct) + [numbers[mask] for mask in masks]
     found, rows = np.unique(pairs, return_inverse=True)
-    return found // len(distinct), [distinct[number] for number in found % len(distinct)], rows
+    nodes, kinds = np.divmod(found.astype(np.int64), len(distinct))
+    return nodes, [distinct[number] for number in kinds], rows
 
 
 def by_episode(values: Tensor, episodes: Sequence[Episode]) -> Tensor:
@@ -216,4 +217,6 @@ def _log_softmax(logits: Tensor, temperature: float, masks: list[bytes | None]) 
     """In place."""
     if temperature != 1:
         logits /= temperature
-    return torch.log_softmax(mask_logits(logits, masks), dim=-1, out=logits)
+    if any(masks):
+        mask_logits(logits, masks)
+    return torch.log_softmax(logits, dim=-1, out=logits)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from grpo.config.settings import Config
+from grpo.errors import UserError
 from grpo.records import Group, Metrics, Prompt, Rollouts, Stop, TrainerState, episodes_of
 from grpo.rewards.failures import with_failures_last
 from grpo.rollout.collector import Collector, RolloutOptions, require_some_played
@@ -152,6 +153,11 @@ class Trainer:
 
     def advantages(self, groups: Sequence[Group], kl: NDArray[np.float64] | None) -> Table:
         """[P, G]. Users' code may take part, so one process computes them for all."""
+        if self.method.objective.advantage == "gdpo" and any(e.parts for e in episodes_of(groups)):
+            raise UserError(
+                "GDPO normalises each reward alone, but an agent's named rewards count as their "
+                "sum. Make each a --reward, or use another --method."
+            )
         rewards = np.array([[list(e.rewards.values()) for e in g.episodes] for g in groups], float)
         lengths = np.array([[episode.length for episode in group.episodes] for group in groups])
         kl = None if kl is None else kl.reshape(lengths.shape)

@@ -16,8 +16,9 @@ from grpo.models.families import can_skip_logits
 from grpo.models.layers import checkpointed
 from grpo.models.memory import BatchSize, logit_bytes
 from grpo.models.policy import Policy
+from grpo.models.processor import TOKEN_TABLES
 from grpo.ops.masks import mask_logits
-from grpo.ops.padded import TOKEN_TABLES, attention_bytes, image_inputs, pad_rows, plain_pass
+from grpo.ops.padded import attention_bytes, image_inputs, pad_rows, plain_pass
 from grpo.records import Episode, Turn, has_images
 from grpo.trainer.logprobs import TokenScores, by_episode
 
@@ -119,7 +120,8 @@ def _tables_of(
     for row, turn in zip(logits, turns, strict=True):
         first = len(turn.context_ids) - 1 - dropped  # the context's last token predicts the first
         own = row[first : first + len(turn.sampled_ids)]
-        yield mask_logits(own.float() / turn.temperature, turn.masks).log_softmax(dim=-1)
+        own = own.float() / turn.temperature
+        yield (mask_logits(own, turn.masks) if turn.masks else own).log_softmax(dim=-1)
 
 
 def _entropy(table: Tensor) -> Tensor:
