@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -112,3 +113,13 @@ def test_eval_and_doctor_say_what_to_give_instead():
     found = grpo.doctor(**USUAL | {"reward": rank})
     assert found.can_learn
     assert any("--eval-reward" in problem for problem in found.problems)
+
+
+def test_group_ids_differ_between_groups_of_one_prompt():
+    def rank_by_id(completions, group_ids):
+        assert set(Counter(group_ids).values()) in ({1}, {8})
+        return rank(group_ids, completions)
+
+    rows = [{"prompt": "1?"}] * 8
+    settings = USUAL | {"reward": rank_by_id, "data": rows, "eval_data": "rows.jsonl", "steps": 1}
+    assert grpo.train(**settings).verdict == "no verdict"

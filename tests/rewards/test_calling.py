@@ -179,3 +179,21 @@ def test_no_sample_is_blamed_for_a_fault_of_the_batch():
 def test_no_sample_is_blamed_when_all_raise():
     with pytest.raises(UserError, match="every part of the batch"):
         score_texts(lambda: 1 / 0, ["a"] * 8)
+
+
+def test_group_ids_tell_groups_apart_unless_a_column_has_that_name():
+    def ids(columns, function):
+        rows = [Row("the same", columns, "line 1")] * 4
+        episodes = [episode([0], [1], "x")] * 4
+        found = Rewards({"f": function}, rows).score(
+            rows, episodes, TrainerState(0, 1, 0), [5, 5, 6, 6]
+        )
+        return [each["f"] for each in found.rewards]
+
+    for function in (
+        lambda completions, group_ids: group_ids,
+        lambda **keywords: keywords["group_ids"],
+        lambda solution_str, group_ids: group_ids,
+    ):
+        assert ids({}, function) == [5, 5, 6, 6]
+        assert ids({"group_ids": 1}, function) == [1] * 4

@@ -31,7 +31,7 @@ EVALUATION_KEYS = [
     *("tools", "environment", "agent", "max_turns", "tool_timeout", "temperature", "seed"),
     *("precision", "base_precision", "device", "memory_budget", "trust_remote_code"),
     *("top_p", "top_k", "chat_template", "eval_by", "image_column"),
-    *("eval_reward", "failure_reward"),
+    *("eval_reward", "failure_reward", "mcp", "judge_url", "judge_model", "judge_rubric"),
     *("engine", "engine_url", "engine_arg", "engine_dir", "engine_timeout"),
 ]
 

@@ -90,7 +90,7 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
         rollouts = collector.collect(setup.held_out, options)
     evaluator = Evaluator(setup, rollouts.relative)
     greedy = evaluator.answer()
-    if evaluator.left_out and not evaluator.has_a_judge:
+    if evaluator.left_out and not evaluator.has_a_reward:
         raise UserError(describe_relative(evaluator.left_out))
     if evaluator.left_out:
         setup.display.warn(describe_relative(evaluator.left_out))

@@ -31,6 +31,7 @@ def summary(
         f"  before {change.before:.3f}  ({change.truncated_before:.0%} truncated)",
         f"  after  {change.after:.3f}  ({change.truncated_after:.0%} truncated)",
         f"  change {_with_interval(change)}",
+        *([change.judge.explanation] if change.judge else []),
         *_truncation_lines(change),
         *_stage_lines(change),
         *_part_lines("By reward:", change.rewards),

@@ -40,7 +40,7 @@ def train(settings: Mapping[str, Any]) -> TrainResult:
             job = replace(job, config=job.config.model_copy(update=stored))
         earlier_code = progress.origin.reward_code if progress else None
         task = world.everywhere(
-            lambda: cleanup.enter_context(closing(training_task(job, earlier_code)))
+            lambda: cleanup.enter_context(closing(training_task(job, earlier_code, world.size)))
         )
         job = job.for_task(task)
         changes = world.on_rank_zero(lambda: _changes_since(progress, job, task))

@@ -13,6 +13,8 @@ KNOWN_AS = {
     "image_column": ("image_key", "images_column"),
     "processor_kwargs": ("max_pixels", "min_pixels", "mm_processor_kwargs"),
     "reward": ("reward_funcs", "reward_fn", "reward_function", "reward_model_name_or_path"),
+    "judge_url": ("judge_base_url", "judge_api_base"),
+    "judge_rubric": ("rubric", "judge_prompt"),
     "environment": ("environment_factory", "env"),
     "max_turns": ("max_tool_calling_iterations", "max_assistant_turns"),
     "out": ("output", "output_dir", "default_local_dir"),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import tomllib
 from collections.abc import Callable, Collection
@@ -27,6 +28,8 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its settings
 PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
 NO_IMAGES = "none"  # as --image-column
+JUDGE, JUDGE_KEY = "judge", "JUDGE_API_KEY"  # the reward; the environment variable with its key
+MAX_RUBRIC = 100_000  # characters
 FULL_LR, LORA_LR = 5e-6, 5e-5
 WARM_START_LR_FACTOR = 4
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
@@ -44,6 +47,10 @@ REPEATABLE = (
     *("engine_url", "engine_arg"),
 )
 FOR_VLLM = ("engine_url", "engine_arg", "engine_dir", "engine_timeout", "max_staleness")
+FOR_JUDGE = (
+    *("judge_url", "judge_model", "judge_rubric"),
+    *("judge_concurrency", "judge_rate", "judge_timeout"),
+)
 # For an engine whose probabilities are not the learner's: truncated importance sampling.
 VLLM_CORRECTION = {"correction": "token_truncate", "correction_max": 2.0}
 ONE_COMMAND = ("resume", "restart_schedule")  # they describe no run, and are never stored
@@ -88,7 +95,7 @@ class Config(BaseModel):
     chat_template: str | None = Field(None, description="Jinja text, in place of the model's.")
     reward: list[str] = Field(
         ["number"],
-        description="FILE.py:NAME, or a built-in such as number, exact or json. Repeatable.",
+        description="FILE.py:NAME, or a built-in such as number, exact or judge. Repeatable.",
     )
     reward_weight: list[float] = Field([], description="One for each --reward. Without it: 1.")
     eval_reward: list[str] = Field(
@@ -103,6 +110,18 @@ class Config(BaseModel):
         le=100,
         description="Retry a reward that raises, then leave it unscored. Without it: stop the run.",
     )
+    judge_url: str | None = Field(
+        None, description=f"For --reward judge: an OpenAI-style address. Its key: {JUDGE_KEY}."
+    )
+    judge_model: str | None = Field(None, description="The judge's name at that address.")
+    judge_rubric: str | None = Field(
+        None, description="What makes an answer good: text, or a file that holds it."
+    )
+    judge_concurrency: int = Field(8, ge=1, le=512, description="Requests to the judge at a time.")
+    judge_rate: float | None = Field(
+        None, ge=0.1, le=1e9, description="The most requests to the judge in a minute."
+    )
+    judge_timeout: float = Field(120.0, gt=0, le=1e6, description="Seconds for the judge's reply.")
     tools: list[str] = Field([], description="FILE.py:NAME of a function to call. Repeatable.")
     mcp: str | None = Field(None, description="A JSON file of MCP servers, whose tools to offer.")
     environment: str | None = Field(
@@ -268,6 +287,37 @@ class Config(BaseModel):
                 )
         return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
 
+    @field_validator("judge_url")
+    @classmethod
+    def _judge_root(cls, url: str | None) -> str | None:
+        if url is None:
+            return None
+        parts = urlsplit(url := url.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("give an address such as http://localhost:8000/v1")
+        if "@" in parts.netloc or "?" in url or "#" in url:
+            raise ValueError(f"give only the address, which is stored. Put a key in {JUDGE_KEY}")
+        root = url.rstrip("/").removesuffix("/chat/completions")
+        return root if parts.path.strip("/") else f"{root}/v1"
+
+    @field_validator("judge_rubric")
+    @classmethod
+    def _rubric_text(cls, rubric: str | None) -> str | None:
+        """A file's text is stored, so that the run says what it was judged by."""
+        if rubric is None:
+            return None
+        if os.path.isfile(path := os.path.expanduser(rubric)):
+            try:
+                with open(path, encoding="utf-8-sig") as file:
+                    rubric = file.read(MAX_RUBRIC + 1)
+            except (OSError, ValueError):
+                raise ValueError("the file must be readable, and text saved as UTF-8") from None
+        elif re.fullmatch(r"\S*[/\\]\S*|(\S+ ?){1,3}\.(txt|md)|\S+\.[a-z]{2,4}", rubric[:300]):
+            raise ValueError("there is no such file. Check the path, or give the text itself")
+        if not rubric.strip() or len(rubric) > MAX_RUBRIC or "\0" in rubric:
+            raise ValueError(f"give text of 1 to {MAX_RUBRIC:,} characters, in UTF-8")
+        return rubric.strip()
+
     @field_validator("method")
     @classmethod
     def _known_method(cls, method: str) -> str:
@@ -277,7 +327,7 @@ class Config(BaseModel):
 
     @field_validator(
         *("model", "data", "eval_data", "out", "chat_template", "warm_start_column"),
-        *("image_column", "engine_dir", "mcp"),
+        *("image_column", "engine_dir", "mcp", "judge_model"),
     )
     @classmethod
     def _expand_home(cls, name: str | None) -> str | None:
@@ -289,6 +339,10 @@ class Config(BaseModel):
     def has_episodes(self) -> bool:
         """Of several turns."""
         return bool(self.tools or self.mcp or self.environment or self.agent)
+
+    @property
+    def has_judge(self) -> bool:
+        return JUDGE in self.reward + self.eval_reward
 
     def make_objective(self) -> Objective:
         changes = self.objective | {"reward_weights": self.reward_weight}
@@ -349,7 +403,8 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
                 problems.append(f"{source} {_what_instead(key, flag if key in flags else str)}.")
             else:
                 reason = found["msg"].removeprefix("Value error, ").replace("Input should", "must")
-                problems.append(f"{source} is {found['input']!r}: {reason}.")
+                value = "refused" if key == "judge_url" else f"{found['input']!r:.2000}"  # a key?
+                problems.append(f"{source} is {value}: {reason}.")
         raise UserError("\n".join(problems)) from None
     _require_consistent_episodes(config)
     _require_effect(config)
@@ -372,7 +427,14 @@ def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
         replaced |= {"engine", "engine_arg"}
     elif "engine" in above:
         replaced |= set(FOR_VLLM) if above["engine"] == "local" else {"engine_url"}
+    if _names_judge(below) and not _names_judge(below | above):
+        replaced |= set(FOR_JUDGE)
     return {key: value for key, value in below.items() if key not in replaced} | above
+
+
+def _names_judge(settings: dict[str, Any]) -> bool:
+    given = [settings.get(key) for key in ("reward", "eval_reward")]
+    return any(JUDGE in (each if isinstance(each, list) else [each]) for each in given)
 
 
 def _require_effect(config: Config) -> None:
@@ -386,6 +448,9 @@ def _require_effect(config: Config) -> None:
             "--failure-reward needs --agent, --environment, --tool or --reward-retries: without "
             "them no episode can fail. Leave it out."
         )
+    for key in () if config.has_judge else FOR_JUDGE:
+        if getattr(config, key) != Config.model_fields[key].default:
+            raise UserError(f"{flag(key)} needs --reward judge. Add that, or leave it out.")
     if config.min_lr_share and config.lr_schedule == "constant":
         raise UserError("--min-lr-share needs --lr-schedule linear or cosine. Set one.")
     if config.mini_batches > config.prompts_per_step:
@@ -447,6 +512,8 @@ def _what_instead(key: str, spell: Callable[[str], str]) -> str:
         return "belongs in the objective: the table [objective], or objective={...} in Python"
     if key == "callbacks":
         return "takes functions, so it is for Python only"
+    if key.endswith(("api_key", "judge_key")):
+        return f"is no setting, since settings are stored. Put a judge's key in {JUDGE_KEY}"
     if meant := meant_by(key, Config.model_fields):
         return f"is no setting. Use {spell(meant)}"
     return f"is no setting. Use one of {', '.join(map(spell, Config.model_fields))}"

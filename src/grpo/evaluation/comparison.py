@@ -12,6 +12,7 @@ from grpo.data import prompt_key
 from grpo.data.columns import ABSENT, find_path, paths_of, value_at
 from grpo.data.prompts import plain
 from grpo.errors import UserError
+from grpo.evaluation.pairwise import count_outcomes
 from grpo.records import Episode, Group, Row, first_failure, varies
 from grpo.rewards.failures import with_failure_rewards
 from grpo.rewards.relative import WHAT_INSTEAD
@@ -35,6 +36,8 @@ class _Pair(NamedTuple):
 def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
     """Each group holds one answer. Rows with the same prompt count as one observation."""
     pairs, scored_once = _pairs(*side_by_side(before, after), lambda episode: episode.reward)
+    if not pairs and (judged := count_outcomes(after)) and judged.unjudged:
+        raise NothingToJudge("No held-out row could be judged, since the judge gave no scores.")
     if not pairs and (failure := first_failure([*after, *before])):
         raise NothingToJudge(f"No held-out row could be judged, since episodes failed. {failure}")
     if not pairs:
@@ -53,6 +56,7 @@ def compare(before: Sequence[Group], after: Sequence[Group]) -> Comparison:
         truncated_after=_truncated_fraction(after),
         change_from_cut_offs=endings.after - endings.before,
         same_ending=_change(alike, fair) if alike else None,
+        judge=count_outcomes(after),
     )
 
 

@@ -12,7 +12,7 @@ from grpo.storage.schema import NoVerdict
 SHOWN = (
     *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),
     *("max_new_tokens", "temperature", "seed", "chat", "system_prompt", "stop"),
-    "warm_start_column",
+    *("warm_start_column", "judge_model"),
 )
 
 
@@ -57,8 +57,11 @@ def _result(run: Path, best: bool) -> str:
     if (found := chosen.judged if chosen else result) is None:
         return opening
     (low, high), warm = found.interval, result.warm_start
+    notes = [f" A supervised warm start alone gave a change of {warm.change:+.3f}."] if warm else []
+    if result.judge:
+        notes.append(" A judge scored each answer against the starting model's, which has 0.5.")
     return (
         f"{opening}Its mean reward on {found.rows} held-out rows went from {found.before:.3f} to "
         f"{found.after:.3f} (95% interval of the change: {low:+.3f} to {high:+.3f}): "
         f"{found.verdict}. That was measured before the weights were rounded for export."
-    ) + (f" A supervised warm start alone gave a change of {warm.change:+.3f}." if warm else "")
+    ) + "".join(notes)

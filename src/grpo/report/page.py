@@ -114,6 +114,13 @@ def _comparison_warnings(runs: Sequence[RunSummary]) -> list[str]:
             f"The runs gave different rewards to the same answers before training ({sides}). The "
             "reward's code or the data's other columns differ, or the reward is random."
         )
+    judged = [run for run in runs if run.is_judged]
+    if sides := _sides(judged, _judging):
+        found.append(
+            "A judge's reward is against the run's own first answers, and the runs differ in "
+            f"those, in the judge or in its rubric ({sides}). So a higher reward in one does not "
+            "mean a better model."
+        )
     if sides := _sides(runs, lambda run: run.settings.get("max_new_tokens")):
         found.append(
             f"The runs have different --max-new-tokens ({sides}), which can move the reward by "
@@ -154,6 +161,10 @@ def _rewards(run: RunSummary) -> list[str]:
     if not isinstance(weights, list) or not weights:
         weights = [1.0] * len(functions)
     return sorted(map(repr, zip(functions, weights, strict=False)))
+
+
+def _judging(run: RunSummary) -> object:
+    return run.start and run.start.answers, *map(run.settings.get, ("judge_model", "judge_rubric"))
 
 
 def _reward_names(run: RunSummary) -> list[str]:

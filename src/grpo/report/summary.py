@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from grpo.config.settings import PYTHON_OBJECT
+from grpo.config.settings import JUDGE, PYTHON_OBJECT
 from grpo.report.examples import Start, read_start
 from grpo.storage import schema
 from grpo.storage.parsing import damaged, read_lines
@@ -90,6 +90,12 @@ class RunSummary:
     curves_left_out: bool = False
     warnings: list[tuple[RunWarning, int]] = field(default_factory=list)  # each with its count
     warnings_left_out: int = 0
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether the judge is among the rewards of its held-out rows."""
+        rewards = self.settings.get("eval_reward") or self.settings.get("reward")
+        return isinstance(rewards, list) and JUDGE in rewards
 
 
 def read_run(folder: Path, name: str) -> RunSummary:

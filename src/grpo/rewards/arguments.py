@@ -15,6 +15,8 @@ SUPPLIED = (
 )
 # Only for a function that names them. For a user's, a column of the same name wins.
 ON_REQUEST = ("begun", "completion_texts")
+GROUP_IDS = "group_ids"  # a column wins here too, but **kwargs gets it
+EPISODES = "episodes"  # for a built-in that names it
 ANSWER = "answer"  # the built-ins' argument, and the default of --answer-column
 VERL_TEXT, VERL_ANSWER = "solution_str", "reward_model.ground_truth"
 _VERL_COLUMNS = ("data_source", "ground_truth", "extra_info")
@@ -40,8 +42,12 @@ def choose_keywords(
         named = _named(signature)
         one_answer = VERL_TEXT in named and "completions" not in {*named, *_named(outer)}
         supplied = [VERL_TEXT] if one_answer else _accepted(signature, SUPPLIED)
-        asked = [keyword for keyword in ON_REQUEST if keyword in named]
-        if not isinstance(function, BuiltIn):
+        asked = [keyword for keyword in (*ON_REQUEST, GROUP_IDS) if keyword in named]
+        if isinstance(function, BuiltIn):
+            asked += [EPISODES] * (EPISODES in named)
+        else:
+            if not one_answer and all(_accepted(s, [GROUP_IDS]) for s in (signature, outer)):
+                asked = list(dict.fromkeys([*asked, GROUP_IDS]))
             asked = [k for k in asked if not any(find_path(rows, k) for rows in datasets)]
         supplied += asked
         columns: dict[str, list[str]] = {}
@@ -120,7 +126,7 @@ def _match(
         exact, supplied = _accepted(signature, columns_of(rows)), list(SUPPLIED)
     is_ours = isinstance(function, BuiltIn)
     found = {column: column for column in exact if column not in supplied and not is_ours}
-    supplied += ON_REQUEST if is_ours else ()
+    supplied += (*ON_REQUEST, GROUP_IDS, EPISODES) if is_ours else ()
     places = {ANSWER: [answer_column] if is_ours else [ANSWER, answer_column]}
     if one_answer:
         places["ground_truth"] = [VERL_ANSWER, "ground_truth", answer_column]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,14 +20,23 @@ from grpo.data.columns import ABSENT, columns_of, value_at
 from grpo.data.images import for_users
 from grpo.errors import UserError
 from grpo.records import Episode, ListResult, Row, TrainerState
-from grpo.rewards.arguments import ANSWER, SUPPLIED, VERL_TEXT, Keywords, choose_keywords
-from grpo.rewards.errors import explain, is_outage, raised
+from grpo.rewards.arguments import (
+    ANSWER,
+    EPISODES,
+    GROUP_IDS,
+    SUPPLIED,
+    VERL_TEXT,
+    Keywords,
+    choose_keywords,
+)
+from grpo.rewards.errors import FAILED as FAILED
+from grpo.rewards.errors import Fatal, explain, is_outage, raised
 from grpo.rewards.loading import BuiltIn, RewardFunction
 from grpo.rewards.relative import is_relative
 from grpo.utils import aio
 from grpo.utils.process import never_stranded
 
-FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
+T = TypeVar("T")
 ENVIRONMENTS = "environments"
 MAX_REWARD = 1e100  # leaves room to add and square rewards in float64
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry; each pause doubles the last
@@ -139,6 +148,15 @@ class Rewards:
         own = [name for name in self.names if not isinstance(self._functions[name], BuiltIn)]
         return [name for name in own if not self._keywords[name].one_answer]
 
+    def built_in(self, kind: type[T]) -> tuple[str, T] | None:
+        """The one of this class, if there is one, with its name."""
+        ours = ((name, f.function) for name, f in self._functions.items() if isinstance(f, BuiltIn))
+        return next(((name, f) for name, f in ours if isinstance(f, kind)), None)
+
+    def answer_for(self, name: str, row: Row) -> Any:
+        """What that function gets as `answer`."""
+        return _cells(self._keywords[name], row).get(ANSWER)
+
     def without(self, names: Collection[str]) -> "Rewards":
         """These functions are not called, and leave every answer unscored."""
         rest = copy.copy(self)
@@ -226,6 +244,8 @@ class Rewards:
                 try:
                     with never_stranded():
                         call.outcome = listed(function(**arguments), len(call.indices))
+                except Fatal:
+                    raise
                 except (Exception, SystemExit) as error:
                     call.outcome = error
                     if self._retries is None:
@@ -244,7 +264,8 @@ class Rewards:
         function, values = self._functions[call.name], []
         for index in call.indices:
             row, episode = inputs.rows[index], inputs.episodes[index]
-            values.append(_episode_values(function, row, episode) | _cells(keywords, row))
+            own = _episode_values(function, row, episode) | {GROUP_IDS: inputs.group_ids[index]}
+            values.append(own | _cells(keywords, row))
         names = (*keywords.supplied, *keywords.columns)
         if keywords.one_answer:
             return {name: copy.deepcopy(values[0][name]) for name in names}
@@ -253,6 +274,8 @@ class Rewards:
             "log_metric": lambda name, value: call.metrics.append((name, float(value))),
             "log_extra": lambda column, values: call.extras.setdefault(column, []).extend(values),
         }
+        if EPISODES in keywords.supplied:
+            hooks[EPISODES] = [inputs.episodes[index] for index in call.indices]
         if self._with_environments:
             hooks[ENVIRONMENTS] = [inputs.episodes[index].environment for index in call.indices]
         return {
@@ -284,7 +307,8 @@ class Rewards:
 
     def _record(self, call: _Call, rows: Sequence[Row], results: RewardResults) -> None:
         name, count = call.name, len(call.indices)
-        if self._retries is not None:
+        counts_its_own = any(metric == FAILED + name for metric, _ in call.metrics)
+        if self._retries is not None and not counts_its_own:
             results.metrics[FAILED + name] += [float(call.failed)] * len(set(call.indices))
         if call.failed:
             values, call.metrics, call.extras = [None] * count, [], {}

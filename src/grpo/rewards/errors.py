@@ -7,9 +7,10 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from grpo.errors import describe
+from grpo.errors import UserError, describe
 from grpo.records import Row
 
+FAILED = "failed/"  # starts the logged metric of the share of answers that a reward raised on
 SEARCH_SECONDS = 30  # no further call starts after this
 EXCERPT = 200  # characters
 
@@ -26,6 +27,10 @@ _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNRE
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE, errno.ENOSPC)
 # Not 403, 404 or 500, which a model's odd request can cause.
 _UNAVAILABLE = (401, 402, 408, 429, 502, 503, 504, 529)
+
+
+class Fatal(UserError):
+    """From a built-in reward that has done its own retries. It ends the run as it is."""
 
 
 def is_outage(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpo.config.settings import JUDGE
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards import text
@@ -63,16 +64,23 @@ FORMS: dict[str, Callable[[str], BuiltIn]] = {
     "length:N": lambda tokens: BuiltIn(text.make_length(tokens)),
     "model:NAME": _model,
 }
+# These need more than their spec, so the job makes them.
+FROM_THE_JOB = (JUDGE,)
 
 
-def load_rewards(specs: Sequence[str | RewardFunction]) -> dict[str, RewardFunction]:
-    """One function for each spec, in order, under the names that the logs use."""
+def load_rewards(
+    specs: Sequence[str | RewardFunction], made: Mapping[str, BuiltIn] | None = None
+) -> dict[str, RewardFunction]:
+    """One function for each spec, in order, under the names that the logs use.
+
+    `made` has those of FROM_THE_JOB that the specs name.
+    """
     # All before any is loaded, since importing one may change the working directory.
     found = [absolute_spec(spec) if isinstance(spec, str) else _adapt(spec) for spec in specs]
     named = [spec for spec in found if isinstance(spec, str)]
     if twice := [spec for spec in named if named.count(spec) > 1]:
         raise UserError(f"The reward {twice[0]} is given twice. Remove one, or give it a weight.")
-    loaded = list(map(_load, found))
+    loaded = [_load(spec, made or {}) for spec in found]
     names = {name for name, _ in loaded}
     functions: dict[str, RewardFunction] = {}
     for name, function in loaded:
@@ -90,16 +98,19 @@ def absolute_spec(spec: str) -> str:
         return f"{MODEL}{folder.absolute()}" if folder.is_dir() else spec
     if form_of(spec):
         return spec
-    forms = [form for form in FORMS if form.partition(":")[0] == spec.partition(":")[0]]
+    known = [*FORMS, *FROM_THE_JOB]
+    forms = [form for form in known if form.partition(":")[0] == spec.partition(":")[0]]
     if forms:
         raise UserError(f"Write the reward {spec!r} as {' or '.join(forms)}.")
     if not is_target(spec):
-        raise UserError(f"Unknown reward {spec!r}. Use {', '.join(FORMS)}, {TARGET_FORMS}.")
+        raise UserError(f"Unknown reward {spec!r}. Use {', '.join(known)}, {TARGET_FORMS}.")
     return absolute_target(spec)
 
 
 def form_of(spec: str) -> str | None:
-    """The key of FORMS that the spec follows, if it names a built-in."""
+    """The form that the spec follows, if it names a built-in."""
+    if spec in FROM_THE_JOB:
+        return spec
     head, _, argument = spec.partition(":")
     fitting = (
         form for form in FORMS if (form.startswith(f"{head}:") if argument else form == spec)
@@ -123,11 +134,13 @@ def _fingerprint(function: RewardFunction) -> str:
     return source and hashlib.sha256(source.encode()).hexdigest()[:16]
 
 
-def _load(spec: object) -> tuple[str, RewardFunction]:
+def _load(spec: object, made: Mapping[str, BuiltIn]) -> tuple[str, RewardFunction]:
     if callable(spec):
         return _name_of(spec), spec
     if not isinstance(spec, str):
         raise UserError(f"The reward {spec!r:.80} is neither a function nor a name.")
+    if spec in FROM_THE_JOB:
+        return spec, made[spec]
     if form := form_of(spec):
         head, _, argument = spec.partition(":")
         built_in = FORMS[form](argument)

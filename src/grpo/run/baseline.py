@@ -57,6 +57,7 @@ def judge_again(
         warm = played(REFERENCE) if progress.warm and checkpointer.has(REFERENCE) else None
     else:
         before, warm = scored(progress.before), scored(progress.warm) if progress.warm else None
+    warm = warm and evaluator.against(before, warm)
 
     changed = _differing(before, progress.before)
     baseline = Baseline(before, warm, changed, bool(changed) and _shifted(before, progress.before))
@@ -67,7 +68,7 @@ def judge_again(
         if best and not best.step:
             set_best(progress, 0, before, baseline.at_step_0)
         elif best and checkpointer.has(BEST):
-            set_best(progress, best.step, before, played(BEST))
+            set_best(progress, best.step, before, evaluator.against(before, played(BEST)))
     return baseline
 
 

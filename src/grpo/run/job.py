@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from grpo.config.settings import NO_FLAG, PYTHON_OBJECT, Config, flag, left_over, resolve
+from grpo.config.settings import JUDGE, NO_FLAG, PYTHON_OBJECT, Config, flag, left_over, resolve
 from grpo.core.objective import Objective
 from grpo.core.settings import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
@@ -23,7 +23,7 @@ from grpo.evaluation.best import require_halves
 from grpo.evaluation.comparison import require_columns
 from grpo.records import Messages, Metrics, Row
 from grpo.rewards.calling import Rewards, require_answer_read
-from grpo.rewards.loading import MODEL, absolute_spec, fingerprint, load_rewards
+from grpo.rewards.loading import MODEL, BuiltIn, absolute_spec, fingerprint, load_rewards
 from grpo.rollout.harness import Harness, as_tasks
 from grpo.rollout.loading import load_harness
 from grpo.run.images import with_their_images
@@ -150,12 +150,15 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
     return Job(resolve(settings, path), objects, left_over(settings, path) if path else [])
 
 
-def training_task(job: Job, earlier_code: Mapping[str, str] | None = None) -> Task:
+def training_task(
+    job: Job, earlier_code: Mapping[str, str] | None = None, processes: int = 1
+) -> Task:
     """`earlier_code` is the `reward_code` of the run that it resumes."""
     (rows, held_out), warnings = _split(job)
     if job.config.keep_best or job.config.patience:
         require_halves(held_out)
-    return replace(_task(job, rows, held_out, earlier_code), data_warnings=warnings)
+    made = {JUDGE: _working_judge(job.config, processes)} if job.config.has_judge else {}
+    return replace(_task(job, rows, held_out, made, earlier_code), data_warnings=warnings)
 
 
 def evaluation_task(job: Job, whole_data: bool) -> Task:
@@ -165,20 +168,44 @@ def evaluation_task(job: Job, whole_data: bool) -> Task:
         (rows,) = _as_tasks(job, *tables)
     else:
         (_, rows), warnings = _split(job)
-    return replace(_task(job, [], rows), data_warnings=warnings)
+    task = _task(job, [], rows, {JUDGE: BuiltIn(_no_scores)})
+    if JUDGE in (used := job.config.eval_reward or job.config.reward):
+        reason = "The reward judge compares answers, and grpo eval has those of only one model"
+        if len(used) == 1 and not (task.harness and task.harness.reward_name):
+            task.close()
+            raise UserError(f"{reason}. Give --eval-reward a reward that scores an answer alone.")
+        warnings = [*warnings, f"{reason}, so it is left out."]
+    return replace(task, data_warnings=warnings)
+
+
+def _working_judge(config: Config, processes: int) -> BuiltIn:
+    from grpo.rewards.judge import Judge  # aiohttp is slow to import
+
+    judge = Judge(config, Display().warn, processes)
+    judge.try_out()
+    return judge.as_built_in()
+
+
+def _no_scores(completions: Sequence[object], answer: object = None) -> list[None]:
+    return [None] * len(completions)
 
 
 def _task(
-    job: Job, rows: list[Row], held_out: list[Row], earlier_code: Mapping[str, str] | None = None
+    job: Job,
+    rows: list[Row],
+    held_out: list[Row],
+    made: Mapping[str, BuiltIn],
+    earlier_code: Mapping[str, str] | None = None,
 ) -> Task:
+    """`made` is as in `load_rewards`."""
     config = job.config
     require_columns(held_out, config.eval_by)
     shown = read_demonstrations(rows, config.warm_start_column) if rows else {}
     if not config.has_episodes:
-        return _with_rewards(job, rows, held_out, shown, None, earlier_code)
+        return _with_rewards(job, rows, held_out, shown, None, made, earlier_code)
     harness = _harness(job, rows + held_out)
     try:
-        return _with_rewards(job, rows, held_out, shown, harness, earlier_code)
+        return _with_rewards(job, rows, held_out, shown, harness, made, earlier_code)
     except BaseException:
         harness.close()
         raise
@@ -190,14 +217,15 @@ def _with_rewards(
     held_out: list[Row],
     demonstrations: dict[int, str | Messages],
     harness: Harness | None,
+    made: Mapping[str, BuiltIn],
     earlier_code: Mapping[str, str] | None,
 ) -> Task:
     config, own = job.config, harness.reward_name if harness else None
     with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
         specs = job.source("reward") or ([] if own else Config.model_fields["reward"].default)
         eval_specs = replace(job, config=job.portable_config()).source("eval_reward")
-        functions = load_rewards(specs if rows or not eval_specs else [])
-        eval_functions = load_rewards(eval_specs)
+        functions = load_rewards(specs if rows or not eval_specs else [], made)
+        eval_functions = load_rewards(eval_specs, made)
     if own in functions | eval_functions:
         raise UserError(f"The name {own} is taken by the {own}'s own reward. Rename that --reward.")
     code = dict.fromkeys(functions, "") | fingerprint(functions)

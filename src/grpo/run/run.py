@@ -11,6 +11,7 @@ from typing import TypeVar
 from grpo.errors import UserError
 from grpo.evaluation.best import note_evaluation, set_best
 from grpo.evaluation.comparison import change_between
+from grpo.evaluation.pairwise import count_outcomes
 from grpo.records import Group, Metrics, Stop
 from grpo.rewards.errors import describe_error
 from grpo.rewards.relative import describe_relative
@@ -48,7 +49,7 @@ class Run:
             setup.peak_lr,
             rate_schedule(setup.config, progress.schedule),
         )
-        self._answers: tuple[int, list[Group]] = -1, []  # the latest evaluation's, with its step
+        self._answers: tuple[int, list[Group]] = -1, []  # the latest, with its step
         self._world.on_rank_zero(self._open_logger)
         trainer.step, trainer.cursor = progress.step, progress.cursor
         trainer.trust_region = TrustRegion(progress.lr_scale) if setup.config.lr is None else None
@@ -86,7 +87,7 @@ class Run:
         """After a step. It calls all the callbacks."""
         config = self._setup.config
         if config.keep_best or config.patience:
-            self.evaluator.require_a_judge()
+            self.evaluator.require_a_reward()
         is_asked = self._world.on_rank_zero(lambda: _call(self._setup.callbacks, metrics))
         if self.progress.step >= config.steps:
             return None
@@ -109,8 +110,8 @@ class Run:
     def record_evaluation(self, answers: list[Group]) -> None:
         self._interrupts.hold()
         progress, step = self.progress, self.progress.step
-        progress.evaluated, self._answers = step, (step, answers)
-        if self.evaluator.has_a_judge:
+        progress.evaluated = step
+        if self.evaluator.has_a_reward:
             note_evaluation(progress, self.baseline.before, answers)
             start = self.baseline.at_step_0
             self._with_logger(lambda logger: logger.evaluation(step, start, answers))
@@ -121,7 +122,7 @@ class Run:
     def restart_curve(self) -> None:
         """Log step 0 again, since the evaluations so far were under other code."""
         start = self.baseline.at_step_0
-        if self.evaluator.has_a_judge:
+        if self.evaluator.has_a_reward:
             self._with_logger(lambda logger: logger.evaluation(0, start, start))
 
     def warn(self, warnings: list[str]) -> None:
@@ -136,15 +137,22 @@ class Run:
         self._interrupts.hold()
         self._save_all()
         self._interrupts.release()
-        evaluator, after = self.evaluator, self._held_out_answers()
+        evaluator, after = self.evaluator, self._latest_answers()
         if evaluator.runs_users_code and self.progress.step > self._first_step:
             parts = self._setup, self._checkpointer, evaluator, self.progress
             self.baseline = judge_again(*parts)
             if self.baseline.shifted:
                 self.restart_curve()
+        after = evaluator.against(self.baseline.before, after)
+        judged = count_outcomes(after)
+        if judged and judged.unjudged and not (judged.won or judged.lost or judged.tied):
+            raise UserError(
+                "There is no verdict, since the judge scored none of the held-out answers. A "
+                "warning above has the cause. Mend that, and --resume gives the verdict."
+            )
         if self.needs_evaluation():
             self.record_evaluation(after)
-        reason = "" if evaluator.has_a_judge else describe_relative(evaluator.left_out)
+        reason = "" if evaluator.has_a_reward else describe_relative(evaluator.left_out)
         ends = self.baseline.before, self.baseline.warm, after
         return self._with_logger(lambda log: log.result(*ends, stopped_by, reason)), after
 
@@ -177,6 +185,10 @@ class Run:
 
     def _held_out_answers(self) -> list[Group]:
         """Of the model as it is."""
+        return self.evaluator.against(self.baseline.before, self._latest_answers())
+
+    def _latest_answers(self) -> list[Group]:
+        """Before any judge has compared them."""
         if self._answers[0] != self.progress.step:
             self._answers = self.progress.step, self.evaluator.answer()
         return self._answers[1]
@@ -194,7 +206,7 @@ class Run:
         self.baseline = Baseline(before, warm)
         progress.note_start(before, warm)
         progress.best = progress.best_scores = progress.peak = None
-        if evaluator.has_a_judge and not progress.evaluated:
+        if evaluator.has_a_reward and not progress.evaluated:
             set_best(progress, 0, self.baseline.before, self.baseline.at_step_0)
             self.restart_curve()
 

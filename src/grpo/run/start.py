@@ -5,7 +5,7 @@ from array import array
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from grpo.config.settings import PYTHON_OBJECT
+from grpo.config.settings import FOR_JUDGE, PYTHON_OBJECT
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
@@ -81,8 +81,8 @@ def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> 
     if setup.config.eval_reward:
         evaluator.test_rewards()
     before, is_object = evaluator.answer(), setup.config.model == PYTHON_OBJECT
-    evaluator.require_a_judge()
-    if evaluator.has_a_judge:
+    evaluator.require_a_reward()
+    if evaluator.has_a_reward:
         setup.world.all_gather(
             lambda: compare(before, before)
         )  # if no row can be judged, say so now
@@ -91,13 +91,15 @@ def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> 
         if replays:
             checkpointer.save_weights(START)
         lines = warm_start(trainer, setup.demonstrations, setup.display)
-        warm = evaluator.answer()
+        warm = evaluator.against(before, evaluator.answer())
     progress.note_start(before, warm)
     if replays or (trainer.learner.reference and (warm or is_object)):
         checkpointer.save_weights(REFERENCE)
     run = Run(setup, trainer, checkpointer, progress, Baseline(before, warm), evaluator)
     left_out = evaluator.left_out
     run.warn(setup.warnings + ([describe_relative(left_out)] if left_out else []))
+    if evaluator.has_judge:
+        setup.display.note("The judge compares held-out answers with the first, which have 0.5.")
     if lines:
         run.record_warm_start(lines)
     run.record_evaluation(warm or before)
@@ -129,7 +131,7 @@ def resume(
     if not same_rewards:
         progress.relative.clear()
         evaluator.test_rewards()
-    evaluator.require_a_judge()
+    evaluator.require_a_reward()
 
     if setup.engine_check and not setup.is_served_as_loaded:
         with trainer.sampling():  # which checks the servers, before they replay any episode
@@ -151,11 +153,14 @@ def resume(
 
 
 def _judges(origin: Fingerprint) -> object:
-    return origin.reward_code, origin.settings.get("eval_reward", [])
+    judge = [origin.settings.get(key) for key in ("judge_model", "judge_rubric")]
+    return origin.reward_code, origin.settings.get("eval_reward", []), judge
 
 
 def _update_origin(origin: Fingerprint, now: Fingerprint) -> None:
     """Take over what a resumed run may change."""
+    for key in set(FOR_JUDGE) - now.settings.keys():  # one that is not set is not stored
+        origin.settings.pop(key, None)
     origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
     origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
     origin.template_time, origin.memory_plan = now.template_time, now.memory_plan

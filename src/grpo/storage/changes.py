@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo.config.settings import ONE_COMMAND, Config, flag
+from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.records import Row
@@ -14,6 +14,7 @@ FREE = (
     *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
     *("reward_retries", "tool_timeout", "tool_isolation", "trust_remote_code", "eval_reward"),
     *("engine_url", "engine_arg", "engine_dir", "engine_timeout"),
+    *FOR_JUDGE,  # its model and its rubric count as its code
 )
 ROUNDING_ONLY = ("device", "precision", "gradient_checkpointing", "memory_budget", "shard")
 OTHER_SAMPLES = ("engine", "max_staleness")
@@ -45,7 +46,7 @@ def check_resume(
     edited = []
     for key, label, prefix, then, now in (
         ("reward", "--reward", "the reward ", origin.reward_code, reward_code),
-        ("tools", "--tool, --environment or --agent", "", origin.harness_code, harness_code),
+        ("tools", "--tool, --mcp, --environment or --agent", "", origin.harness_code, harness_code),
         ("method", "The method's own code", "the ", origin.method_code, method_code),
     ):
         if list(then) != list(now):

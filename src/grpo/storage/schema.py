@@ -179,6 +179,27 @@ class Earlier(BaseModel):
     lead: tuple[Number, Number]  # the 95% interval of it less the last
 
 
+class Judged(BaseModel):
+    """How many held-out answers had each outcome, beside the starting model's."""
+
+    won: Count = 0
+    lost: Count = 0
+    tied: Count = 0
+    same: Count = 0  # the two were equal, so the judge was not asked
+    failed: Count = 0  # one of the two episodes failed
+    unjudged: Count = 0  # the judge gave no scores
+
+    @property
+    def explanation(self) -> str:
+        text = (
+            "The judge compared each answer with the starting model's, in both orders: "
+            f"{self.won} won, {self.lost} lost, {self.tied} tied and {self.same} were unchanged."
+        )
+        text += f" In {self.failed} more, an episode failed." * bool(self.failed)
+        text += f" It gave no scores for {self.unjudged}, left out." * bool(self.unjudged)
+        return f"{text} A win counts 1, a tie 0.5 and a loss 0, so the start has 0.5 by definition."
+
+
 class Comparison(Change):
     rows_scored_once: Count  # only before or only after, and so left out
     truncated_before: Number
@@ -187,6 +208,7 @@ class Comparison(Change):
     same_ending: Change | None = None  # on the other rows
     rewards: dict[str, Part] = {}  # by function, unweighted
     by: dict[str, dict[str, Part]] = {}  # by column and then by value
+    judge: Judged | None = None  # if that reward is among them
     warm_start: Change | None = None  # from the starting model to the end of the warm start
     grpo: Change | None = None  # from there to the end
     best: Best | None = None
