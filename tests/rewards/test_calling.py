@@ -36,6 +36,7 @@ def test_a_function_gets_trls_keywords():
         "completions": ["x", [{"role": "assistant", "content": "y"}]],
         "completion_ids": [[5, 1], [6]],
         "truncated": [False, True],
+        "group_ids": [0, 1],
         "gold": [[1], None],
         "note": [None, "n"],
     }
