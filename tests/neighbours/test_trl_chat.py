@@ -186,7 +186,7 @@ def require_same(ours, theirs, but=()):
     assert (ours.trained, ours.ends, ours.calls) == (theirs.trained, theirs.ends, theirs.calls)
     assert ours.contexts[0] == theirs.contexts[0]
     assert "contexts" in but or ours.contexts == theirs.contexts
-    assert ours.reward.keys() - theirs.reward.keys() == {"truncated"}
+    assert ours.reward.keys() - theirs.reward.keys() == {"truncated", "group_ids"}
     for name, values in theirs.reward.items():
         if name == "environments":
             assert type(ours.reward[name][0]) is type(values[0])
