@@ -345,3 +345,5 @@ def test_images_are_refused(server):
     row = Row("What is it?", {}, "line 3", images=(ImageRef("0" * 32, (1, 1), None, ""),))
     with pytest.raises(UserError, match="line 3 has an image"):
         Rewards({"judge": make(server).as_built_in()}, [row])
+    with pytest.raises(UserError, match=r"^An episode has an image"):
+        score(make(server), ["a", episode("b", images=row.images)])

@@ -13,7 +13,7 @@ from grpo.commands.common import emptied_at_error
 from grpo.commands.results import DoctorResult, answer_lines, prompt_line
 from grpo.errors import UserError
 from grpo.models.memory import gigabytes
-from grpo.records import Group, Metrics, Rollouts, episodes_of, varies
+from grpo.records import Group, Metrics, Rollouts, episodes_of, reward_names, varies
 from grpo.rewards.relative import describe_relative
 from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.run import health
@@ -199,7 +199,7 @@ def _findings(setup: Setup, sample: _Sample) -> list[str]:
         f"Groups with a signal: {sample.with_signal} of {len(groups)} "
         f"({sample.with_signal / len(groups):.0%}), at {config.group_size} answers each",
     ]
-    for name in example.episodes[0].rewards:
+    for name in reward_names(groups):
         level, spread = metrics[f"reward/{name}"], metrics[f"spread/{name}"]
         seen = (
             "no scores" if level is None else f"mean {level:.3g}, spread within groups {spread:.3g}"

@@ -13,7 +13,7 @@ from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_lin
 from grpo.errors import UserError
 from grpo.evaluation.comparison import indices_by_value
 from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k, mean_reward
-from grpo.records import Group, episodes_of, first_failure
+from grpo.records import Group, episodes_of, first_failure, reward_names
 from grpo.rewards.failures import describe_failures, with_failure_rewards
 from grpo.rewards.relative import describe_relative
 from grpo.run.job import Job, evaluation_task, make_job
@@ -127,7 +127,7 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
 
 
 def _part_lines(greedy: Sequence[Group], columns: Sequence[str]) -> list[str]:
-    names = list(greedy[0].episodes[0].rewards)
+    names = reward_names(greedy)
     means = {name: mean_of_function(greedy, name) for name in names if len(names) > 1}
     for column in columns:
         for value, indices in indices_by_value([group.row for group in greedy], column).items():

@@ -13,7 +13,7 @@ from grpo.data.columns import ABSENT, find_path, paths_of, value_at
 from grpo.data.prompts import plain
 from grpo.errors import UserError
 from grpo.evaluation.pairwise import count_outcomes
-from grpo.records import Episode, Group, Row, first_failure, varies
+from grpo.records import Episode, Group, Row, first_failure, reward_names, varies
 from grpo.rewards.failures import with_failure_rewards
 from grpo.rewards.relative import WHAT_INSTEAD
 from grpo.storage.schema import Change, Comparison, Part, Verdict
@@ -81,9 +81,9 @@ def by_reward(before: Sequence[Group], after: Sequence[Group]) -> dict[str, Part
     before, after = side_by_side(before, after)
 
     def part(name: str) -> Part | None:
-        return _part(before, after, lambda episode: episode.rewards.get(name))
+        return _part(before, after, lambda episode: episode.named_rewards.get(name))
 
-    return {name: found for name in after[0].episodes[0].rewards if (found := part(name))}
+    return {name: found for name in reward_names(after) if (found := part(name))}
 
 
 def by_value(before: Sequence[Group], after: Sequence[Group], column: str) -> dict[str, Part]:

@@ -16,10 +16,11 @@ def with_outcomes(groups: Sequence[Group], name: str, outcomes: Sequence[str]) -
     """Each group has one episode, which gets the reward `name`. One that failed gets none."""
 
     def scored(episode: Episode, outcome: str) -> Episode:
-        rewards = episode.rewards | {name: SCORES.get(outcome)}
+        rewards, parts = episode.rewards | {name: SCORES.get(outcome)}, episode.parts
         if episode.failure or outcome not in SCORES:  # the other rewards alone would be a loss
-            rewards = dict.fromkeys(rewards)
-        return replace(episode, rewards=rewards, logged=episode.logged | {OUTCOME: outcome})
+            rewards, parts = dict.fromkeys(rewards), {}
+        logged = episode.logged | {OUTCOME: outcome}
+        return replace(episode, rewards=rewards, parts=parts, logged=logged)
 
     pairs = zip(groups, outcomes, strict=True)
     return [replace(group, episodes=[scored(group.episodes[0], each)]) for group, each in pairs]

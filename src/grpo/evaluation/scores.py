@@ -14,7 +14,9 @@ def mean_reward(groups: Sequence[Group]) -> float | None:
 
 
 def mean_of_function(groups: Sequence[Group], name: str) -> float | None:
-    return _over_prompts(groups, lambda group: mean(e.rewards[name] for e in group.episodes))
+    return _over_prompts(
+        groups, lambda group: mean(e.named_rewards.get(name) for e in group.episodes)
+    )
 
 
 def mean_pass_at_k(groups: Sequence[Group], k: int, pass_reward: float | None) -> float | None:

@@ -199,7 +199,7 @@ def _condense(answers: Sequence[ShownSample]) -> ShownGroup:
     copies: dict[object, list[ShownSample]] = {}
     for answer in sorted(answers, key=lambda a: math.inf if a.reward is None else -a.reward):
         key = answer.completion, answer.truncated, answer.advantage, *answer.rewards.values()
-        copies.setdefault((key, answer.transcript), []).append(answer)
+        copies.setdefault((key, answer.transcript, *answer.episode_images), []).append(answer)
     distinct = [(same[0], len(same)) for same in copies.values()]
     if len(distinct) > ANSWERS_PER_GROUP:  # evenly spaced, with the first and the last
         last, gaps = len(distinct) - 1, ANSWERS_PER_GROUP - 1

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from grpo.data.columns import ABSENT, columns_of, value_at
-from grpo.data.images import for_users
+from grpo.data.images import for_users, with_pil_images
 from grpo.errors import UserError
 from grpo.records import Episode, ListResult, Row, TrainerState
 from grpo.rewards.arguments import (
@@ -410,7 +410,7 @@ def _episode_values(function: RewardFunction, row: Row, episode: Episode) -> dic
     }
     if not isinstance(function, BuiltIn):
         if episode.conversation:
-            values["completions"] = list(map(_with_own_list, messages))
+            values["completions"] = [with_pil_images(_with_own_list(m)) for m in messages]
             values["completion_ids"] = list(episode.conversation.ids or episode.sampled_ids)
     elif episode.tagged and not getattr(function.function, "reads_messages", False):
         values |= {"completions": text, "begun": start}

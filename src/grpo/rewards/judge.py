@@ -22,6 +22,10 @@ from grpo.utils import aio
 MAX_GROUP_SIZE = 64
 # The run stops once this many batches in a row, with this many groups, have gone unscored.
 LOST_BATCHES, LOST_GROUPS = 3, 8
+ONLY_TEXT = (
+    "and the judge is shown only text. Use another --reward, or call a vision-language model in a "
+    "function of your own."
+)
 
 
 class Judge:
@@ -127,6 +131,8 @@ class Judge:
     def _shown(
         self, prompt: str | Messages, gold: Any, episodes: list[Episode]
     ) -> tuple[str, list[str]]:
+        if any(episode.images for episode in episodes):
+            raise Fatal(f"An episode has an image, {ONLY_TEXT}")
         return shown(prompt, self._config.system_prompt, gold, episodes)
 
     def _ask(self, questions: list[Question], effect: str) -> list[list[float] | Unanswered]:
@@ -140,7 +146,4 @@ class Judge:
 
 def _require_no_images(rows: Sequence[Row]) -> None:
     if seen := next((row for row in rows if row.images), None):
-        raise UserError(
-            f"{seen.source} has an image, and the judge is shown only text. Use another --reward, "
-            "or call a vision-language model in a function of your own."
-        )
+        raise UserError(f"{seen.source} has an image, {ONLY_TEXT}")

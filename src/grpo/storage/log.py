@@ -5,7 +5,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +69,7 @@ class LogWriter:
 
     def write_held_out(self, before: Sequence[Group], after: Sequence[Group] = ()) -> None:
         samples = _samples(before, when="before") + _samples(after, when="after")
-        self._write_thumbnails(before)
+        self._write_thumbnails([*before, *after])
         write_whole(self.folder / schema.EVAL_SAMPLES, _lines(samples))
 
     def write_result(self, result: Comparison | NoVerdict) -> None:
@@ -79,8 +79,9 @@ class LogWriter:
         write_whole(self.folder / schema.WARM_START, _lines(lines))
 
     def _write_thumbnails(self, groups: Sequence[Group]) -> None:
-        """Small copies of the rows' images, so that a report needs only the run."""
-        for image in (image for group in groups for image in group.row.images):
+        """Small copies of the images, so that a report needs only the run."""
+        seen = [group.row.images for group in groups] + [e.images for e in episodes_of(groups)]
+        for image in chain(*seen):
             if not (path := self.folder / schema.THUMBNAILS / f"{image.digest}.jpg").exists():
                 content = thumbnail(image)
                 with writing(path):
@@ -126,7 +127,7 @@ def _samples(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:
             "completion": episode.completion,
             **({"messages": _plain(episode.messages)} if episode.messages else {}),
             "reward": episode.reward,
-            **{f"reward/{name}": reward for name, reward in episode.rewards.items()},
+            **{f"reward/{name}": reward for name, reward in episode.named_rewards.items()},
             "truncated": episode.truncated,
             **_conversation_fields(episode),
             **({"failure": episode.failure} if episode.failure else {}),
@@ -147,6 +148,7 @@ def _conversation_fields(episode: Episode) -> dict[str, Any]:
         "tool_calls": conversation.tool_calls,
         "tool_errors": conversation.tool_errors,
         "malformed_calls": conversation.malformed_calls,
+        **({"episode_images": [i.digest for i in episode.images]} if episode.images else {}),
     }
 
 

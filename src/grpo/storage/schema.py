@@ -96,6 +96,7 @@ class Sample(BaseModel):
     # For an episode of several turns:
     opening: Messages | None = None
     messages: Messages = []
+    episode_images: list[Digest] = []  # from tools, an environment or an agent
     ending: Ending | None = None
     failure: str = ""
 
