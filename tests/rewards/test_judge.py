@@ -180,15 +180,15 @@ def test_it_asks_again_after_each_passing_fault(server):
     assert server.asked[0] == server.asked[2] != server.asked[3]  # the same would fail the same
 
 
-def test_it_asks_again_after_a_timeout(server):
+def test_it_asks_again_after_a_timeout(server, clock):
     released, warnings = threading.Event(), []
-    server.answer = lambda body: released.wait(60) and []
+    server.answer = lambda body: released.wait(60) and "Late."
     try:
         judge = make(server, warnings, judge_timeout=0.05, reward_retries=1)
         assert score(judge, ["1", "12"]) == [None, None]
     finally:
-        server.answer = by_digits
         released.set()
+    assert clock.now == 1000 + judge_client.FIRST_PAUSE
     assert "--judge-timeout" in warnings[0]
 
 
