@@ -5,17 +5,20 @@ import collections
 import contextlib
 import functools
 import json
+import math
 import multiprocessing
 import os
 import signal
 import threading
 import time
 from pathlib import Path
+from typing import Literal
 from unittest import mock
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, build_opener
 
 import openai
+import pydantic
 import pytest
 
 import grpo
@@ -137,11 +140,44 @@ def test_the_responses_api_gives_the_run_that_chat_completions_give(way, speak):
         earlier = [{"role": "user", "content": prompt}, *first.output]
         return float(create(input=earlier + results).output_text)
 
-    expected = train(agent=by_chat, out="chat", **SMALL)
+    expected = train(agent=by_chat, out="by-chat", **SMALL)
     seen, contexts[:] = sorted(contexts), []
     assert train(agent=by_responses, **SMALL) == expected
     assert sorted(contexts) == seen
     assert {(sample["turns"], sample["tool_calls"]) for sample in expected} == {(2, 2)}
+
+
+class Pick(pydantic.BaseModel):
+    side: Literal["a", "b"]
+
+
+@pytest.mark.parametrize("way", ["response_format", "text_format", "tool_choice"])
+def test_a_random_model_gives_the_clients_typed_output_and_trains_on_it(way):
+    def agent(prompt, base_url, model):
+        api, messages = client(base_url), [{"role": "user", "content": prompt}]
+        if way == "text_format":
+            response = api.responses.parse(model=model, input=prompt, text_format=Pick)
+            return float(response.output_parsed.side == "a")
+        asked = {"model": model, "messages": messages, "logprobs": True, "top_logprobs": 2}
+        if way == "response_format":
+            (choice,) = api.chat.completions.parse(**asked, response_format=Pick).choices
+            pick = choice.message.parsed
+        else:
+            asked |= {"tools": [openai.pydantic_function_tool(Pick)], "tool_choice": "required"}
+            (choice,) = api.chat.completions.parse(**asked).choices
+            pick = choice.message.tool_calls[0].function.parsed_arguments
+        # Only the grammar leaves the two sides all of the probability.
+        sides = [
+            sum(math.exp(each.logprob) for each in token.top_logprobs)
+            for token in choice.logprobs.content
+            if {each.token for each in token.top_logprobs} == {"a", "b"}
+        ]
+        assert sides == [pytest.approx(1)]
+        return float(pick.side == "a")
+
+    found = train(agent=agent, **SMALL, group_size=6, temperature=9)  # for both sides
+    assert {(sample.get("failure"), sample["reward"]) for sample in found} == {(None, 0), (None, 1)}
+    assert metrics()[0]["sampler_gap"] < 1e-5 < metrics()[0]["grad_norm"]
 
 
 @pytest.mark.parametrize("isolation", ["process", "thread"])
@@ -253,12 +289,13 @@ def test_what_cannot_be_honoured_or_has_a_wrong_address_is_refused(speak):
             for given in options:
                 with pytest.raises(openai.BadRequestError, match="cannot be honoured"):
                     ask(base_url, prompt, **given)
-            with pytest.raises(openai.BadRequestError, match="text"):
+            with pytest.raises(openai.BadRequestError, match="fetches nothing"):
                 ask(base_url, image)
             route, root = f"{base_url}/chat/completions", base_url.rsplit("/", 2)[0]
             assert post(route, b"[1")[0] == post(route, b'{"messages": []}')[0] == 400
             assert "POST embeddings is not served" in post(f"{base_url}/embeddings", b"{}")[1]
-            assert post(route, b" " * (MAX_BODY_BYTES + 1)) == (413, "The body is over 4 MiB.")
+            status, words = post(route, b" " * (MAX_BODY_BYTES + 1))
+            assert (status, words[:24]) == (413, "The body is over 64 MiB.")
             for secret in ("0" * 32, earlier[0].split("/")[3], ""):
                 assert post(f"{root}/{secret}/v1/chat/completions", b"{}")[0] == 404
             checked.append(True)

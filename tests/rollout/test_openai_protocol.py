@@ -1,5 +1,6 @@
 """Both APIs as JSON. OpenAI's own types are the oracle for what they send back."""
 
+import base64
 import json
 from dataclasses import replace
 
@@ -96,6 +97,27 @@ def test_a_thought_on_a_message_is_kept(key):
     assert by_chat(messages=messages).messages[1]["reasoning_content"] == "Hm"
 
 
+@pytest.mark.parametrize("encode", [base64.b64encode, base64.encodebytes])
+def test_an_image_in_a_message_or_a_result_becomes_its_bytes(encode):
+    image = bytes(range(256))
+    url, text = f"data:image/png;base64,{encode(image).decode()}", {"type": "text", "text": "?"}
+    content = [text, {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}]
+    output = [text | {"type": "input_text"}, {"type": "input_image", "image_url": url}]
+    result = {"type": "function_call_output", "call_id": "1", "output": output}
+    stored = responses.Stored()
+    first = responded(stored, input=[USER | {"content": output}])
+    shown = {"content": [text, {"type": "image", "image": image}]}
+    expected = [USER | shown, SAID, {"role": "tool"} | shown]
+    messages = [USER | {"content": content}, SAID, {"role": "tool", "content": content}]
+    assert by_chat(messages=messages).messages == expected
+    again = by_responses(stored, input=[result], previous_response_id=first["id"])
+    assert again.messages == expected
+
+
+def holding(**part):
+    return [USER | {"content": [part]}]
+
+
 def test_a_response_comes_back_as_the_message_that_it_was():
     stored = responses.Stored()
     first = responded(stored, instructions="Only for this one.")
@@ -121,10 +143,15 @@ def test_a_response_comes_back_as_the_message_that_it_was():
         (by_chat, {"tool_choice": "required", "tools": []}, "tool_choice='required'"),
         (by_chat, {"messages": [USER | {"function_call": {}}]}, "messages.0.function_call"),
         (by_chat, {"response_format": {"type": "json_schema"}}, "with a schema"),
+        (by_chat, {"messages": holding(image_url={"url": "file:a.png"})}, "0 .*file:.* fetches no"),
+        (by_chat, {"messages": holding(image_url="data:;base64,a?b=")}, "valid base64"),
+        (by_chat, {"messages": holding(type="input_audio")}, "messages.0 holds .*input_audio"),
+        (by_responses, {"input": holding(image_url="http://a.invalid")}, "input.0 .* fetches no"),
+        (by_responses, {"input": holding(file_id="f", image_url=None)}, "file_id.* as a data: URL"),
         (by_responses, {"input": []}, "input is empty"),
         (by_responses, {"input": 5}, "input=5"),
         (by_responses, {"input": [{"type": "reasoning", "id": "rs_1"}]}, "input.0=.*this episode"),
-        (by_responses, {"input": [USER | {"content": [{"type": "input_file"}]}]}, "input.0 holds"),
+        (by_responses, {"input": holding(type="input_file")}, "input.0 holds"),
         (by_responses, {"previous_response_id": "resp_1"}, "no response of this episode"),
         (by_responses, {"conversation": "c"}, "Use previous_response_id"),
         (by_responses, {"background": True}, "background=True"),

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 HOST = "127.0.0.1"
 ROUTES = "POST chat/completions", "POST responses"
-MAX_BODY_BYTES = 4 * 2**20
+MAX_BODY_BYTES = 64 * 2**20  # each request repeats all of an episode's images, in base64
 MAX_REFUSALS = 16  # in a row, after which the agent is not heard again
 BACKLOG = 4096  # every episode connects at once
 PARALLEL_SECONDS = 0.1  # the longest gap between calls that an agent makes together
@@ -138,7 +138,7 @@ class Endpoint:
                 connection.let_down = True  # until its request turns out to be one that is served
                 return await self._respond(connection, fields, route.endswith("responses"))
         except web.HTTPRequestEntityTooLarge:
-            text = f"The body is over {MAX_BODY_BYTES >> 20} MiB."
+            text = f"The body is over {MAX_BODY_BYTES >> 20} MiB. Send fewer or smaller images."
             status, refusal = 413, BadRequest(text, of_messages=True)
         except BadRequest as error:
             refusal = error

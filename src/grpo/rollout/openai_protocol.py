@@ -1,10 +1,12 @@
 """OpenAI's chat completions, as JSON: a request to a Chat, and a Reply to a response."""
 
+import base64
 import json
 import math
 import zlib
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -47,11 +49,6 @@ def as_list(wrap: Callable[[str], Any]) -> BeforeValidator:
     return BeforeValidator(lambda value: [wrap(value)] if isinstance(value, str) else value)
 
 
-class _Part(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
 class _Function(BaseModel):
     name: str
     arguments: Any = ""
@@ -64,7 +61,7 @@ class _ToolCall(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_Part] | None, as_list(lambda x: {"type": "text", "text": x})] = None
+    content: Any = None
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
@@ -135,10 +132,10 @@ def chat_of(body: Body, options: Mapping[str, Any]) -> Chat:
         own = checked_options(effort | body.chat_template_kwargs, "chat_template_kwargs")
     except UserError as error:
         raise BadRequest(str(error)) from None
-    names = {call.id: call.function.name for m in body.messages for call in m.tool_calls or ()}
+    names = {c.id: c.function.name for m in body.messages for c in m.tool_calls or () if c.id}
     tools, forced = _chosen(body)
     return Chat(
-        [_for_template(message, names) for message in body.messages],
+        [_for_template(each, names, f"messages.{n}") for n, each in enumerate(body.messages)],
         tools,
         {**options, **own},
         tuple(body.stop),
@@ -197,16 +194,49 @@ def _schema(response_format: dict[str, Any]) -> dict[str, Any] | None:
     )
 
 
-def _for_template(given: _Message, names: Mapping[str | None, str]) -> dict[str, Any]:
+def parts(content: Any, where: str) -> list[dict[str, Any]]:
+    """A message's content in either API, as text parts and image parts that hold a file's bytes."""
+    given = [] if content is None else content if isinstance(content, list) else [content]
+    return [_part(part, where) for part in given]
+
+
+def _part(part: Any, where: str) -> dict[str, Any]:
+    match part:
+        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
+            return {"type": "text", "text": text}
+        case {"image": bytes(image)}:  # it has been read before
+            return {"type": "image", "image": image}
+        case {"image_url": str(url) | {"url": str(url)}}:
+            return {"type": "image", "image": _decoded(url, where)}
+    raise BadRequest(
+        f"{where} holds {part!r:.120}, which cannot be honoured. Send text, or an image as a data: "
+        "URL. The endpoint keeps no files."
+    )
+
+
+def _decoded(url: str, where: str) -> bytes:
+    head, _, data = url.partition(",")
+    if head.lower().startswith("data:") and head.lower().endswith(";base64"):
+        with suppress(ValueError):
+            return base64.b64decode("".join(data.split()), validate=True)
+    raise BadRequest(
+        f"{where} holds the image_url {url!r:.80}, which cannot be honoured. The endpoint fetches "
+        "nothing: send the file in valid base64, as data:image/png;base64,..."
+    )
+
+
+def _for_template(given: _Message, names: Mapping[str, str], where: str) -> dict[str, Any]:
     """Without the ids, which a client may draw at random."""
     role = "system" if given.role == "developer" else given.role
-    text = "".join(part.text for part in given.content or ()) or given.refusal or ""
+    content: Any = parts(given.content, where)
+    if all(part["type"] == "text" for part in content):
+        content = "".join(part["text"] for part in content) or given.refusal or ""
     others = {
-        "name": given.name or (names.get(given.tool_call_id) if role == "tool" else None),
+        "name": given.name or (names.get(given.tool_call_id or "") if role == "tool" else None),
         "reasoning_content": given.reasoning_content or given.reasoning or given.thinking,
         "tool_calls": [_call_for_template(call.function) for call in given.tool_calls or ()],
     }
-    return {"role": role, "content": text} | {k: value for k, value in others.items() if value}
+    return {"role": role, "content": content} | {k: value for k, value in others.items() if value}
 
 
 def _call_for_template(function: _Function) -> dict[str, Any]:
@@ -278,12 +308,12 @@ def events(whole: dict[str, Any], with_usage: bool) -> Iterator[str]:
     delta = dict(choice["message"])
     if "tool_calls" in delta:
         delta["tool_calls"] = [call | {"index": n} for n, call in enumerate(delta["tool_calls"])]
-    parts = [
+    pieces = [
         {"delta": {"role": delta.pop("role")}},  # clients count a first chunk's logprobs twice
         {"delta": delta, "logprobs": choice["logprobs"]},
         {"delta": {}, "finish_reason": choice["finish_reason"]},
     ]
-    chunks = [head | {"choices": [{"index": 0, "finish_reason": None} | part]} for part in parts]
+    chunks = [head | {"choices": [{"index": 0, "finish_reason": None} | each]} for each in pieces]
     chunks += [head | {"choices": [], "usage": whole["usage"]}] if with_usage else []
     for data in (*map(json.dumps, chunks), "[DONE]"):
         yield f"data: {data}\n\n"

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from grpo.errors import BadRequest
 from grpo.records import Messages
-from grpo.rollout.openai_protocol import as_list, validated
+from grpo.rollout.openai_protocol import as_list, parts, validated
 
 Json = dict[str, Any]
 
@@ -99,16 +99,16 @@ def _messages(items: list[Json], stored: Stored) -> Messages:
             item = stored.items.get(str(item.get("id")), item)
         match {"type": "message"} | item:
             case {"type": "message", "role": "assistant", "content": content}:
-                reply("content")["content"] = _parts(content, where)
+                reply("content")["content"] = parts(content, where)
             case {"type": "message", "role": "user" | "system" | "developer", "content": content}:
-                messages.append({"role": item["role"], "content": _parts(content, where)})
+                messages.append({"role": item["role"], "content": parts(content, where)})
             case {"type": "function_call", "call_id": str(id_), "name": str()}:
                 reply().setdefault("tool_calls", []).append({"id": id_, "function": item})
             case {"type": "function_call_output", "call_id": str(id_), "output": output}:
-                content = _parts(output, where)
+                content = parts(output, where)
                 messages.append({"role": "tool", "tool_call_id": id_, "content": content})
             case {"type": "reasoning"} if told := item.get("content") or item.get("summary"):
-                thought = "".join(part.get("text", "") for part in _parts(told, where))
+                thought = "".join(part.get("text", "") for part in parts(told, where))
                 reply("reasoning", "content", "tool_calls")["reasoning"] = thought
             case _:
                 raise BadRequest(
@@ -119,17 +119,6 @@ def _messages(items: list[Json], stored: Stored) -> Messages:
     return messages
 
 
-def _parts(content: Any, where: str) -> list[Json]:
-    return [_part(part, where) for part in (content if isinstance(content, list) else [content])]
-
-
-def _part(part: Any, where: str) -> Json:
-    match part:
-        case str(text) | {"text": str(text)} | {"refusal": str(text)}:
-            return {"type": "text", "text": text}
-    raise BadRequest(f"{where} holds {part!r:.80}, which cannot be honoured. Send text.")
-
-
 def response(completion: Json, fields: Json, asked: Json, stored: Stored) -> Json:
     """`fields` is the request as it came, and `asked` its translation. The response is stored."""
     (choice,), number = completion["choices"], completion["id"].removeprefix("chatcmpl-")
@@ -137,8 +126,8 @@ def response(completion: Json, fields: Json, asked: Json, stored: Stored) -> Jso
     status = "incomplete" if choice["finish_reason"] == "length" else "completed"
     output: list[Json] = []
     if thought := said.get("reasoning_content"):
-        parts = [{"type": "reasoning_text", "text": thought}]
-        output.append({"type": "reasoning", "id": f"rs_{number}", "summary": [], "content": parts})
+        told = [{"type": "reasoning_text", "text": thought}]
+        output.append({"type": "reasoning", "id": f"rs_{number}", "summary": [], "content": told})
     if said["content"] is not None:
         part = {"type": "output_text", "text": said["content"], "annotations": []}
         part["logprobs"] = choice["logprobs"]["content"] if choice["logprobs"] else []
@@ -172,8 +161,9 @@ def response(completion: Json, fields: Json, asked: Json, stored: Stored) -> Jso
 
 def events(whole: Json) -> Iterator[str]:
     """A finished response as a stream."""
-    begun = whole | {"status": "in_progress", "output": [], "usage": None}
+    begun: Json = whole | {"status": "in_progress", "output": [], "usage": None}
     begun["incomplete_details"] = None
+    steps: list[tuple[str, Json]]
     steps = [(kind, {"response": begun}) for kind in ("created", "in_progress")]
     for index, item in enumerate(whole["output"]):
         steps += [(kind, {"output_index": index} | data) for kind, data in _item_events(item)]
