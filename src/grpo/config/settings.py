@@ -29,6 +29,7 @@ RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its setti
 PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
 NO_IMAGES = "none"  # as --image-column
 JUDGE, JUDGE_KEY = "judge", "JUDGE_API_KEY"  # the reward; the environment variable with its key
+GYM = "reasoning-gym"  # a source of rows, before a colon; and the reward for those
 MAX_RUBRIC = 100_000  # characters
 FULL_LR, LORA_LR = 5e-6, 5e-5
 WARM_START_LR_FACTOR = 4
@@ -76,7 +77,8 @@ class Config(BaseModel):
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
     data: str | None = Field(
-        None, description="A JSONL, JSON, CSV or Parquet file, or hf:NAME. Without it: sums."
+        None,
+        description=f"A JSONL, CSV or Parquet file, hf:NAME or {GYM}:TASK. Without it: sums.",
     )
     eval_data: str | None = Field(
         None, description="Rows to evaluate on. Without it, some rows are held out."
@@ -477,8 +479,18 @@ def _require_consistent_engine(config: Config) -> None:
 def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     if settings.get("agent") or settings.get("environment"):
         return {"reward": []}  # they may have their own, which is known once they are loaded
+    if is_generated(settings.get("data")):
+        return {"reward": [GYM]}
     has_tools = settings.get("tools") or settings.get("mcp")
-    return {} if "data" in settings or has_tools else BUILT_IN_TASK
+    defaults = {} if "data" in settings or has_tools else BUILT_IN_TASK
+    if is_generated(settings.get("eval_data")) and "reward" not in settings:
+        length = {"max_new_tokens": Config.model_fields["max_new_tokens"].default}
+        return defaults | length | {"eval_reward": [GYM]}
+    return defaults
+
+
+def is_generated(source: object) -> bool:
+    return isinstance(source, str) and source.startswith(f"{GYM}:")
 
 
 def _require_consistent_episodes(config: Config) -> None:

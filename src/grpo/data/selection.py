@@ -29,6 +29,17 @@ def hold_out(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     )
 
 
+def without_prompts_of(held_out: Sequence[Row], rows: Sequence[Row]) -> list[Row]:
+    """For generated rows, which repeat by chance."""
+    held = set(map(prompt_key, held_out))
+    if not (rest := [row for row in rows if prompt_key(row) not in held]):
+        raise UserError(
+            "Every prompt of --data is also in --eval-data, so none is left to train on. Give "
+            "--data a greater size, or options that allow more questions."
+        )
+    return rest
+
+
 def in_hash_order(keys: Iterable[str]) -> list[str]:
     """The distinct ones, in an order that depends on neither the seed nor the order in the file."""
     return sorted(set(keys), key=lambda key: hashlib.sha256(key.encode()).digest())

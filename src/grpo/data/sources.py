@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from grpo.config.settings import is_generated
+from grpo.data.gym import gym_records
 from grpo.data.json_text import json_records
 from grpo.data.rows import Record, make_row, require_size
 from grpo.data.spreadsheets import csv_records, is_workbook, workbook_records
@@ -65,12 +67,19 @@ _UNREADABLE = {
 }
 
 
-def read_rows(source: Any, prompt_column: str, needs_prompt: bool = True) -> list[Row]:
-    """`source` is a file, a saved data set, hf:NAME, a list of dicts, a Dataset or a DataFrame."""
+def read_rows(
+    source: Any, prompt_column: str, needs_prompt: bool = True, evaluates: bool = False
+) -> list[Row]:
+    """`source` is a file, a saved data set, hf:NAME, a list of dicts, a Dataset or a DataFrame.
+
+    Or it generates rows, and then others if it `evaluates`.
+    """
     records: Iterable[Record]
     if not isinstance(source, str | os.PathLike):
         name, records = "The data", object_records(source)
-    elif _is_hub(name := os.fsdecode(source)):
+    elif is_generated(name := os.fsdecode(source)):
+        records = gym_records(name, evaluates)
+    elif _is_hub(name):
         records = hub_records(name)
     elif os.path.isdir(name):
         records = folder_records(Path(name))
@@ -84,6 +93,8 @@ def read_rows(source: Any, prompt_column: str, needs_prompt: bool = True) -> lis
 
 def absolute_source(name: str) -> str:
     """The same source, named so that it is found from any folder."""
+    if is_generated(name):
+        return name
     if not _is_hub(name):
         return str(Path(name).absolute())
     path = hub_parts(name)[0]
@@ -125,6 +136,8 @@ def _read(path: Path) -> bytes:
         like_file = path.suffix[1:].isalpha() or path.parent.is_dir()
         like_hub = HUB_NAME.fullmatch(str(path).split(":")[0]) and not like_file
         hint = f" For a data set on the Hugging Face Hub, write hf:{path}" if like_hub else ""
+        if re.match("reasoning.?gym", str(path), re.IGNORECASE):
+            hint = " For generated rows, write reasoning-gym:TASK"
         raise UserError(f"The data file {path} does not exist. Check the path.{hint}") from None
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None

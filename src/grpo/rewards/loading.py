@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo.config.settings import JUDGE
+from grpo.config.settings import GYM, JUDGE
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards import text
+from grpo.rewards.gym import GymReward
 from grpo.rewards.number import number, number_then_stop, require_numbers
 from grpo.rewards.symbolic import MathReward
 from grpo.utils.imports import TARGET_FORMS, absolute_target, is_target, load_target
@@ -44,6 +45,10 @@ def _math(_: str) -> BuiltIn:
     return BuiltIn(math := MathReward(), math.require_formulas)
 
 
+def _gym(_: str) -> BuiltIn:
+    return BuiltIn(gym := GymReward(), gym.require_sound_checkers)
+
+
 def _model(name: str) -> BuiltIn:
     from grpo.rewards.classifier import from_name
 
@@ -63,6 +68,7 @@ FORMS: dict[str, Callable[[str], BuiltIn]] = {
     "pattern:REGEX": lambda regex: BuiltIn(text.make_pattern(regex)),
     "length:N": lambda tokens: BuiltIn(text.make_length(tokens)),
     "model:NAME": _model,
+    GYM: _gym,
 }
 # These need more than their spec, so the job makes them.
 FROM_THE_JOB = (JUDGE,)

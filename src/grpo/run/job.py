@@ -11,12 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from grpo.config.settings import JUDGE, NO_FLAG, PYTHON_OBJECT, Config, flag, left_over, resolve
+from grpo.config.settings import (
+    GYM,
+    JUDGE,
+    NO_FLAG,
+    PYTHON_OBJECT,
+    Config,
+    flag,
+    is_generated,
+    left_over,
+    resolve,
+)
 from grpo.core.objective import Objective
 from grpo.core.settings import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
 from grpo.data.demonstrations import read_demonstrations
 from grpo.data.rows import blank_row
+from grpo.data.selection import without_prompts_of
 from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.evaluation.best import require_halves
@@ -164,7 +175,7 @@ def training_task(
 def evaluation_task(job: Job, whole_data: bool) -> Task:
     """Every row of `data`, or else the rows that training would hold out."""
     if whole_data or job.config.eval_data is not None:
-        tables, warnings = _read(job, "data" if whole_data else "eval_data")
+        tables, warnings = _read(job, "data" if whole_data else "eval_data", evaluates=True)
         (rows,) = _as_tasks(job, *tables)
     else:
         (_, rows), warnings = _split(job)
@@ -222,7 +233,8 @@ def _with_rewards(
 ) -> Task:
     config, own = job.config, harness.reward_name if harness else None
     with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
-        specs = job.source("reward") or ([] if own else Config.model_fields["reward"].default)
+        usual = [GYM] if is_generated(config.data) else Config.model_fields["reward"].default
+        specs = job.source("reward") or ([] if own else usual)
         eval_specs = replace(job, config=job.portable_config()).source("eval_reward")
         functions = load_rewards(specs if rows or not eval_specs else [], made)
         eval_functions = load_rewards(eval_specs, made)
@@ -327,6 +339,8 @@ def _split(job: Job) -> tuple[Sequence[list[Row]], list[str]]:
         return sum_rows(), warnings
     elif config.data is None:
         tables.insert(0, sum_rows()[0])
+    if is_generated(config.data) and is_generated(config.eval_data):
+        tables[0] = without_prompts_of(tables[1], tables[0])
     tables = _as_tasks(job, *tables)
     return hold_out(*tables) if config.eval_data is None else tables, warnings
 
@@ -335,10 +349,13 @@ def _as_tasks(job: Job, *tables: list[Row]) -> list[list[Row]]:
     return as_tasks(*tables) if job.config.environment or job.config.agent else list(tables)
 
 
-def _read(job: Job, *keys: str) -> tuple[list[list[Row]], list[str]]:
+def _read(job: Job, *keys: str, evaluates: bool = False) -> tuple[list[list[Row]], list[str]]:
     """(the rows of each of these settings, warnings)"""
-    config, sources = job.config, map(job.source, keys)
-    tables = [(x, read_rows(x, config.prompt_column, not config.environment)) for x in sources]
+    config, tables = job.config, []
+    for key, source in zip(keys, map(job.source, keys), strict=True):
+        is_held_out = evaluates or key == "eval_data"
+        rows = read_rows(source, config.prompt_column, not config.environment, is_held_out)
+        tables.append((source, rows))
     return with_their_images(tables, config, lambda: job.source("model"))
 
 
