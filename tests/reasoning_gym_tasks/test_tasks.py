@@ -13,7 +13,7 @@ from grpo.run.images import with_their_images
 
 pytestmark = pytest.mark.outside
 ROWS = 12
-REFUSED = {"composite", "game_of_life_halting", "propositional_logic", "puzzle24"}
+REFUSED = {"composite", "game_of_life_halting", "puzzle24"}
 WITHOUT_ANSWERS = {"boxnet", "rush_hour"}
 
 

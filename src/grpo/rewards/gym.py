@@ -15,7 +15,7 @@ from grpo.rewards.text import LogMetric
 
 SECONDS = 5.0  # of processor time, for one answer
 TRIED_ROWS = 8  # of each task, at the start
-EMPTY_ANSWERS = ("I do not know", "(P \u2228 \u00acP)")  # the second follows from any premises
+NO_ANSWER = "I do not know"
 _OR = re.compile(r"\bor\b", re.IGNORECASE)
 _FENCED = re.compile(r"```(?:[a-z]*\n)?([^`]*)```|`([^`]*)`")
 
@@ -59,7 +59,7 @@ class GymReward:
         """An answer that passes on all of them, though it cannot be right."""
         distinct = [*dict.fromkeys(entry.answer for entry in entries if entry.answer)]
         of_another_row = distinct[:1] if len(distinct) > TRIED_ROWS // 2 else []
-        for answer in (*EMPTY_ANSWERS, *of_another_row):
+        for answer in (NO_ANSWER, *of_another_row):
             if all(self._score(f"<answer>{answer}</answer>", entry) == 1 for entry in entries):
                 return answer
         return ""
