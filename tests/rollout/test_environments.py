@@ -301,7 +301,7 @@ class Unreadable(Counter):
         (Counter(), "not an object of it"),
         (lambda: 1 / 0, "raised ZeroDivisionError"),
         (NeedsSeed, "missing a required argument: 'seed'"),
-        (Unreadable, "must return text or None"),
+        (Unreadable, "must return text, an image or None"),
     ],
 )
 def test_an_environment_that_cannot_work_is_refused(environment, words):

@@ -45,7 +45,7 @@ class Arena:
 
     def step(self, action):
         self.said.append(int(action))
-        self.shown += f"\nHeard {action}."
+        self.shown += f"\n[Player] [{action}]\nHeard {action}."
         self.rewards = {0: -sum(self.said)} if len(self.said) == 2 else None
         return bool(self.rewards), {}
 

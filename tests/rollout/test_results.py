@@ -86,10 +86,12 @@ def returning(value):
     return look
 
 
-def test_a_tool_that_returns_an_image_is_refused_before_the_model_reads_it(speak):
+def test_an_image_that_cannot_be_shown_is_refused_before_the_model_reads_it(speak):
     contexts = speak(in_turn(call("look", key="a"), digit))
-    with pytest.raises(grpo.UserError, match=r"tool look returned an image \(PIL"):
+    with pytest.raises(grpo.UserError, match="Use a vision-language"):
         train(tools=returning(PICTURE), reward=last_digit)
+    with pytest.raises(grpo.UserError, match=r"tool look returned an image \(PIL"):
+        train(tools=returning({"frame": PICTURE}), reward=last_digit, out="other")
     assert not any("PIL" in TOKENIZER.decode(ids) for ids in contexts)
 
 
@@ -99,7 +101,7 @@ def test_an_environment_that_opens_with_what_is_not_text_is_refused(observation)
         def reset(self):
             return observation
 
-    with pytest.raises(grpo.UserError, match=r"reset must return text.*(image|bytes|ndarray)"):
+    with pytest.raises(grpo.UserError, match=r"must return text.*(bytes|ndarray)|a vision-lang"):
         train(environment=Game, reward=last_digit)
 
 

@@ -20,7 +20,7 @@ from grpo.rewards.loading import fingerprint
 from grpo.rollout.games import game_type
 from grpo.rollout.harness import call_with, name_of, require_keywords
 from grpo.rollout.host import CallError, Host
-from grpo.rollout.tool_results import NotText, are_text_parts, result_text, tool_schema
+from grpo.rollout.tool_results import NotText, are_text_parts, result_content, tool_schema
 from grpo.rollout.workers import Worker, Workers
 from grpo.utils import aio
 
@@ -31,7 +31,7 @@ COLUMN = "environment"  # chooses among several
 NOT_TOOLS = ("reset", "get_reward", "close")
 
 Factories = dict[str | None, Callable[[], Any]]  # by the value of that column
-RemoteTools = Mapping[str, Callable[[dict[str, Any]], Awaitable[Content]]]  # on a server, by name
+RemoteTools = dict[str, Callable[[dict[str, Any]], Awaitable[Content]]]  # on a server, by name
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class Instance:
 
 
 class Environments(Protocol):
+    """Those of a job: `LocalEnvironments`, or an OpenEnv server."""
+
     specs: dict[str | None, EnvironmentSpec]  # by kind
 
     def kind_of(self, row: Row) -> str | None: ...
@@ -236,11 +238,11 @@ def opening(row: Row, observation: Content, gap: str = "") -> Messages:
 def as_content(name: str, observation: Any) -> Content:
     """What the model reads of it."""
     try:
-        text = result_text(observation)
-        return observation if are_text_parts(observation) else text
+        content = result_content(observation)
+        return observation if are_text_parts(observation) else content
     except Exception as error:
         cause = f"It returned {error}." if isinstance(error, NotText) else error
-        raise UserError(f"{name} must return text or None. {cause}") from None
+        raise UserError(f"{name} must return text, an image or None. {cause}") from None
 
 
 def step_reward(name: str, value: Any, row: Row) -> float:
@@ -323,8 +325,8 @@ def _reset(
     content = None if value is None else as_content("The environment's reset", value)
     if not (host.game or isinstance(content, list) or isinstance(value, str | list | None)):
         raise UserError(
-            "The environment's reset must return text or None. It returned a value of the type "
-            f"{type(value).__name__}."
+            "The environment's reset must return text, an image or None. It returned a value of "
+            f"the type {type(value).__name__}."
         )
     return opening(row, content, "\n\n" if host.game else "")
 

@@ -96,17 +96,18 @@ class TextArenaGame(Game):
     def step(self, action: str) -> tuple[Any, Any, bool]:
         is_over, _ = self._invoke("step", partial(self._environment.step, action))
         if not is_over:
-            return self._observe(), None, False
+            return self._observe(action), None, False
         outcome = self._invoke("close", self._environment.close)
         rewards = outcome[0] if isinstance(outcome, tuple) else outcome
         return None, rewards[0], True
 
-    def _observe(self) -> Any:
+    def _observe(self, action: str = "") -> Any:
         """Most wrappers give the whole game so far, of which the chat has all but the end."""
         player, shown = self._invoke("get_observation", self._environment.get_observation)
         if isinstance(shown, list):  # without a wrapper: (sender, text, kind) of each new message
             return "\n".join(text for sender, text, *_ in shown if sender != player)
         new, self._seen = shown.removeprefix(self._seen), shown
+        new = re.sub(rf"\A\n\[[^]\n]+\] \[?{re.escape(action)}\]?\n", "", new)  # the move, echoed
         return new.strip() or shown.strip()
 
 

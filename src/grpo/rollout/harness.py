@@ -1,7 +1,9 @@
 """What plays episodes of several turns: the built-in loop over tools, or the user's agent."""
 
 import copy
+import hashlib
 import inspect
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -39,6 +41,11 @@ class Harness(ABC):
 def name_of(function: Any) -> str:
     inner = getattr(function, "func", function)  # of a partial
     return str(getattr(function, "__name__", getattr(inner, "__name__", type(inner).__name__)))
+
+
+def digest(schemas: Any) -> str:
+    """For `Harness.code`, where a server has the source."""
+    return hashlib.sha256(json.dumps(schemas, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def taken_by(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:

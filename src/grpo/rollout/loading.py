@@ -3,17 +3,22 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpo.config.settings import Config
 from grpo.errors import UserError
 from grpo.records import Row
-from grpo.rollout.environments import LocalEnvironments, factories_of
+from grpo.rollout.environments import Environments, LocalEnvironments, factories_of
 from grpo.rollout.harness import Harness
-from grpo.rollout.tools import ToolLoop
+from grpo.rollout.mcp_config import McpServer, read_servers
+from grpo.rollout.tools import ToolLoop, require_playable
 from grpo.rollout.workers import Workers
 from grpo.utils.imports import load_object
+
+if TYPE_CHECKING:
+    from grpo.rollout.mcp_client import McpTools
 
 
 def load_harness(
@@ -41,17 +46,44 @@ def _tool_loop(
     environment: Any,
     start: Callable[..., Workers],
 ) -> ToolLoop:
-    factories = factories_of(load_object(environment, "--environment"))
-    workers = start([*tools, *factories.values()])
+    require_playable(rows)
+    servers = read_servers(config.mcp) if config.mcp else []
+    address = openenv_address(environment)
+    factories = factories_of(load_object(environment, "--environment")) if address is None else {}
+    with ExitStack() as on_error:
+        # The fork comes first, or it would hold the servers' pipes open.
+        on_error.callback((workers := start([*tools, *factories.values()])).close)
+        environments: Environments
+        if address is None:
+            # Without a --reward, the default one reads the answer column.
+            is_scored = bool(config.reward) or any(config.answer_column in r.columns for r in rows)
+            environments = LocalEnvironments(factories, rows, workers, is_scored)
+        else:
+            from grpo.rollout.openenv_client import OpenEnv
+
+            environments = OpenEnv(address, workers)
+        if mcp := _mcp_tools(servers, config.tool_timeout) if servers else None:
+            on_error.callback(mcp.close)
+            workers.warnings += mcp.warnings
+        loop = ToolLoop(tools, workers, environments, mcp)
+        on_error.pop_all()
+    return loop
+
+
+def openenv_address(environment: Any) -> str | None:
+    is_served = isinstance(environment, str) and environment.startswith("openenv:")
+    return environment.removeprefix("openenv:") if is_served else None
+
+
+def _mcp_tools(servers: list[McpServer], timeout: float) -> "McpTools":
     try:
-        # Without a --reward, the default one reads the answer column.
-        is_scored = bool(config.reward) or any(config.answer_column in row.columns for row in rows)
-        return ToolLoop(
-            tools, rows, workers, LocalEnvironments(factories, rows, workers, is_scored)
-        )
-    except BaseException:
-        workers.close()
-        raise
+        from grpo.rollout.mcp_client import McpTools
+    except ImportError as error:  # also with mcp 1, which openenv installs
+        raise UserError(
+            f"--mcp needs mcp 2.3 or later ({error.msg:.100}). "
+            'In your clone of grpo, run: pip install ".[mcp]"'
+        ) from None
+    return McpTools(servers, timeout)
 
 
 def _functions(specs: Sequence[Any]) -> list[Any]:

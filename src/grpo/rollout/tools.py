@@ -6,6 +6,7 @@ The functions that take a `Host` run in the episode's worker.
 
 import copy
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +16,13 @@ from grpo.rewards.calling import seed_generators
 from grpo.rewards.loading import fingerprint
 from grpo.rollout.environments import Environments, Instance, RemoteTools
 from grpo.rollout.games import is_step_result
-from grpo.rollout.harness import Harness, name_of
+from grpo.rollout.harness import Harness, digest, name_of
 from grpo.rollout.host import CallError, Host
-from grpo.rollout.tool_results import MAX_RESULT_CHARACTERS, NotText, result_text, tool_schema
+from grpo.rollout.tool_results import MAX_RESULT_CHARACTERS, NotText, result_content, tool_schema
 from grpo.rollout.workers import Worker, Workers
 
 if TYPE_CHECKING:
+    from grpo.rollout.mcp_client import McpTools
     from grpo.rollout.session import Session
 
 
@@ -28,19 +30,22 @@ class ToolLoop(Harness):
     def __init__(
         self,
         tools: Sequence[Any],
-        rows: Sequence[Row],
         workers: Workers,
         environments: Environments,
+        mcp: "McpTools | None",
     ) -> None:
-        _require_playable(rows)
         self.workers, self._environments, specs = workers, environments, environments.specs
         self._tools, schemas = {name_of(t): t for t in tools}, list(map(tool_schema, tools))
+        self._mcp, served = mcp, mcp.schemas if mcp else []
+        schemas += served
         self._schemas = {kind: schemas + spec.tools for kind, spec in specs.items()}
         self._schemas = self._schemas or {None: schemas}
         for each in self._schemas.values():
             _require_distinct([schema["function"]["name"] for schema in each])
         self.reward_name = "environment" if any(x.has_reward for x in specs.values()) else None
         self.code = dict.fromkeys(self._tools, "") | fingerprint(self._tools)
+        # By name, since a server may list them in any order.
+        self.code |= dict(sorted((schema["function"]["name"], digest(schema)) for schema in served))
         self.code |= {spec.name: spec.fingerprint for spec in specs.values()}
 
     def tools_for(self, row: Row) -> list[dict[str, Any]]:
@@ -48,13 +53,22 @@ class ToolLoop(Harness):
 
     async def play(self, session: "Session") -> None:
         try:
-            async with self._environments.instance(session) as instance:
-                await self._converse(session, instance, instance.tools)
+            async with AsyncExitStack() as stack:
+                served = await stack.enter_async_context(self._mcp.episode()) if self._mcp else {}
+                instance = await stack.enter_async_context(self._environments.instance(session))
+                await self._converse(session, instance, served | instance.tools)
                 session.leave()
                 if not session.failure:
                     await instance.score()
         except CallError as error:  # the model cannot be shown it
             session.fail(error.for_user, at_fault=not error.is_outage)
+
+    def close(self) -> None:
+        try:
+            if self._mcp:
+                self._mcp.close()
+        finally:
+            super().close()
 
     async def _converse(self, session: "Session", instance: Instance, remote: RemoteTools) -> None:
         tools, options = self.tools_for(session.prompt.row), session.prompt.options
@@ -142,8 +156,8 @@ def _action(reply: Reply) -> str:
 
 def _call_tool(
     host: Host, tool: Any, arguments: dict[str, Any], seed: list[int] | None, source: str
-) -> tuple[str, list[Any] | None]:
-    """(the result's text, the result if it is a list). A name stands for a method."""
+) -> tuple[Content, list[Any] | None]:
+    """(what the model reads, the result if it is a plain list). A name stands for a method."""
     may_be_game = tool == "step" and not hasattr(host.environment, "get_reward")
     tool = getattr(host.environment, tool) if isinstance(tool, str) else tool
     if seed:
@@ -156,19 +170,20 @@ def _call_tool(
             "return text."
         )
     try:
-        text = result_text(value)
+        if not isinstance(content := result_content(value), str):
+            return content, None
         # A copy, since an environment may go on changing the list that it returned.
-        return text, host.copy_of(value) if isinstance(value, list) else None
+        return content, host.copy_of(value) if isinstance(value, list) else None
     except NotText as error:
         raise UserError(
-            f"The tool {name} returned {error}, at {source}. Only text can be shown to the model. "
-            "Have the tool return text, or plain lists and dicts."
+            f"The tool {name} returned {error}, at {source}. That cannot be shown to the model. "
+            "Have the tool return text, plain lists and dicts, or images with no dict around them."
         ) from None
     except Exception as error:
         raise CallError.of(name, error) from None
 
 
-def _require_playable(rows: Sequence[Row]) -> None:
+def require_playable(rows: Sequence[Row]) -> None:
     for row in rows:
         if row.columns.get("tools") is not None:
             raise UserError(

@@ -24,6 +24,7 @@ from grpo.inference.vllm.server import Server
 from grpo.models import lora
 from grpo.models.policy import Policy
 from grpo.models.quantization import is_quantised
+from grpo.rollout.loading import openenv_address
 from grpo.run.job import Task
 from grpo.storage.schema import ENGINE, ENGINE_LOGS
 from grpo.utils import aio
@@ -54,7 +55,8 @@ def require_usable(config: Config, task: Task, world: World) -> None:
                 f"A process would play {count} episodes at once, and the limit is "
                 f"{MAX_EPISODES_AHEAD}. Lower --max-staleness or --prompts-per-step."
             )
-        if config.environment and not task.harness.workers.isolated:
+        is_local = config.environment and openenv_address(config.environment) is None
+        if is_local and not task.harness.workers.isolated:
             raise UserError(
                 "--max-staleness needs --tool-isolation process for an --environment: on threads, "
                 "rewards would disturb the random state from which a group's episodes start."
