@@ -47,7 +47,7 @@ def sampled_tokens(reply):
     return len(TOKENIZER.encode(reply, add_special_tokens=False)) + 1
 
 
-def speak(monkeypatch, script):
+def speak(monkeypatch, script, end="<|end|>"):
     """`script(context, rng)` gives each reply. Its log-probabilities stay the model's own.
 
     The result is a list, which gathers the contexts that were sampled from.
@@ -60,7 +60,9 @@ def speak(monkeypatch, script):
         for generation, logp in zip(generations, logits.log_softmax(-1), strict=True):
             if not generation.logp:
                 contexts.append(context := generation.request.context_ids)
-                reply = script(TOKENIZER.decode(context), generation.rng) + "<|end|>"
+                reply = (
+                    script(TOKENIZER.decode([t for t in context if t >= 0]), generation.rng) + end
+                )
                 generation.wanted = TOKENIZER.encode(reply, add_special_tokens=False)
             token = generation.wanted[len(generation.logp)]
             generation.append(token, logp[token].item())

@@ -1,16 +1,24 @@
 """Images that an episode's tools, environment or agent add."""
 
+import base64
 import gc
+import json
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
+import grpo
+import scripted
+from commands import metrics, outcome
 from grpo.data.images import as_file
 from grpo.errors import ImageError
+from grpo.ops.vision import Tower
 from grpo.records import Chat
 from grpo.rollout.session import Session
 from grpo.run.job import make_job, training_task
@@ -18,6 +26,7 @@ from grpo.run.setup import load
 from grpo.utils import aio
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
+from launching import train_together
 from tiny import save_tiny
 from tiny_vision import KINDS, PLACEHOLDER, TEMPLATE, noise
 
@@ -117,3 +126,97 @@ def test_an_image_that_the_model_would_not_see_is_an_error(folder_of, tmp_path):
     ]:
         with loaded(model, **settings) as setup, pytest.raises(ImageError, match=words):
             play(setup, [asked("a", noise(0))])
+
+
+WITH_TOOLS = (
+    "<s>{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}"
+    "{% for m in messages %}{{ m.role[0] }}:{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}{% endif %}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}</s>"
+    "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+
+
+def look():
+    """Take a picture."""
+    return ["Here:", noise(7)]
+
+
+def sees_noise(completions):
+    shown = [messages[1]["content"][1]["image"] for messages in completions]
+    assert all(image.tobytes() == noise(7).tobytes() for image in shown)
+    return [float(messages[-1]["content"]) for messages in completions]
+
+
+def test_a_tools_image_is_encoded_once_and_reaches_rewards_and_the_report(
+    folder_of, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(scripted, "TOKENIZER", AutoTokenizer.from_pretrained(folder_of()))
+    answer = scripted.call("look")
+    scripted.speak(
+        monkeypatch, lambda seen, rng: str(rng.integers(9)) if "Here" in seen else answer, "</s>"
+    )
+    encoded, encode = [], Tower._encode
+    monkeypatch.setattr(Tower, "_encode", lambda *given: encoded.append(0) or encode(*given))
+    rows = [{"prompt": "?", "image": noise(n)} for n in range(3)]
+    settings = scripted.SETTINGS | {"model": folder_of(), "data": rows[:2], "eval_data": rows[2:]}
+    grpo.train(**settings, tools=look, reward=sees_noise, chat_template=WITH_TOOLS)
+    assert len(encoded) == len(rows) + 1
+    assert metrics("run")[0]["sampler_gap"] < 1e-4
+    assert metrics("run")[0]["grad_norm"] > 0
+    (digest,) = {digest for sample in scripted.samples() for digest in sample["episode_images"]}
+    thumbnail = base64.b64encode(Path(f"run/images/{digest}.jpg").read_bytes()).decode()
+    assert thumbnail in Path("run/report.html").read_text()
+
+
+GAME = """
+from tiny_vision import noise
+
+
+class Slides:
+    def reset(self, seed=None):
+        return noise(seed % 1000)
+
+    def step(self, action):
+        return noise(sum(map(ord, action))), sum(map(str.isalpha, action)), False, {}
+"""
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "gemma3"])
+def test_a_game_of_images_resumes_and_trains_alike_on_two_ranks(
+    kind, folder_of, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    Path("game.py").write_text(GAME)
+    settings = scripted.SETTINGS | {"model": folder_of(kind), "environment": "game.py:Slides"}
+    settings |= {"data": [{"prompt": "?", "n": n} for n in range(4)], "max_new_tokens": 3}
+    settings |= {"eval_data": [{"prompt": "!"}], "max_turns": 2, "steps": 2, "prompts_per_step": 1}
+    grpo.train(**settings | {"out": "whole"})
+    grpo.train(**settings | {"steps": 1})
+    grpo.train(**settings, resume=True)
+    assert outcome("run")["model/model.safetensors"] == outcome("whole")["model/model.safetensors"]
+    assert all(line["sampler_gap"] < 1e-4 for line in metrics("run"))
+    if kind == "idefics3":  # one rank plays the group, and both learn from it
+        train_together(2, [settings | {"out": "two"}])
+        norms = [[line["grad_norm"] for line in metrics(run)] for run in ("two", "whole")]
+        assert norms[0] == pytest.approx(norms[1], rel=1e-3)
+
+
+def test_an_agent_gets_its_rows_images_as_data_urls_and_can_send_them(
+    folder_of, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+
+    def agent(prompt, base_url):
+        body = json.dumps({"messages": prompt}).encode()
+        with build_opener(ProxyHandler({})).open(f"{base_url}/chat/completions", body) as reply:
+            return json.load(reply)["usage"]["prompt_tokens"]
+
+    parts = [[{"type": "image", "image": noise(n)}, {"type": "text", "text": "?"}] for n in (0, 1)]
+    rows = [{"prompt": [{"role": "user", "content": each}]} for each in parts]
+    settings = {"model": folder_of(), "data": rows[:1], "eval_data": rows[1:], "max_new_tokens": 3}
+    (length,) = {sample["reward"] for sample in scripted.train(agent=agent, **settings)}
+    with loaded(**settings) as setup:
+        assert length == len(setup.prompts[0].ids)
+    assert "did not show" not in scripted.warnings()
