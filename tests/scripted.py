@@ -60,9 +60,8 @@ def speak(monkeypatch, script, end="<|end|>"):
         for generation, logp in zip(generations, logits.log_softmax(-1), strict=True):
             if not generation.logp:
                 contexts.append(context := generation.request.context_ids)
-                reply = (
-                    script(TOKENIZER.decode([t for t in context if t >= 0]), generation.rng) + end
-                )
+                seen = TOKENIZER.decode([token for token in context if token >= 0])
+                reply = script(seen, generation.rng) + end
                 generation.wanted = TOKENIZER.encode(reply, add_special_tokens=False)
             token = generation.wanted[len(generation.logp)]
             generation.append(token, logp[token].item())
