@@ -56,6 +56,7 @@ class ToolLoop(Harness):
             async with AsyncExitStack() as stack:
                 served = await stack.enter_async_context(self._mcp.episode()) if self._mcp else {}
                 instance = await stack.enter_async_context(self._environments.instance(session))
+                stack.callback(session.leave)  # the engine must not wait while a server closes
                 await self._converse(session, instance, served | instance.tools)
                 session.leave()
                 if not session.failure:
