@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import grpo
 from commands import USUAL, outcome
 from grpo.config.settings import resolve
-from grpo.data import fingerprint, prompt_key, read_rows
+from grpo.data import fingerprint, read_rows
 from grpo.errors import UserError
 from grpo.records import TrainerState
 from grpo.rewards.calling import Rewards
@@ -57,9 +58,10 @@ def test_the_rows_are_the_same_in_every_process(monkeypatch):
 
 def test_held_out_rows_are_never_trained_on():
     data = "reasoning-gym:number(most=300)"
-    for settings in ({}, {"eval_data": data}):
-        task = training_task(make_job({"data": data} | settings))
-        assert not set(map(prompt_key, task.rows)) & set(map(prompt_key, task.held_out))
+    with_agent = {"data": data.replace("300", "20"), "agent": lambda base_url: None}
+    for settings in (with_agent, {}, {"eval_data": data}):
+        with closing(training_task(make_job({"data": data} | settings))) as task:
+            assert not {row.prompt for row in task.rows} & {row.prompt for row in task.held_out}
     assert len(task.held_out) == 100
     alone = evaluation_task(make_job({"data": data}), whole_data=True)
     assert fingerprint(alone.held_out) == fingerprint(task.held_out)

@@ -1,6 +1,7 @@
 """Whole runs with the reward `judge`."""
 
 import json
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import grpo
 import scripted
 from commands import USUAL, invoke, metrics, outcome, train
 from fake_judge import by_digits, by_place, data_of, is_trial, serving
+from fake_vllm import FakeVllm
 from tiny import read_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -84,6 +86,14 @@ def test_a_resumed_run_is_the_unbroken_one(server):
     assert (result()["judge"]["lost"], result()["judge"]["won"]) == (liked["won"], liked["lost"])
 
 
+def test_it_scores_what_a_server_has_sampled_ahead(server):
+    with closing(FakeVllm("tiny")) as engine:
+        settings = server.job | LEARNING | {"steps": 2, "group_size": 4, "max_staleness": 1}
+        assert grpo.train(**settings, engine_url=engine.url).before == 0.5
+    for sample in read_jsonl(Path("run/samples.jsonl")):
+        assert sample["reward"] == min(5, sum(map(str.isdigit, sample["completion"]))) / 5
+
+
 def test_a_finished_run_can_get_a_judge_and_lose_it_again(server):
     plain = grpo.train(**USUAL | LEARNING | {"steps": 2})
     assert grpo.train(out="run", resume=True, eval_reward="judge", **server.settings).before == 0.5
@@ -115,12 +125,14 @@ def test_a_judge_that_goes_down_keeps_the_steps_and_the_verdict_for_later(server
     def go_down(metrics):
         server.answer = lambda body: DOWN
 
+    settings = server.job | LEARNING | {"steps": 2, "eval_every": 1, "patience": 1}
     with pytest.raises(grpo.UserError, match=r"no verdict.*resume"):
-        grpo.train(**server.job | LEARNING | {"steps": 2, "eval_every": 1}, callbacks=[go_down])
+        grpo.train(**settings, callbacks=[go_down])
+    assert len(metrics()) == 2  # an evaluation that was lost uses up no patience
     server.answer = by_digits
     assert grpo.train(out="run", resume=True).before == 0.5
     with pytest.raises(grpo.UserError, match="none of the last 12 groups"):
-        grpo.train(out="run", resume=True, steps=9, eval_every=0, callbacks=[go_down])
+        grpo.train(out="run", resume=True, steps=9, eval_every=9, patience=2, callbacks=[go_down])
     assert len(metrics()) == 5
 
 

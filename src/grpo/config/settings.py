@@ -31,6 +31,7 @@ NO_IMAGES = "none"  # as --image-column
 JUDGE, JUDGE_KEY = "judge", "JUDGE_API_KEY"  # the reward; the environment variable with its key
 GYM = "reasoning-gym"  # a source of rows, before a colon; and the reward for those
 MAX_RUBRIC = 100_000  # characters
+_LIKE_A_PATH = re.compile(r"[!-~]*[/\\][!-~]*|(\S+ ){0,2}\S+\.(txt|md)|\S+\.[a-z]{2,4}")
 FULL_LR, LORA_LR = 5e-6, 5e-5
 WARM_START_LR_FACTOR = 4
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
@@ -314,7 +315,7 @@ class Config(BaseModel):
                     rubric = file.read(MAX_RUBRIC + 1)
             except (OSError, ValueError):
                 raise ValueError("the file must be readable, and text saved as UTF-8") from None
-        elif re.fullmatch(r"\S*[/\\]\S*|(\S+ ?){1,3}\.(txt|md)|\S+\.[a-z]{2,4}", rubric[:300]):
+        elif len(rubric) < 300 and _LIKE_A_PATH.fullmatch(rubric):
             raise ValueError("there is no such file. Check the path, or give the text itself")
         if not rubric.strip() or len(rubric) > MAX_RUBRIC or "\0" in rubric:
             raise ValueError(f"give text of 1 to {MAX_RUBRIC:,} characters, in UTF-8")

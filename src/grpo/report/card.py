@@ -12,7 +12,7 @@ from grpo.storage.schema import NoVerdict
 SHOWN = (
     *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),
     *("max_new_tokens", "temperature", "seed", "chat", "system_prompt", "stop"),
-    *("warm_start_column", "judge_model"),
+    "warm_start_column",
 )
 
 

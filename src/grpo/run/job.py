@@ -26,6 +26,7 @@ from grpo.core.objective import Objective
 from grpo.core.settings import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
 from grpo.data.demonstrations import read_demonstrations
+from grpo.data.gym import ENTRY
 from grpo.data.rows import blank_row
 from grpo.data.selection import without_prompts_of
 from grpo.data.sums import sum_rows
@@ -346,7 +347,11 @@ def _split(job: Job) -> tuple[Sequence[list[Row]], list[str]]:
 
 
 def _as_tasks(job: Job, *tables: list[Row]) -> list[list[Row]]:
-    return as_tasks(*tables) if job.config.environment or job.config.agent else list(tables)
+    if not (job.config.environment or job.config.agent):
+        return list(tables)
+    # A generated row is the task that its prompt says, however often it comes up.
+    pairs = zip(tables, as_tasks(*tables), strict=True)
+    return [rows if ENTRY in rows[0].columns else tasks for rows, tasks in pairs]
 
 
 def _read(job: Job, *keys: str, evaluates: bool = False) -> tuple[list[list[Row]], list[str]]:

@@ -111,7 +111,9 @@ class Run:
         self._interrupts.hold()
         progress, step = self.progress, self.progress.step
         progress.evaluated = step
-        if self.evaluator.has_a_reward:
+        if step and (judged := count_outcomes(answers)) and judged.was_down:
+            self.warn([f"The judge scored no held-out answer, so step {step} is not evaluated."])
+        elif self.evaluator.has_a_reward:
             note_evaluation(progress, self.baseline.before, answers)
             start = self.baseline.at_step_0
             self._with_logger(lambda logger: logger.evaluation(step, start, answers))
@@ -144,8 +146,7 @@ class Run:
             if self.baseline.shifted:
                 self.restart_curve()
         after = evaluator.against(self.baseline.before, after)
-        judged = count_outcomes(after)
-        if judged and judged.unjudged and not (judged.won or judged.lost or judged.tied):
+        if (judged := count_outcomes(after)) and judged.was_down:
             raise UserError(
                 "There is no verdict, since the judge scored none of the held-out answers. A "
                 "warning above has the cause. Mend that, and --resume gives the verdict."

@@ -191,6 +191,11 @@ class Judged(BaseModel):
     unjudged: Count = 0  # the judge gave no scores
 
     @property
+    def was_down(self) -> bool:
+        """Whether the judge was asked, and scored nothing."""
+        return bool(self.unjudged) and not (self.won or self.lost or self.tied)
+
+    @property
     def explanation(self) -> str:
         text = (
             "The judge compared each answer with the starting model's, in both orders: "
