@@ -448,8 +448,8 @@ def _require_effect(config: Config) -> None:
         config.has_episodes or config.reward_retries is not None
     ):
         raise UserError(
-            "--failure-reward needs --agent, --environment, --tool or --reward-retries: without "
-            "them no episode can fail. Leave it out."
+            "--failure-reward needs --agent, --environment, --tool, --mcp or --reward-retries: "
+            "without them no episode can fail. Leave it out."
         )
     for key in () if config.has_judge else FOR_JUDGE:
         if getattr(config, key) != Config.model_fields[key].default:
@@ -501,7 +501,9 @@ def _require_consistent_episodes(config: Config) -> None:
         raise UserError("The list of rewards is empty. Give a --reward.")
     for key in () if config.has_episodes else ("max_turns", "tool_timeout", "tool_isolation"):
         if getattr(config, key) != Config.model_fields[key].default:
-            raise UserError(f"{flag(key)} needs --tool, --environment or --agent. Leave it out.")
+            raise UserError(
+                f"{flag(key)} needs --tool, --mcp, --environment or --agent. Leave it out."
+            )
 
 
 def left_over(flags: dict[str, Any], file: Path) -> list[str]:

@@ -410,7 +410,7 @@ def _episode_values(function: RewardFunction, row: Row, episode: Episode) -> dic
     }
     if not isinstance(function, BuiltIn):
         if episode.conversation:
-            values["completions"] = [with_pil_images(_with_own_list(m)) for m in messages]
+            values["completions"] = [_with_own_list(with_pil_images(m)) for m in messages]
             values["completion_ids"] = list(episode.conversation.ids or episode.sampled_ids)
     elif episode.tagged and not getattr(function.function, "reads_messages", False):
         values |= {"completions": text, "begun": start}
