@@ -23,6 +23,7 @@ from grpo.records import Chat
 from grpo.rollout.session import Session
 from grpo.run.job import make_job, training_task
 from grpo.run.setup import load
+from grpo.storage.schema import THUMBNAILS
 from grpo.utils import aio
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
@@ -166,7 +167,7 @@ def test_a_tools_image_is_encoded_once_and_reaches_rewards_and_the_report(
     assert metrics("run")[0]["sampler_gap"] < 1e-4
     assert metrics("run")[0]["grad_norm"] > 0
     (digest,) = {digest for sample in scripted.samples() for digest in sample["episode_images"]}
-    thumbnail = base64.b64encode(Path(f"run/images/{digest}.jpg").read_bytes()).decode()
+    thumbnail = base64.b64encode(Path("run", THUMBNAILS, f"{digest}.jpg").read_bytes()).decode()
     assert thumbnail in Path("run/report.html").read_text()
 
 
