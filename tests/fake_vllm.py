@@ -16,7 +16,7 @@ from pathlib import Path
 
 import torch
 from aiohttp import web
-from llguidance import LLMatcher
+from llguidance import LLMatcher, grammar_from
 from llguidance.hf import from_tokenizer
 from safetensors import safe_open
 from safetensors.torch import load_file
@@ -188,7 +188,9 @@ class FakeVllm:
         generator = torch.Generator().manual_seed(params["seed"])
         tokens, logp, labels, reason = [], [], [], None
         constraint = params.get("structured_outputs")
-        matcher = constraint and LLMatcher(from_tokenizer(self.tokenizer), constraint["grammar"])
+        grammar = constraint and grammar_from("grammar", constraint["grammar"])
+        assert not grammar or "::=" in grammar, "XGrammar would take it"
+        matcher = grammar and LLMatcher(from_tokenizer(self.tokenizer), grammar)
         while not reason:
             await (self.before_token(body, len(tokens)) if self.before_token else asyncio.sleep(0))
             await self._running.wait()

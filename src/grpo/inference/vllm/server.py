@@ -1,7 +1,6 @@
 """One vLLM server: what it serves, how it samples a turn, and how it gets the run's weights."""
 
 import asyncio
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -262,7 +261,9 @@ def _sampling_params(params: SamplingParams) -> dict[str, Any]:
     """All that shapes the distribution is set, so that no default of the server's can apply."""
     seed = params.seed
     seeds = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-    grammar = {"grammars": [{"lark_grammar": params.grammar}]}  # a form that only llguidance reads
+    # By default vLLM tries XGrammar first, whose masks are not the learner's. With this unused
+    # line it takes the grammar for EBNF, fails, and falls back on llguidance.
+    grammar = f'{params.grammar}\nUNUSED: "::="'
     return {
         "max_tokens": params.max_tokens,
         "seed": int(seeds.generate_state(1, np.uint64)[0]) >> 1,
@@ -278,5 +279,5 @@ def _sampling_params(params: SamplingParams) -> dict[str, Any]:
         "stop_token_ids": params.stop_token_ids,
         "stop": params.stop,
         "detokenize": bool(params.stop),
-        **({"structured_outputs": {"grammar": json.dumps(grammar)}} if params.grammar else {}),
+        **({"structured_outputs": {"grammar": grammar}} if params.grammar else {}),
     }
