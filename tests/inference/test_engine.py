@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from grpo.commands.common import emptied_at_error
 from grpo.inference.engine import LocalEngine
 from grpo.inference.limits import MAX_ROWS
 from grpo.inference.padded import PaddedRunner
@@ -136,3 +137,11 @@ def test_padded_batches_are_of_even_size():
     for request in requests([(BOS, 4)], MAX_ROWS + 2, 1):
         runner.add(Generation(request))
     assert [len(runner.take_batch()) for _ in range(2)] == [129, 129]
+
+
+def test_an_episode_can_leave_its_session_after_an_interrupt_has_freed_the_engine():
+    policy = tiny_policy()
+    engine = LocalEngine(policy, PagedRunner(policy))
+    with engine.session(0), pytest.raises(KeyboardInterrupt), emptied_at_error(engine):
+        raise KeyboardInterrupt
+    assert not hasattr(engine, "policy")

@@ -25,7 +25,7 @@ HEALTHY = {
         ({"kl": 3.0}, 1, "KL spiked from 0.020 to 3.00 at step 9"),
         ({"skipped_updates": 1}, 1, "Step 9 had a gradient that is not finite"),
         ({"sampler_gap": 0.5}, 1, "differ by 0.50"),
-        ({"sampler_gap": 0.5, "staleness": 2}, 1, "a lower --max-staleness"),
+        ({"stale_gap": 0.5}, 1, "a lower --max-staleness"),
     ],
 )
 def test_each_problem_has_its_warning_once_it_has_lasted(change, lasting, words):

@@ -335,7 +335,7 @@ def test_the_tree_computes_what_turns_share_once_and_forks_at_rewritten_history(
     assert read == [18 + (4 + 2 + 2) + (1 + 3 + 1 + 4)]  # the prompt, and the two branches
 
 
-def test_old_logp_is_the_learners_own_and_stale_tokens_show_in_the_gap():
+def test_old_logp_is_the_learners_own_and_stale_tokens_have_a_gap_of_their_own():
     learner = learner_for(beta=0)
     engine = LocalEngine(learner.policy, PagedRunner(learner.policy))
     old = generate_all(engine, requests([(BOS, 4)], 2, 5, temperature=TEMPERATURE))
@@ -351,8 +351,9 @@ def test_old_logp_is_the_learners_own_and_stale_tokens_show_in_the_gap():
     assert (batch.old_logp - batch.sampler_logp).abs().max() > 0.01
     assert stats.ratio_min == stats.ratio_max == 1
     gap = sampler_gap(padded_logp(learner.policy, mixed), mixed).sum().item()
-    assert stats.compared_tokens == stale + fresh
-    assert stats.sampler_gap == pytest.approx(gap, abs=1e-3)
+    assert (stats.compared_tokens, stats.stale_tokens) == (fresh, stale)
+    assert 0 < stats.sampler_gap < 1e-4
+    assert stats.stale_gap == pytest.approx(gap, abs=1e-3)
     assert batch.staleness == pytest.approx(2 * stale / (stale + fresh))
 
 
@@ -392,7 +393,7 @@ def test_the_gradient_of_stale_tokens_is_the_one_worked_by_hand(as_users_loss):
     def gradient():
         learner.optimizer.zero_grad()
         stats = learner.forward_backward(batch, np.array([1.0, -1.0, 1.0]))
-        assert stats.compared_tokens == 3
+        assert stats.stale_tokens == 3
         return (3 * policy.logits.grad[:3]).tolist()
 
     # Every ratio is 1. Slopes (-1.25, 0.4, -2), with the sum -2.85.

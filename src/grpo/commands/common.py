@@ -33,7 +33,7 @@ def emptied_at_error(*owners: object) -> Iterator[None]:
         yield
     except BaseException:
         for owner in owners:
-            vars(owner).clear()
+            getattr(owner, "free", vars(owner).clear)()
         raise
 
 

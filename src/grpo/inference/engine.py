@@ -101,6 +101,11 @@ class LocalEngine:
             if not (self._sessions or self._task):
                 self._decoding = None
 
+    def free(self) -> None:
+        """Let go of all tensors. Cancelled episodes can still leave their sessions."""
+        del self.policy, self.runner
+        self._decoding = None
+
     async def _serve(self) -> None:
         ended = 0  # since requests last joined
         try:

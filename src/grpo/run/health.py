@@ -124,15 +124,14 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
             f"Resampling reached its bound with {unfilled} zero-variance groups left. They stay in "
             "the batch, with no signal. Raise --group-size, or resample_rounds in [objective].",
         )
-    if (gap := latest["sampler_gap"] or 0) > MAX_SAMPLER_GAP:
-        fix = (
-            "a lower --max-staleness or --lr" if latest.get("staleness") else "--precision float32"
-        )
-        yield (
-            "sampler gap",
-            f"Sampling and scoring differ by {gap:.2f} in log-probability, which biases the "
-            f"update. Try {fix}.",
-        )
+    fixes = {"sampler_gap": "--precision float32", "stale_gap": "a lower --max-staleness or --lr"}
+    for key, fix in fixes.items():
+        if (gap := latest.get(key) or 0) > MAX_SAMPLER_GAP:
+            yield (
+                key.replace("_", " "),
+                f"Sampling and scoring differ by {gap:.2f} in log-probability, which biases the "
+                f"update. Try {fix}.",
+            )
 
 
 def collapse(history: Sequence[Metrics], groups: int) -> str | None:

@@ -227,6 +227,7 @@ def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 
             "grad_norm": fmean(norms),
             "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
             "sampler_gap": total.sampler_gap / compared if compared else None,
+            **({"stale_gap": total.stale_gap / total.stale_tokens} if total.stale_tokens else {}),
         }
     )
 

@@ -47,15 +47,20 @@ class UpdateStats:
     ratio_min: float = math.inf
     ratio_max: float = -math.inf
     optim: OptimStats = field(default_factory=OptimStats)
+    stale_gap: float = 0.0  # as `sampler_gap`, over the tokens that earlier weights drew
+    stale_tokens: int = 0
 
-    def add(
-        self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int, gaps: Tensor
-    ) -> None:
+    def add_gaps(self, gaps: Tensor, comparable: Tensor, stale: Tensor) -> None:
+        """All are [B, T], as in `Batch`."""
+        self.sampler_gap += gaps[comparable & ~stale].abs().sum().item()
+        self.compared_tokens += int((comparable & ~stale).sum())
+        self.stale_gap += gaps[comparable & stale].abs().sum().item()
+        self.stale_tokens += int((comparable & stale).sum())
+
+    def add(self, loss: float, diagnostics: Mapping[str, SupportsFloat], tokens: int) -> None:
         """Count one micro-batch, with the result of `Objective.diagnostics` on it."""
         self.scored_tokens += tokens
         self.loss += loss
-        self.sampler_gap += gaps.abs().sum().item()
-        self.compared_tokens += len(gaps)
         for name in diagnostics.keys() & TOKEN_MEANS:
             self.token_sums[name] += float(diagnostics[name]) * tokens
         self.ratio_min = min(self.ratio_min, float(diagnostics["ratio_min"]))
@@ -71,6 +76,8 @@ class UpdateStats:
             token_sums={k: sum(part.token_sums[k] for part in parts) for k in parts[0].token_sums},
             sampler_gap=sum(part.sampler_gap for part in parts),
             compared_tokens=sum(part.compared_tokens for part in parts),
+            stale_gap=sum(part.stale_gap for part in parts),
+            stale_tokens=sum(part.stale_tokens for part in parts),
             ratio_min=min(part.ratio_min for part in parts),
             ratio_max=max(part.ratio_max for part in parts),
         )
@@ -96,6 +103,7 @@ class Batch:
     sampler_logp: Tensor  # [B, T], of the behaviour policy
     old_logp: Tensor  # [B, T], of the proximal; the first update overwrites each NaN with its logp
     comparable: Tensor  # [B, T]: where both are over the whole vocabulary
+    stale: Tensor  # [B, T]: where they have other weights
     latest_logp: Tensor  # [B, T]: just before the latest update, and NaN in rows that it skipped
     staleness: float | None = None  # the mean age of the tokens in the loss, in steps
     parts: int = 1  # mini-batches
@@ -120,6 +128,7 @@ class Batch:
             sampler_logp=self.sampler_logp[own],
             old_logp=self.old_logp[own],
             comparable=self.comparable[own],
+            stale=self.stale[own],
             latest_logp=self.latest_logp[own],
             parts=1,
         )
@@ -221,6 +230,7 @@ class Learner:
             sampler_logp=sampler_logp(episodes),
             old_logp=old_logp,
             comparable=in_loss & by_episode(torch.tensor(is_whole), episodes),
+            stale=ages > 0,
             latest_logp=torch.full_like(old_logp, torch.nan),
             staleness=ages[in_loss].double().mean().item() if in_loss.any() else None,
             parts=len(parts),
@@ -349,8 +359,8 @@ class Learner:
         loss = objective.loss(*inputs, weights=weights, entropy=entropy, sampler_logp=recorded)
         loss.backward()
 
-        gaps = (old_logp - recorded)[batch.comparable[index]]
-        stats.add(loss.item(), objective.diagnostics(*inputs), int(mask.sum()), gaps)
+        stats.add(loss.item(), objective.diagnostics(*inputs), int(mask.sum()))
+        stats.add_gaps(old_logp - recorded, batch.comparable[index], batch.stale[index])
 
     def _accumulate_whole(
         self, whole_loss: WholeLoss, batch: Batch, advantages: Tensor, rows: list[int]
@@ -379,8 +389,8 @@ class Learner:
             factors = 0 if micro_batch is FILLER else grads[:, *micro_batch.index]
             (factors * table).sum().backward()
         stats = UpdateStats(trained_tokens=int(mask.sum()))
-        gaps = (batch.old_logp - batch.sampler_logp)[batch.comparable]
-        stats.add(loss, batch.objective.diagnostics(*inputs), stats.trained_tokens, gaps)
+        stats.add(loss, batch.objective.diagnostics(*inputs), stats.trained_tokens)
+        stats.add_gaps(batch.old_logp - batch.sampler_logp, batch.comparable, batch.stale)
         return stats
 
     def clip_gradient(self) -> float:

@@ -210,6 +210,7 @@ def test_a_run_trains_through_it(served, max_staleness, lora_rank):
     lines = metrics()
     assert [line["staleness"] for line in lines] == [0, max_staleness, max_staleness]
     gaps = [line["sampler_gap"] for line in lines]
-    assert max(gaps[: 1 if max_staleness else None]) < 1e-3
-    assert gaps[-1] > 10 * gaps[0] or not max_staleness
+    assert all(gap is None or gap < 1e-3 for gap in gaps)
+    assert gaps.count(None) == 2 * max_staleness
+    assert (lines[-1].get("stale_gap", 0) > 10 * gaps[0]) == bool(max_staleness)
     assert not Path("run/engine").exists()

@@ -336,7 +336,7 @@ def test_sampling_runs_ahead_within_its_bound_and_waits_for_a_slow_group(serve, 
     assert metrics()[2]["staleness"] == pytest.approx(mean)
     assert any(len(spans) > 1 for spans in third) == (lora_rank is None)
     assert not server.adapters
-    assert metrics()[0]["sampler_gap"] < 1e-4 < metrics()[2]["sampler_gap"]
+    assert metrics()[0]["sampler_gap"] < 1e-4 < metrics()[2]["stale_gap"]
 
 
 @pytest.mark.parametrize("rounds", [0, 3])
