@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import chat_models
+import scripted
 from grpo.chat.grammar import ReplyGrammars
 from grpo.chat.history import History
 from grpo.chat.renderer import Renderer
@@ -141,11 +142,75 @@ def test_a_call_as_the_model_was_taught_to_write_it_is_allowed(name):
         matcher.advance(token)
 
 
+def closed(**properties):
+    form = {"type": "object", "additionalProperties": False}
+    return form | {"properties": properties, "required": list(properties)}
+
+
+def taking(parameters):
+    function = {"name": "order", "description": "?", "parameters": parameters}
+    return {"tools": [{"type": "function", "function": function}], "forced": ("order",)}
+
+
+NULL, BOX = {"type": "null"}, {"$ref": "#/$defs/box"}
+DEFINED = {"$defs": {"size": SIZE, "box": closed(n={"const": 1}), "code": {"enum": ["1"]}}}
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "glm4_7", "gemma4", "olmo3_instruct"])
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        (closed(x={"anyOf": [{"$ref": "#/$defs/size"}, NULL]}), ["S", "XL", None]),
+        (closed(x={"anyOf": [SIZE, NULL]}), ["S", "XL", None]),
+        (closed(x={"oneOf": [{"const": 1}, {"const": 2}]}), [1, 2]),
+        (closed(x={"$ref": "#/$defs/code"}), ["1"]),
+        (closed(x=BOX), [{"n": 1}]),
+        (closed(x={"allOf": [BOX]}), [{"n": 1}]),
+        (closed(y=BOX, x=closed(z={"$ref": "#/properties/y"})), [{"z": {"n": 1}}]),
+        (BOX, [1]),
+    ],
+)
+def test_an_argument_may_be_all_that_its_unions_and_references_allow(name, parameters, expected):
+    found = set()
+    for seed in range(24):
+        reply = model_of(name).random_reply(seed, **taking(parameters | DEFINED))
+        *_, last = reply.message["tool_calls"][0]["function"]["arguments"].values()
+        found.add(json.dumps(last))
+    assert found == set(map(json.dumps, expected))
+
+
+def test_a_pattern_that_no_grammar_can_enforce_is_left_to_the_tool():
+    text = {"type": "string", "pattern": "^(?!a)"}
+    assert model_of("qwen2_5").random_reply(0, **taking(closed(x=text))).message["tool_calls"]
+
+
+def test_arguments_that_are_not_listed_are_refused_where_the_form_names_each():
+    with pytest.raises(BadRequest, match='"order" under `properties`'):
+        model_of("qwen3_coder").start(**taking({"additionalProperties": SIZE}))
+
+
+@pytest.mark.parametrize("key", ["name", "type"])
+def test_json_that_starts_like_a_call_is_an_answer(key):
+    constraint = {"tools": TOOLS[1:], "schema": closed(**{key: {"const": "Ann"}})}
+    replies = [model_of("llama3_1").random_reply(seed, **constraint) for seed in range(8)]
+    assert not any(reply.parse_error for reply in replies)
+    answers = [json.loads(r.message["content"]) for r in replies if "tool_calls" not in r.message]
+    assert 0 < answers.count({key: "Ann"}) == len(answers) < 8
+
+
+def test_a_grammar_that_fails_on_a_token_that_it_allowed_ends_the_reply():
+    matcher = Matcher('start: "\u2603 a"', scripted.TOKENIZER)  # which cannot spell that
+    assert not matcher.advance(int(allowed(matcher)[0]))
+
+
 @pytest.mark.parametrize(
     ("constraint", "message"),
     [
         ({"schema": {"type": "array", "uniqueItems": True}}, "cannot be enforced.*uniqueItems"),
         ({"schema": {"type": "nonsense"}}, "cannot be enforced.*nonsense"),
+        ({"schema": {"not": NULL}}, 'cannot be enforced.*"not"'),
+        ({"schema": {"oneOf": [{"enum": [1, 2]}, {"const": 2}]}}, "enforced: oneOf.*supported. S"),
+        ({"schema": {"type": "string", "pattern": "^(?!a)"}}, r"pattern .*\(\?!a\).*look-around"),
         ({"forced": ("absent",)}, "absent, which is not among the tools"),
     ],
 )

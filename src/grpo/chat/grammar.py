@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any
 
-from grpo.chat.tool_formats import json_types, tool_call
+from grpo.chat.tool_formats import alternatives, json_types, listed_in, tool_call
 from grpo.chat.tool_parser import ToolParser, any_of
 from grpo.errors import BadRequest
 from grpo.records import Chat
@@ -19,6 +19,8 @@ _NUMBERS, _TEXTS = (86751, 86752), ("Oslo", "Bern")
 # With free white space, a small model can go on writing it until it is truncated.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _ANY_TEXT, _SPACE = "/(?s:.*)/", r"/\n{1,2}/"
+_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # look-around, back-references, word boundaries
+_UNLISTED = "additionalProperties", "patternProperties", "allOf", "$ref"
 _PYTHON_STRING = r"/'([^'\\\x00-\x1f]|\\['\\nt])*'/"
 
 
@@ -67,9 +69,9 @@ class ReplyGrammars:
         if found := re.fullmatch(rf'(.*){_NAME}(.*?)\{{"{_KEYS[0]}".*?\}}(.*)', numbers, re.DOTALL):
             head, middle, tail = map(self._literal, found.groups())
             return f"{head} {name} {middle} {_json(schema, rules, lenient=True)} {tail}"
-        return self._keyword_call(name, schema, rules)
+        return self._keyword_call(name, given, rules)
 
-    def _keyword_call(self, name: str, schema: dict[str, Any], rules: list[str]) -> str:
+    def _keyword_call(self, name: str, root: dict[str, Any], rules: list[str]) -> str:
         """For a form that writes each argument's name and value apart."""
         with_numbers, with_texts, bare = self._probes
         numbers, texts = _between(with_numbers, _NUMBERS), _between(with_texts, _TEXTS)
@@ -80,34 +82,41 @@ class ReplyGrammars:
         if not (quotes[1] or (tag and comma.startswith(tag))):
             raise _unknown_form(with_texts)
         comma, tail = comma.removeprefix(tag), tail.removeprefix(tag)
-        required, arguments = schema.get("required", ()), []
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        for key, own in schema.get("properties", {}).items():
-            own = shared | own if isinstance(own, dict) else {}
-            values = " | ".join(self._values(own, quotes, tag, rules))
-            argument = f"{json.dumps(key)} {self._literal(equals)} ({values})"
-            arguments.append((_rule(argument, rules), key in required))
-        # In the schema's order. Any one may be the first, if none before it is required.
-        later = [f"({self._literal(comma)} {rule}){'?' * (not must)}" for rule, must in arguments]
         choices = []
-        for index, (rule, must) in enumerate(arguments):
-            rest = " ".join(later[index + 1 :])
-            choices.append(f"{self._literal(first)} {rule} {rest} {self._literal(tail)}")
-            if must:
-                break
-        else:
-            choices.append(self._literal(bare.partition(_NAME)[2]))
+        for schema in alternatives(root, root):
+            required, arguments = schema.get("required", ()), []
+            properties = dict(schema.get("properties", {}))
+            properties |= {key: {} for key in required if key not in properties}
+            if not properties and any(map(schema.get, _UNLISTED)):
+                raise BadRequest(
+                    f"This model's calls have a grammar only for arguments that are listed. Put "
+                    f"those of {name} under `properties`, or leave tool_choice at auto."
+                )
+            for key, own in properties.items():
+                values = " | ".join(
+                    value
+                    for choice in alternatives(own, root)
+                    for value in self._values(_rooted(choice, root), quotes, tag, rules)
+                )
+                argument = f"{json.dumps(key)} {self._literal(equals)} ({values})"
+                arguments.append((_rule(argument, rules), key in required))
+            # In the schema's order. Any one may be the first, if none before it is required.
+            later = [f"({self._literal(comma)} {x}){'?' * (not must)}" for x, must in arguments]
+            for index, (rule, must) in enumerate(arguments):
+                rest = " ".join(later[index + 1 :])
+                choices.append(f"{self._literal(first)} {rule} {rest} {self._literal(tail)}")
+                if must:
+                    break
+            else:
+                choices.append(self._literal(bare.partition(_NAME)[2]))
         return f"{self._literal(head)} {name} ({' | '.join(choices)})"
 
     def _values(
         self, schema: dict[str, Any], quotes: tuple[str, str], tag: str, rules: list[str]
     ) -> Iterator[str]:
         """The ways to write an argument's value, each with the `tag` that closes it."""
-        if reference := schema.get("$ref"):
-            table, key = f"/{reference}".split("/")[-2:]
-            schema = schema | schema.get(table, {}).get(key, {})
-        listed = [schema["const"]] if "const" in schema else schema.get("enum")
-        types = json_types(schema) or {"string"}
+        listed = listed_in(schema)
+        types = json_types(schema) or ({"object"} if "$ref" in schema else {"string"})
         if quotes[0] in ("'", '"'):  # Python's form, whose parser reads JSON's values too
             yield _json(schema, rules, lenient=True)
             if quotes[0] == "'" and listed:
@@ -134,12 +143,12 @@ class ReplyGrammars:
         return f"text{len(rules) - 1}"
 
     def _literal(self, text: str) -> str:
-        """A brace stands alone, so that a call and a JSON answer can both start with one."""
+        """A brace and a key stand alone, so that a call and a JSON answer can start alike."""
         pieces = self._any_added.split(text)
         words = [
             f"<[{self._added[piece]}]>" if index % 2 else json.dumps(part)
             for index, piece in enumerate(pieces)
-            for part in ([piece] if index % 2 else re.split(r"\A(\{)", piece))
+            for part in ([piece] if index % 2 else re.split(r'\A(\{)("\w+")?', piece))
             if part
         ]
         return " ".join(words) or '""'
@@ -167,10 +176,26 @@ def _unknown_form(call: str) -> BadRequest:
     )
 
 
+def _rooted(schema: dict[str, Any], root: dict[str, Any]) -> dict[str, Any]:
+    """A part of `root` that stands alone, with its references intact."""
+    if "$ref" not in json.dumps(schema):
+        return schema
+    whole = json.dumps(schema | {"$defs": {"root": root}})
+    return dict(json.loads(re.sub(r'"\$ref": "#(?=["/])', '"$ref": "#/$defs/root', whole)))
+
+
 def _json(schema: Any, rules: list[str], lenient: bool = False) -> str:
     """`lenient` skips the keywords that a grammar cannot enforce, as OpenAI does for a tool."""
-    options = _JSON | {"lenient": lenient, "coerce_one_of": True}
+    options = _JSON | {"lenient": lenient, "coerce_one_of": lenient}
+    if lenient:
+        schema = json.loads(json.dumps(schema), object_hook=_without_irregular_pattern)
     return _rule(f"%json {json.dumps(schema | {'x-guidance': options})}", rules)
+
+
+def _without_irregular_pattern(table: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(pattern := table.get("pattern"), str) and _IRREGULAR.search(pattern):
+        del table["pattern"]
+    return table
 
 
 def _rule(body: str, rules: list[str]) -> str:

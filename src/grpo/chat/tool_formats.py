@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 Call = tuple[Any, Any]  # (name, arguments)
 Schemas = Sequence[dict[str, Any]]
@@ -21,6 +22,7 @@ _KINDS: dict[type, set[str]] = {
     type(None): {"null"},
     str: set(),
 }
+_TYPES: dict[type, str] = {kind: min(names, default="string") for kind, names in _KINDS.items()}
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ def _literal(node: ast.expr) -> Any:
 
 def _cast(function: dict[str, Any], tools: Schemas, quotes: bool) -> None:
     """As transformers does, give a text the type that the schema declares, if it spells one."""
-    schemas = {(f := tool.get("function", tool)).get("name"): f for tool in tools}
+    schemas = {(f := tool["function"]).get("name"): f for tool in with_types(tools)}
     declared = schemas.get(function["name"], {}).get("parameters", {}).get("properties", {})
     arguments = function["arguments"]
     for key in [key for key in arguments if key in declared and isinstance(arguments[key], str)]:
@@ -134,15 +136,66 @@ def _parsed(text: str) -> Any:
     return int(text) if text.isdecimal() else json.loads(text)
 
 
-def json_types(schema: Any) -> set[str]:
+def json_types(schema: Any, root: Any = None) -> set[str]:
     """The types that it allows, or none if it does not say."""
-    if not isinstance(schema, dict):
-        return set()
-    own = schema.get("type", [])
-    kinds = {own} if isinstance(own, str) else set(own)
-    for choice in [*schema.get("anyOf", ()), *schema.get("oneOf", ())]:
-        kinds |= json_types(choice) or {"object"}  # a reference to a model of pydantic's
-    return kinds | ({"null"} if kinds and schema.get("nullable") else set())
+    kinds: set[str] = set()
+    for choice in alternatives(schema, root):
+        own = choice.get("type") or [_TYPES.get(type(x), "") for x in listed_in(choice)]
+        if not own:
+            return set()
+        kinds |= {own} if isinstance(own, str) else {*own}
+        kinds |= {"null"} if choice.get("nullable") else set()
+    return kinds
+
+
+def listed_in(schema: dict[str, Any]) -> list[Any]:
+    """The only values that it allows, if it lists them."""
+    return [schema["const"]] if "const" in schema else schema.get("enum", [])
+
+
+def alternatives(schema: Any, root: Any, seen: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    """Schemas of which it allows any one, with no union or reference to `root` at their top."""
+    rest = dict(schema) if isinstance(schema, dict) else {}
+    if reference := rest.pop("$ref", None):
+        target = root
+        for key in str(reference).split("/")[1:]:
+            key = unquote(key).replace("~1", "/").replace("~0", "~")
+            table = (
+                {str(n): x for n, x in enumerate(target)} if isinstance(target, list) else target
+            )
+            target = table.get(key) if isinstance(table, dict) else None
+        if target is None:  # so a grammar refuses it by name
+            yield schema
+            return
+        inner, seen = [] if reference in seen else [target], (*seen, reference)
+    elif len(rest.get("allOf", ())) == 1:  # how older pydantic wraps a reference
+        inner = rest.pop("allOf")
+    elif not (inner := rest.pop("anyOf", None) or rest.pop("oneOf", None)):
+        yield rest
+        return
+    for each in inner:
+        for choice in alternatives(each, root, seen):
+            for outer in alternatives(rest, root, seen):
+                merged = outer | choice
+                if "properties" in merged:
+                    merged["properties"] = outer.get("properties", {}) | merged["properties"]
+                    merged["required"] = [*outer.get("required", ()), *choice.get("required", ())]
+                yield merged
+
+
+def with_types(tools: Schemas) -> list[dict[str, Any]]:
+    """For the parsers, which cast an argument by its `type`, and follow no reference."""
+    typed = []
+    for function in (tool.get("function", tool) for tool in tools):
+        root, properties = function.get("parameters"), {}
+        with suppress(AttributeError, TypeError):  # it is no schema, so nothing is cast
+            for choice in alternatives(root, root):
+                for key, own in choice.get("properties", {}).items():
+                    kinds = sorted(json_types(own, root), reverse=True)  # 1 is first a number
+                    properties[key] = own | {"type": kinds} if kinds else own
+        parameters = {"type": "object", "properties": properties}
+        typed.append({"type": "function", "function": function | {"parameters": parameters}})
+    return typed
 
 
 FORMATS = [

@@ -1,5 +1,6 @@
 """Parses tool calls out of sampled turns, and escapes the control tokens in messages."""
 
+import json
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from grpo.chat.options import Options
 from grpo.chat.reasoning_parser import USUAL_FIELD, thought_of
 from grpo.chat.renderer import Renderer, with_system
 from grpo.chat.template import as_text, shared_start
-from grpo.chat.tool_formats import FORMATS, CallFormat, tool_call, tool_calls_of
+from grpo.chat.tool_formats import FORMATS, CallFormat, tool_call, tool_calls_of, with_types
 from grpo.errors import ImageError, UserError, describe
 from grpo.models.stops import special_tokens
 from grpo.records import Chat, ImageRef, Messages, Reply, TokenIds, Turn, images_of
@@ -149,6 +150,8 @@ class ToolParser:
                     message = self._by_template(text, self.decode(context), chat, said)
         except Exception as error:  # a model can write anything
             problem = "" if turn.truncated or not chat.tools else f"{error}" or describe(error)
+        if turn.masks and _is_json_answer(whole, message, chat):
+            message, problem = {"content": whole}, ""
         if reasoning.is_thinking(said, begun):  # so it has neither answered nor called a tool
             thought = whole.replace(reasoning.opening, "", 1).strip()
             message, problem = {reasoning.field or USUAL_FIELD: thought, "content": ""}, ""
@@ -192,7 +195,7 @@ class ToolParser:
         self, reply: str | list[int], prompt: str | list[int], chat: Chat, text: str
     ) -> dict[str, Any]:
         """By the `response_template`. `text` replaces a content that is no string."""
-        message = self._renderer.parse(reply, prompt, chat.tools)
+        message = self._renderer.parse(reply, prompt, with_types(chat.tools))
         if not isinstance(message["content"], str):
             message["content"] = text
         if message.get("tool_calls") and not chat.tools:
@@ -266,6 +269,15 @@ class ToolParser:
         shared = shared if shared == prompt else re.sub(r"<[^>]*\Z", "", shared)  # a whole tag
         end = self.turn_end.search(whole, len(shared))
         return shared, whole[len(shared) : end and end.start()], end[0] if end else ""
+
+
+def _is_json_answer(text: str, parsed: dict[str, Any], chat: Chat) -> bool:
+    """One such as {"name": "Ann"} looks like a call of Llama 3's, but names no tool."""
+    names = {tool.get("function", tool).get("name") for tool in chat.tools}
+    is_call = any(call["function"]["name"] in names for call in parsed.get("tool_calls", ()))
+    with suppress(ValueError, RecursionError):
+        return not is_call and text.startswith("{") and isinstance(json.loads(text), dict)
+    return False
 
 
 def _before(stops: Sequence[str], text: str) -> str:

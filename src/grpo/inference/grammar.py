@@ -18,13 +18,16 @@ class Matcher:
 
     def advance(self, token: int) -> bool:
         """Whether it can go on, which it cannot once the grammar has proved too costly."""
-        if not self._matcher.consume_token(token):
+        if not (self._matcher.consume_token(token) or self._allows(token)):
             raise UserError(
                 f"The engine drew token {token}, which the reply's grammar forbids. Start vLLM "
                 "with --structured-outputs-config.backend guidance, and no --reasoning-parser."
             )
         self.masks.append(_packed(self._matcher.compute_bitmask()))
         return not self._matcher.is_error()
+
+    def _allows(self, token: int) -> bool:
+        return bool(int.from_bytes(zlib.decompress(self.masks[-1]), "little") >> token & 1)
 
 
 @lru_cache(64)
@@ -36,7 +39,11 @@ def compiled(grammar: str, tokenizer: Any) -> Any:
     matcher = LLMatcher(vocabulary, grammar, log_level=0)
     matcher.compute_bitmask()
     if matcher.is_error():
-        cause = matcher.get_error().strip().splitlines()[0]
+        first, *others = matcher.get_error().strip().splitlines()
+        if first.endswith("regex parse error:"):  # the pattern follows, and then the cause
+            reasons = [line for line in others if line.startswith("error: ")]
+            first = ", ".join([f"the pattern {others[0].strip():.100}", *reasons[:1]])
+        cause = first.rpartition("JSON schema: ")[2].partition(". Enable ")[0]
         raise BadRequest(f"The JSON schema cannot be enforced: {cause:.300}. Simplify it there.")
     return matcher
 
