@@ -13,6 +13,9 @@ class ImageError(UserError):
     """An episode has an image that the model cannot be shown."""
 
 
+NO_GRAMMAR = "invalid_json_schema"  # the code of a BadRequest whose constraint cannot be enforced
+
+
 class BadRequest(Exception):
     """A call of the model that cannot be answered. `code` is as in OpenAI's errors."""
 

@@ -43,6 +43,7 @@ from tiny import read_jsonl
 
 HTTP = openai.DefaultHttpxClient(trust_env=False)  # shared, since each takes 30 ms to build
 LOOK = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
+UNENFORCEABLE = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}}
 SMALL = {"prompts_per_step": 1, "eval_data": [{"prompt": "a"}]}
 
 
@@ -339,6 +340,7 @@ def refuses_connections():
         (then(lambda: 1 / 0), "failed", True, "test_endpoint.py, line"),
         (then(lambda: time.sleep(30)), "failed", True, "counts against the model"),
         (lambda url: said(url, "a", said(url, "a")), "failed", True, "counts against the model"),
+        (lambda url: said(url, said(url, "a"), **UNENFORCEABLE), "failed", False, "be enforced"),
         (forever, "max_turns", True, "counts against the model"),
         (stubborn, "max_turns", True, ""),
         (lambda url: said(url, "a") + said(url, "a" * 3000), "context", True, ""),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aiohttp import web
 
-from grpo.errors import BadRequest
+from grpo.errors import NO_GRAMMAR, BadRequest
 from grpo.records import Chat, Reply
 from grpo.rollout import openai_protocol as protocol
 from grpo.rollout import openai_responses as responses
@@ -145,10 +145,11 @@ class Endpoint:
         if connection is None:
             return _error(404, EXPIRED)
         connection.let_down &= not refusal.of_messages
+        connection.let_down |= refusal.code == NO_GRAMMAR
         connection.refusal, connection.refusals = refusal, connection.refusals + 1
         if refusal.code == "max_turns":
             self.limits.add(str(refusal))
-        if not refusal.code:  # the agent may catch it, and give the model a low reward
+        if refusal.code in (None, NO_GRAMMAR):  # the agent may catch it, and give a low reward
             self._say_once(f"Warning: a call of the agent was refused. {refusal}", "refusal")
         return _error(status, str(refusal), refusal.code)
 

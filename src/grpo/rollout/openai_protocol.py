@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from grpo.errors import BadRequest, UserError
 from grpo.records import Chat, Reply, Turn
@@ -34,6 +34,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "background": [False],
 }
+_MEDIA_KEYS = "audio", "image", "images", "image_url", "video", "videos", "files", "attachments"
 _FIXES = {
     "n": "Make a call for each reply.",
     "top_p": "Leave it out, and give the run --top-p.",
@@ -69,8 +70,18 @@ class _Message(BaseModel):
     reasoning: str | None = None
     thinking: str | None = None
     refusal: str | None = None
-    function_call: None = None  # these two would not reach the model
-    audio: None = None
+    function_call: None = None  # it would not reach the model
+
+    @model_validator(mode="before")
+    @classmethod
+    def _loses_nothing(cls, given: Any) -> Any:
+        """Clients add keys of their own to a message, so only these are refused."""
+        if isinstance(given, dict):
+            if key := next(filter(given.get, _MEDIA_KEYS), None):
+                raise ValueError(f"{key} would not reach the model. Put images in the content")
+            if "content" not in given and given.get("role") != "assistant":
+                raise ValueError("it has no content")
+        return given
 
 
 class _Tool(BaseModel):
@@ -86,7 +97,7 @@ class Body(BaseModel):
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] = {"type": "text"}
-    stop: Annotated[list[str], as_list(str)] = []
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], as_list(str)] = []
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -107,7 +118,8 @@ def validated(kind: type[Model], fields: Mapping[str, Any]) -> Model:
         invalid = error.errors()[0]
         field = ".".join(map(str, invalid["loc"]))
         given = "" if invalid["type"] == "missing" else f"={invalid['input']!r:.80}"
-        raise BadRequest(f"{field}{given} cannot be honoured: {invalid['msg']}.") from None
+        cause = invalid["msg"].removeprefix("Value error, ")
+        raise BadRequest(f"{field}{given} cannot be honoured: {cause}.") from None
 
 
 def read_body(fields: Mapping[str, Any]) -> Body:

@@ -12,6 +12,12 @@ from grpo.records import Messages
 from grpo.rollout.openai_protocol import as_list, parts, validated
 
 Json = dict[str, Any]
+_PLAIN = {"type": "text"}
+# In each, the first is honoured. The others are hints for OpenAI's service.
+_KEYS = {
+    "text": ("format", "verbosity"),
+    "reasoning": ("effort", "summary", "generate_summary", "context", "mode"),
+}
 
 
 @dataclass
@@ -20,10 +26,6 @@ class Stored:
 
     chats: dict[str, Messages] = field(default_factory=dict)  # with the reply; no instructions
     items: dict[str, Json] = field(default_factory=dict)
-
-
-class _Text(BaseModel):
-    format: Json = {"type": "text"}
 
 
 class _ResponsesBody(BaseModel):
@@ -36,7 +38,7 @@ class _ResponsesBody(BaseModel):
     previous_response_id: str | None = None
     tools: list[Json] = []
     tool_choice: Any = "auto"
-    text: _Text = _Text()
+    text: Json = {}
     max_output_tokens: int | None = Field(None, ge=1)
     reasoning: Json = {}
     include: list[str] = []
@@ -45,7 +47,15 @@ class _ResponsesBody(BaseModel):
 def translated(fields: Json, stored: Stored) -> Json:
     """The same request for chat completions."""
     body = validated(_ResponsesBody, fields)
-    previous, choice, form = body.previous_response_id, body.tool_choice, body.text.format
+    previous, choice = body.previous_response_id, body.tool_choice
+    for name, known in _KEYS.items():
+        for key, value in getattr(body, name).items():
+            if value is not None and key not in known:
+                raise BadRequest(
+                    f"{name}.{key:.80}={value!r:.80} cannot be honoured. Leave it out."
+                )
+    if isinstance(form := body.text.get("format") or _PLAIN, dict):
+        form = {"type": form.get("type"), "json_schema": form}
     if previous and previous not in stored.chats:
         raise BadRequest(
             f"previous_response_id={previous!r:.80} is no response of this episode. Send the "
@@ -61,7 +71,7 @@ def translated(fields: Json, stored: Stored) -> Json:
         "messages": system + messages,
         "tools": [_tool(index, tool) for index, tool in enumerate(body.tools)],
         "tool_choice": choice,
-        "response_format": {"type": form.get("type"), "json_schema": form},
+        "response_format": form,
         "max_completion_tokens": body.max_output_tokens,
         "reasoning_effort": body.reasoning.get("effort"),
         "logprobs": "message.output_text.logprobs" in body.include,
@@ -101,7 +111,7 @@ def _messages(items: list[Json], stored: Stored) -> Messages:
             case {"type": "message", "role": "assistant", "content": content}:
                 reply("content")["content"] = parts(content, where)
             case {"type": "message", "role": "user" | "system" | "developer", "content": content}:
-                messages.append({"role": item["role"], "content": parts(content, where)})
+                messages.append(item | {"content": parts(content, where)})
             case {"type": "function_call", "call_id": str(id_), "name": str()}:
                 reply().setdefault("tool_calls", []).append({"id": id_, "function": item})
             case {"type": "function_call_output", "call_id": str(id_), "output": output}:
@@ -139,7 +149,7 @@ def response(completion: Json, fields: Json, asked: Json, stored: Stored) -> Jso
     stored.items |= {item["id"]: item for item in output}
     stored.chats[f"resp_{number}"] = [*asked["messages"][bool(fields.get("instructions")) :], said]
     echoed = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {}}
-    echoed |= {"text": _Text().model_dump(), "instructions": None, "previous_response_id": None}
+    echoed |= {"text": {"format": _PLAIN}, "instructions": None, "previous_response_id": None}
     return {key: fields.get(key, default) for key, default in echoed.items()} | {
         "id": f"resp_{number}",
         "object": "response",

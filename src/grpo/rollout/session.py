@@ -15,7 +15,7 @@ from grpo.chat.grammar import ReplyGrammars
 from grpo.chat.history import History
 from grpo.chat.images import EpisodeImages
 from grpo.chat.tool_parser import ToolParser
-from grpo.errors import BadRequest, ImageError, UserError
+from grpo.errors import NO_GRAMMAR, BadRequest, ImageError, UserError
 from grpo.inference.engine import Engine
 from grpo.inference.grammar import compiled
 from grpo.models.stops import split_stops
@@ -148,9 +148,12 @@ class Session:
         begun = settings.parser.begun(chat, ids)
         try:
             grammar = settings.grammars.of(chat, begun, self._params.stop_token_ids)
-        except (AttributeError, LookupError, TypeError) as error:
-            raise BadRequest(f"A tool's parameters are no JSON schema ({error}).") from None
-        compiled(grammar, settings.tokenizer)  # so that the agent is told, and not the engine
+            compiled(grammar, settings.tokenizer)  # so that the agent is told, and not the engine
+        except (AttributeError, LookupError, TypeError, RecursionError) as error:
+            text = f"A tool's parameters are no JSON schema ({error})."
+            raise BadRequest(text, NO_GRAMMAR) from None
+        except BadRequest as error:
+            raise BadRequest(str(error), NO_GRAMMAR) from None
         return grammar
 
     def withdraw(self, request: Request) -> None:
