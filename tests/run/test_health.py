@@ -36,6 +36,22 @@ def test_each_problem_has_its_warning_once_it_has_lasted(change, lasting, words)
     assert not problems_after(history[:6])
 
 
+@pytest.mark.parametrize(
+    "outage",
+    [
+        {"logged/failed/judge": 1, "unscored_fraction": 1},
+        {"logged/failed/judge": 1},  # beside another reward
+        {"logged/failed/r": 1, "unscored_fraction": 1},
+        {"failed_fraction": 0.9, "unscored_fraction": 0.9},
+    ],
+)
+def test_an_outage_gets_no_advice_on_how_to_score(outage):
+    lost = HEALTHY | {"tied_fraction": 1, "reward/r": None, "spread/r": None} | outage
+    problems = problems_after([lost] * 5)
+    assert [kind for kind in problems if not kind.startswith("logged/")] == ["lost"]
+    assert "judge kept raising" not in str(problems)
+
+
 def test_a_slow_rise_in_kl_and_a_mastered_reward_are_no_faults():
     history = [HEALTHY | {"kl": step / 10, "spread/r": float(step < 3)} for step in range(30)]
     assert not any(problems_after(history[:n]) for n in range(1, 31))

@@ -65,7 +65,8 @@ def diagnose(setup: Setup) -> DoctorResult:
     problems += [] if is_known else audit
     if relative := [name for name, found in sample.rollouts.relative.items() if found]:
         problems.append(describe_relative(relative))
-    if not (sample.with_signal or awaits_warm_start) and not {"no signal", "masked"} & found.keys():
+    is_explained = {"no signal", "masked", "lost"} & found.keys()
+    if not (sample.with_signal or awaits_warm_start or is_explained):
         problems.append(
             "No answer that counts in the loss has an advantage. If this method masks truncated "
             "answers, raise --max-new-tokens; otherwise try --method grpo."

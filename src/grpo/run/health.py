@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import comb, inf
 from statistics import fmean, median
 
-from grpo.config.settings import Config
+from grpo.config.settings import JUDGE, Config
 from grpo.records import Group, Metrics, episodes_of, mean, message_text, varies
 from grpo.rewards.calling import FAILED
 from grpo.rewards.failures import describe_failures
@@ -18,6 +18,7 @@ KL_SPIKE, KL_SPIKE_FACTOR = 0.5, 5
 LENGTH_FACTOR, LENGTH_GROWTH = 2, 4
 FALSE_ALARM = 0.01  # the chance that a healthy run with rare rewards is taken to have collapsed
 FAILING_STEPS = 25  # in a row, with every episode failed, before a run gives up
+UNJUDGED = f"logged/{FAILED}{JUDGE}"
 
 Problem = tuple[str, str]  # (kind, message)
 
@@ -34,7 +35,13 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
         _level(history[-window:], f"{kind}_fraction") for kind in ("tied", "truncated", "unscored")
     )
     fix = "Read some answers, then check the reward, use easier prompts or raise --group-size."
-    if flat == 1:
+    if (lost := _lost_share(history[-window:])) >= MOSTLY_UNSCORED:
+        yield (
+            "lost",
+            f"{lost:.0%} of answers lack a reward because a service or the code that scores them "
+            "failed, so little is learned. Another warning has the cause. Mend that.",
+        )
+    elif flat == 1:
         yield (
             "no signal",
             "No group carries a signal: the answers to each prompt all get the same reward, so "
@@ -53,6 +60,8 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
             level = mean(metrics.get(f"reward/{name}") for metrics in history)
             if level is None and name == "agent":  # it leaves the reward to others
                 continue
+            if level is None and lost:
+                continue
             seen = "it has scored nothing" if level is None else f"its mean is {level:.3g}"
             yield (
                 key,
@@ -63,12 +72,23 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
         share = "Every answer is" if truncated == 1 else f"{truncated:.0%} of answers are"
         limits = "--max-new-tokens" + (" or --max-turns" if "turns" in history[-1] else "")
         yield "truncated", f"{share} truncated. If they need room, raise {limits}."
-    if unscored >= MOSTLY_UNSCORED:
+    if unscored >= MOSTLY_UNSCORED > lost and unscored > 2 * lost:
         yield (
             "unscored",
             f"{unscored:.0%} of answers have no reward, and so are neither favoured nor "
             "discouraged. Give a bad answer a low score, and not None.",
         )
+
+
+def _lost_share(lines: Sequence[Metrics]) -> float:
+    """Of the answers: those that lack a score through a failure, and not by a reward's choice."""
+
+    def share(metrics: Metrics) -> float:
+        keys = [key for key in metrics if key.startswith((f"logged/{FAILED}", "failed_fraction"))]
+        failed = max((metrics[key] or 0 for key in keys), default=0)
+        return max(min(failed, metrics["unscored_fraction"] or 0), metrics.get(UNJUDGED) or 0)
+
+    return fmean(map(share, lines))
 
 
 def episode_problems(groups: Sequence[Group], config: Config) -> Iterator[Problem]:
@@ -105,7 +125,14 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
             "If this repeats, lower --lr or use --precision float32.",
         )
     for key, share in latest.items():
-        if key.startswith(f"logged/{FAILED}") and share:
+        if key == UNJUDGED and share:
+            yield (
+                key,
+                f"The judge gave no scores for {share:.0%} of the answers of step "
+                f"{latest['step']}, and none loses by that. The metric {key} follows that share. "
+                "Mend the cause, or raise --reward-retries.",
+            )
+        elif key.startswith(f"logged/{FAILED}") and share:
             yield (
                 key,
                 f"The reward {key.removeprefix(f'logged/{FAILED}')} kept raising, on "

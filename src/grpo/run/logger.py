@@ -146,10 +146,14 @@ class RunLogger:
             if failures := describe_failures(groups):
                 self.warn(f"{when} training, on the held-out rows: {failures}")
         if change.rows_scored_once:
+            fix = "Have the reward give a bad answer a low score, and not None."
+            if change.judge and change.judge.unjudged:
+                fix = "The judge failed on some. Mend that, and --resume asks it again."
+            elif any(e.failure and not e.at_fault for e in episodes_of([*before, *after])):
+                fix = "Some episodes failed. Mend that, and --resume plays them again."
             self.warn(
                 f"{change.rows_scored_once} rows were scored only before or only after training, "
-                "and are left out. Many such rows rule out a clear verdict. Have the reward give "
-                "a bad answer a low score, and not None."
+                f"and are left out. Many such rows rule out a clear verdict. {fix}"
             )
         change.earlier = clearly_better(self._progress.peak, after)
         change.best = self._progress.best if self._config.keep_best else None
