@@ -8,7 +8,18 @@ from pathlib import Path
 import pytest
 
 import grpo
-from scripted import call, digit, in_turn, last_digit, note, notes, results, train, warnings
+from scripted import (
+    TEMPLATE,
+    call,
+    digit,
+    in_turn,
+    last_digit,
+    note,
+    notes,
+    results,
+    train,
+    warnings,
+)
 
 
 class Sum:
@@ -91,6 +102,7 @@ def test_a_reply_is_an_action_and_the_rewards_add_up(isolation):
         (({"x": 1}, 0.5, False, {}), 3, "max_turns"),
         (("o", 0.5, True, {}), 1, "finished"),
         (("o", 0.5, False, True, {}), 1, "finished"),
+        (("o", 0.5, False, True), 1, "finished"),
     ],
 )
 def test_each_form_of_result(result, turns, ending):
@@ -114,6 +126,26 @@ def test_a_thought_is_no_part_of_the_action_and_a_cut_reply_is_played(speak):
     for sample in train(environment=Sum, max_new_tokens=30):
         assert sample["messages"][1]["content"] == "Heard 3."
         assert (sample["ending"], sample["reward"]) == ("length", 7)
+
+
+def test_a_thought_in_the_models_own_marks_is_no_part_of_the_action(speak):
+    speak(in_turn("<|START_THINKING|>1 or 2<|END_THINKING|>3"))
+    found = train(environment=Sum, chat_template=TEMPLATE + "{# <|END_THINKING|> #}")
+    assert {sample["reward"] for sample in found} == {6}
+
+
+@pytest.mark.parametrize("stall", [call("hint"), "<tool_call>{</tool_call>"])
+def test_it_does_not_pay_never_to_move(speak, stall):
+    class Costly(Sum):
+        def step(self, action):
+            return "", -1, True, {}
+
+    def hint():
+        """Get a hint."""
+
+    speak(lambda context, rng: stall if rng.random() < 0.5 else "1")
+    found = train(environment=Costly, tool=[hint], max_turns=1, prompts_per_step=1, group_size=8)
+    assert {(s["ending"], s["reward"]) for s in found} == {("finished", -1), ("max_turns", -2)}
 
 
 def test_an_action_that_raises_ranks_last_and_a_service_that_is_down_does_not():

@@ -93,6 +93,27 @@ def test_it_does_not_pay_never_to_act(speak, server):
     assert {(bool(results(s)), s["reward"] < -18) for s in found} == {(True, False), (False, True)}
 
 
+@pytest.mark.parametrize("stall", [call("other"), "<tool_call>{</tool_call>"])
+def test_it_does_not_pay_to_waste_turns_on_bad_calls(speak, server, stall):
+    server.fields["other"] = {"type": "string"}
+    move = call("step", number=9)
+    speak(in_turn(move, lambda context, rng: stall if rng.random() < 0.5 else move))
+    found = train(environment=server.address, max_turns=2, prompts_per_step=1, group_size=8)
+    assert {(s["ending"], s["reward"]) for s in found} == {("finished", -18), ("max_turns", -36)}
+
+
+@pytest.mark.parametrize("reply", [[], {"type": "observation", "data": {}}, {"type": "error"}])
+def test_a_reply_outside_the_protocol_leaves_its_episode_unscored(speak, server, reply):
+    def answer(kind, data, said, usual=server.answer):
+        return reply if data.get("number") == "2" else usual(kind, data, said)
+
+    server.answer = answer
+    speak(lambda context, rng: str(rng.integers(1, 3)) if "hard" in context else "1")
+    data = {"data": [{"prompt": "hard"}], "eval_data": [{"prompt": "a"}], "prompts_per_step": 1}
+    found = train(environment=server.address, **data, max_turns=1, group_size=8)
+    assert {sample["reward"] for sample in found} == {None, -1}
+
+
 def test_episodes_that_are_played_ahead_on_vllm_share_the_session(server):
     with closing(FakeVllm(str(Path("chat").absolute()))) as vllm:
         ahead = {"engine_url": vllm.url, "max_staleness": 1, "max_new_tokens": 2, "max_turns": 2}

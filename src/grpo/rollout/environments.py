@@ -52,6 +52,7 @@ class Instance:
     """An environment during one episode. As it stands, it is that of a job which has none."""
 
     is_game = is_over = False
+    moves = 0
 
     def __init__(self, session: "Session") -> None:
         self.session, self.row = session, session.prompt.row
@@ -67,6 +68,21 @@ class Instance:
 
     async def score(self) -> None:
         """Give the session its reward."""
+
+    def give_sum(self, total: float, refusal: str = "") -> None:
+        """Of the steps' rewards. Where each step costs something, it must not pay to skip them.
+
+        `refusal` is why an action was not taken, if one was not.
+        """
+        session = self.session
+        if self.is_game and session.counts["errors"]:
+            refusal = refusal or "A tool call was malformed or ended in an error."
+        elif self.is_game and not self.moves:
+            refusal = refusal or "It made no move."
+        if refusal and not self.is_over and total <= 0:
+            session.fail(f"The episode was not over. {refusal}", at_fault=True)
+        else:
+            session.reward = None if math.isnan(total) else total
 
 
 class Environments(Protocol):
@@ -187,7 +203,7 @@ class _LocalInstance(Instance):
         step = partial(_step, action=action)
         result: tuple[Content, float, bool] = await self._call("step", step, session=self.session)
         observation, reward, self.is_over = result
-        self._total += reward
+        self._total, self.moves = self._total + reward, self.moves + 1
         return observation
 
     async def score(self) -> None:
@@ -206,7 +222,7 @@ class _LocalInstance(Instance):
                 at_fault=True,
             )
         elif spec.is_game:
-            session.reward = None if math.isnan(self._total) else self._total
+            self.give_sum(self._total)
 
     async def _call(self, method: str, function: Callable[..., Any], **how: Any) -> Any:
         name = f"{self._spec.name}.{method}"

@@ -67,7 +67,8 @@ class Game:
                 "or (observation, reward, done, info). If step is a tool, give it type hints, and "
                 "a docstring with its argument under 'Args:'."
             )
-        return value[0], value[1], bool(value[2] or (len(value) == 5 and value[3]))
+        has_truncated = len(value) == 5 or isinstance(value[-1], bool | np.bool_)
+        return value[0], value[1], any(value[2 : 3 + has_truncated])
 
     def _invoke(self, method: str, call: Callable[[], Any]) -> Any:
         return self._host_invoke(f"{self.name}.{method}", call)

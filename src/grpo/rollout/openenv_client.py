@@ -69,9 +69,15 @@ class _Socket:
             if (text := await self._replies.get()) is None:
                 self._replies.put_nowait(None)
                 raise _outage("closed the session.")
-        answer: dict[str, Any] = (reply := json.loads(text))["data"]
+        try:
+            return self._answer_in(text, kind)
+        except (ValueError, LookupError, TypeError):
+            raise _outage(f"broke its protocol, in answer to a {kind}: {text!r:.200}") from None
+
+    def _answer_in(self, text: str, kind: str) -> dict[str, Any]:
+        answer = dict((reply := json.loads(text))["data"])
         if reply["type"] != "error":
-            return answer
+            return answer | ({} if kind == "state" else {"observation": {**answer["observation"]}})
         if answer["code"] == "CAPACITY_REACHED":
             raise _Full
         if answer["code"] in ("FACTORY_ERROR", "SESSION_ERROR"):
@@ -254,14 +260,9 @@ class _OpenEnvInstance(Instance):
             return str({"error": error.for_model})
 
     async def score(self) -> None:
-        total = self._record.reward
-        if self._refusal and not self.is_over and total <= 0:
-            # Where each step costs something, it would otherwise pay never to take one.
-            self.session.fail(f"The episode was not over. {self._refusal}", at_fault=True)
-            return
         with suppress(_Refused):
             self._record.state = await self._ask("state")
-        self.session.reward = None if math.isnan(total) else total
+        self.give_sum(self._record.reward, self._refusal)
 
     async def _act(self, action: dict[str, Any]) -> Content:
         return _text(await self._step(action))
@@ -284,7 +285,7 @@ class _OpenEnvInstance(Instance):
             raise
         self._record.reward += step_reward(NAME, answer.get("reward"), self.row)
         self._record.observations.append(observation := dict(answer["observation"]))
-        self.is_over = bool(answer.get("done"))
+        self.is_over, self.moves = bool(answer.get("done")), self.moves + 1
         return observation
 
     async def _ask(self, kind: str, data: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class Session:
         seed: Any = params.seed
         self.group_seed: list[int] = list(seed.entropy)
         self.seed: list[int] = [*seed.entropy, 1 + seed.spawn_key[0]]
-        self.decode = settings.parser.decode
+        self.decode, self.end_of_thought = settings.parser.decode, settings.parser.reasoning.closing
         self.turns: list[Turn] = []
         self.counts: Counter[str] = Counter()
         self.ending: Ending = "finished"

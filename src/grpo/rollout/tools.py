@@ -95,7 +95,8 @@ class ToolLoop(Harness):
                 if calls and (tools or not instance.is_game):
                     answers = await self._results(session, reply, remote)
                 else:  # also a reply that was cut short: the game says what that is worth
-                    answers = [{"role": "user", "content": await instance.step(_action(reply))}]
+                    action = _action(reply, session.end_of_thought)
+                    answers = [{"role": "user", "content": await instance.step(action)}]
             finally:
                 if is_last and not instance.is_over:
                     session.ending = "max_turns"
@@ -149,10 +150,10 @@ class ToolLoop(Harness):
         return text if items is None else ListResult(text, items)
 
 
-def _action(reply: Reply) -> str:
+def _action(reply: Reply, end_of_thought: str) -> str:
     """Without any thought, in which a game would find moves that were only considered."""
     text = reply.text if "tool_calls" in reply.message else reply.message["content"] or ""
-    return text.rpartition("</think>")[2].strip()
+    return text.rpartition(end_of_thought)[2].rpartition("</think>")[2].strip()
 
 
 def _call_tool(
