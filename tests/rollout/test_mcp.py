@@ -147,6 +147,7 @@ def test_a_resume_notices_changed_tools(speak):
         ({"command": "no-such-program"}, "one did not start. FileNotFoundError.*no-such-program"),
         ({"args": ["-c", "import absent"]}, "one did not start.*No module named 'absent'"),
         ({"disabledTools": ["add", "total", "give", "risk"]}, "offers no tool"),
+        ({"disabledTools": ["rsik"]}, "no tool 'rsik' to disable.*add, total, give, risk"),
     ],
 )
 def test_a_server_that_cannot_serve_is_refused(keys, message):

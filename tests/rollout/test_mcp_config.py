@@ -79,10 +79,27 @@ def test_secrets_are_hidden_and_other_settings_only_in_errors():
 
 
 @pytest.mark.parametrize(
+    "entry",
+    [
+        {"command": "x", "args": ["--header", "Authorization: Bearer secret-one"]},
+        {"command": "x", "args": ["--header=X-Api-Key:secret-one"]},
+        {"command": "x", "args": ["${env:MY_TOKEN}"]},
+        {"command": "x", "env": {"AUTH_HEADER": "Bearer secret-one"}},
+        {"command": "x", "env": {"SETTINGS": '{"a": "${MY_TOKEN}"}'}},
+        {"url": "http://127.0.0.1:1/${MY_TOKEN}/mcp"},
+    ],
+)
+def test_a_secret_is_hidden_wherever_the_file_has_it(monkeypatch, entry):
+    monkeypatch.setenv("MY_TOKEN", "secret-one")
+    assert read(entry)[0].without_secrets("Bad secret-one.") == "Bad ***."
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"", "not valid JSON"),
         (b'{"servers": {"a": {}, "a": {}}}', "'a' appears twice"),
+        (b'{"servers": {"a": {}}, "mcpServers": {"a": {}}}', "a server in both"),
         (b"[]", "has no server"),
         (b"\xe9\xe9\xe9", "not UTF-8"),
         ("python", "must be an object"),

@@ -225,6 +225,12 @@ class McpTools:
                 f"The MCP server {server.name} did not list its tools within --tool-timeout "
                 f"{self._timeout:g}. Raise that."
             ) from None
+        names = [tool.name for tool in listed]
+        if unknown := [name for name in server.disabled_tools if name not in names]:
+            raise UserError(  # the tool that was meant would be offered
+                f"The MCP server {server.name} has no tool {unknown[0]!r} to disable. In "
+                f'"disabledTools", name only some of {", ".join(names):.1000}.'
+            )
         if not (tools := [tool for tool in listed if tool.name not in server.disabled_tools]):
             raise UserError(f"The MCP server {server.name} offers no tool. Remove it from --mcp.")
         if not any(_is_shareable(server, tool) for tool in tools):

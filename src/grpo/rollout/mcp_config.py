@@ -29,6 +29,7 @@ _INSTEAD = {
 }
 _TRANSPORTS = {"stdio": "stdio", "sse": "sse", "http": "http", "streamablehttp": "http"}
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
+_HEADER = re.compile(r"(?:^|=)([\w-]+): *(.+)")  # in an argument, as for mcp-remote
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|cookie|credential", re.IGNORECASE)
 
 
@@ -44,10 +45,12 @@ class McpServer:
     headers: dict[str, str] = field(default_factory=dict)
     disabled_tools: list[str] = field(default_factory=list)
     shared: bool = False  # the user says that episodes cannot affect each other through it
+    variables: dict[str, str] = field(default_factory=dict)  # those that its settings name
 
     def without_settings(self, text: str) -> str:
         """For an error, which the run folder keeps. Any value could be a secret."""
-        return _hidden(self.without_secrets(text), [*self.env.values(), self.url])
+        values = [*self.env.values(), *self.variables.values()]
+        return _hidden(self.without_secrets(text), [*values, self.url])
 
     def without_secrets(self, text: str) -> str:
         """For a tool's result, in which a setting such as a folder's name has to stay."""
@@ -55,10 +58,11 @@ class McpServer:
         flags = [*zip(self.args, self.args[1:], strict=False)]
         flags = [pair for pair in flags if pair[0].startswith("-") and "=" not in pair[0]]
         flags += [(name, value) for name, _, value in (x.partition("=") for x in self.args)]
-        named = [*self.env.items(), *query, *flags]
+        flags += [header for word in self.args for header in _HEADER.findall(word)]
+        named = [*self.env.items(), *self.variables.items(), *query, *flags]
         secrets = [value for name, value in named if _SECRET_NAME.search(name)]
-        for value in self.headers.values():
-            secrets += [value, value.rpartition(" ")[2]]  # also without "Bearer"
+        secrets += self.headers.values()
+        secrets += [value.rpartition(" ")[2] for value in secrets]  # also without "Bearer"
         for value in (self.url, *self.env.values(), *self.args):
             secrets += re.findall(r"://[^/@\s:]*:([^/@\s]+)@", value)
         return _hidden(text, secrets)
@@ -69,7 +73,9 @@ def read_servers(name: str) -> list[McpServer]:
     content = _read_json(path)
     content = content.get("mcp", content) if isinstance(content, dict) else {}  # VS Code's settings
     tables = [content.get(key) for key in ("mcpServers", "servers") if isinstance(content, dict)]
-    entries = {k: x for table in tables if isinstance(table, dict) for k, x in table.items()}
+    pairs = [pair for table in tables if isinstance(table, dict) for pair in table.items()]
+    if len(entries := dict(pairs)) < len(pairs):
+        raise UserError(f'{path} has a server in both "mcpServers" and "servers". Remove one.')
     is_in_project = path.parent.name in (".vscode", ".cursor")
     folder = path.parent.parent if is_in_project else path.parent
     servers = [
@@ -128,10 +134,12 @@ def _server(name: str, entry: Any, folder: Path, where: str) -> McpServer:
         if not isinstance(value, _TYPES[key]):
             kinds = {str: "text", list: "a list", dict: "an object", bool: "true or false"}
             raise UserError(f"{where}: {key!r} must be {kinds[_TYPES[key]]}.")
+    named = re.findall(r"\$\{(?:env:)?(\w+)", json.dumps(entry))
     entry = {k: x if isinstance(x, bool) else _expanded(x, folder, where) for k, x in entry.items()}
     common = {
         "disabled_tools": entry.get("disabledTools", []),
         "shared": entry.get("shared", False),
+        "variables": {key: os.environ[key] for key in named if key in os.environ},
     }
     url, command = entry.get("url", ""), entry.get("command", "")
     if bool(url) == bool(command):
