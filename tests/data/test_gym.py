@@ -166,3 +166,9 @@ def test_a_run_resumes_and_gives_results_by_task():
     assert outcome("parts") == outcome("run")
     result = json.loads(Path("run/eval.json").read_text())
     assert [*result["rewards"], *result["by"]["task"]] == ["reasoning-gym", "formula", "number"]
+
+
+def test_a_word_is_not_taken_for_true():
+    assert rows_of("number(size=1, signed=false)")
+    with pytest.raises(UserError, match="signed must be True or False"):
+        rows_of("number(size=1, signed=no)")

@@ -34,6 +34,12 @@ EVALUATION_KEYS = [
     *("eval_reward", "failure_reward", "mcp", "judge_url", "judge_model", "judge_rubric"),
     *("engine", "engine_url", "engine_arg", "engine_dir", "engine_timeout"),
 ]
+# Several of these would seem to add up, and click would keep only the last.
+ONLY_ONE = {
+    "mcp": "Put all the servers in one file.",
+    "environment": "Name a dict of them, which the column environment chooses from.",
+    "judge_rubric": "Put all the criteria in one text or file.",
+}
 
 
 def _options(keys: Iterable[str]) -> list[click.Parameter]:
@@ -52,9 +58,17 @@ def _option(key: str) -> click.Option:
         return click.Option([f"{flag(key)}/{flag('no_' + key)}"], default=None, help=text)
     if get_origin(kind) is Literal:
         return click.Option([flag(key)], type=click.Choice(get_args(kind)), help=text)
+    if key in ONLY_ONE:
+        return click.Option([flag(key), key], multiple=True, callback=_only_one, help=text)
     parse = get_args(kind)[0] if get_origin(kind) in (list, UnionType) else kind
     parse = str if key in SEVERAL_WORDS else parse
     return click.Option([flag(key), key], type=parse, multiple=get_origin(kind) is list, help=text)
+
+
+def _only_one(context: click.Context, option: click.Parameter, values: list[str]) -> str | None:
+    if len(set(values)) > 1:
+        raise UserError(f"{option.opts[0]} is given twice. {ONLY_ONE[str(option.name)]}")
+    return values[0] if values else None
 
 
 def _shown(default: object) -> object:

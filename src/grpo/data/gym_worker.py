@@ -92,7 +92,12 @@ def checked(made: Any, answer: str, entry: dict[str, Any]) -> float:
 def dataset(name: str, options: str) -> Any:
     library = import_module("reasoning_gym")
     signal.setitimer(signal.ITIMER_PROF, ROW_SECONDS)
-    return library.create_dataset(name, **ast.literal_eval(options))
+    given = ast.literal_eval(options)
+    _, config = import_module("reasoning_gym.factory").DATASETS[name]
+    for key, value in given.items():  # any text, such as "no", would count as true
+        if isinstance(config.__dataclass_fields__[key].default, bool) and value not in (0, 1):
+            raise TypeError(f"{key} must be True or False")
+    return library.create_dataset(name, **given)
 
 
 @cache

@@ -8,6 +8,7 @@ class Options:
     size: int
     seed: int
     most: int = 10**6
+    signed: bool = False
 
 
 class Number:
