@@ -1,9 +1,12 @@
 """Whole runs with the reward `judge`."""
 
 import json
+import os
+import subprocess
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import grpo
@@ -119,6 +122,8 @@ def test_an_outage_punishes_nothing(server):
     found = result()
     assert (found["verdict"], found["after"]) == ("no clear change", found["before"])
     assert found["judge"]["unjudged"] == found["rows_scored_once"] > 0
+    assert "--resume asks it again" in scripted.warnings()
+    assert "low score" not in scripted.warnings()
 
 
 def test_a_judge_that_goes_down_keeps_the_steps_and_the_verdict_for_later(server):
@@ -192,3 +197,26 @@ def test_a_failed_episode_weighs_the_same_at_either_end(server, monkeypatch, fai
     assert (found.after - found.before, result()["judge"]["failed"]) == (change, 2)
     call, tool, _ = data_of(server.asked[0])["attempts"][0]["messages"]
     assert (call["tool_calls"][0]["name"], tool["content"]) == ("add", "2")
+
+
+def test_a_tool_does_not_inherit_the_key_and_an_array_is_a_reference(server, monkeypatch):
+    def shell():
+        """Show the variables."""
+        return subprocess.check_output(["sh", "-c", 'echo "<$JUDGE_API_KEY>"'], text=True)
+
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-Zq81LmXv07TtYp5w")
+    scripted.save_chat_model()
+    scripted.speak(monkeypatch, scripted.in_turn(scripted.call("shell"), scripted.digit))
+    data = [{"prompt": f"{n}?", "answer": np.array([1, 2])} for n in range(10)]
+    found = scripted.train(**server.settings, reward="judge", tools=[shell], data=data)
+    assert scripted.results(found[0]) == ["<>\n"]
+    assert data_of(server.asked[0])["reference_answer"] == [1, 2]
+    assert "JUDGE_API_KEY" in os.environ
+
+
+def test_eval_does_not_drop_a_reward_for_the_runs_eval_reward():
+    settings = {"reward": lambda completions: [0] * len(completions), "steps": 1}
+    grpo.train(**USUAL | settings, eval_reward="rewards.py:constant")
+    assert grpo.evaluate(config="run/config.toml", group_size=1).reward == pytest.approx(0.35)
+    printed = invoke("eval", config="run/config.toml", reward="exact").stderr
+    assert "--reward would have no effect" in printed

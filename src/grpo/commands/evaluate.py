@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from grpo.commands.common import emptied_at_error, require_one_process, torch_session
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
+from grpo.config.settings import flag
 from grpo.errors import UserError
 from grpo.evaluation.comparison import indices_by_value
 from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k, mean_reward
@@ -30,6 +31,12 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     if pass_reward is not None and not math.isfinite(pass_reward):
         raise UserError(f"--pass-reward is {pass_reward}: it must be a finite number.")
     job, display = make_job(settings), Display()
+    given = [key for key in ("reward", "reward_weight") if settings.get(key) is not None]
+    if given and job.config.eval_reward and settings.get("eval_reward") is None:
+        raise UserError(
+            f"{flag(given[0])} would have no effect, since this job scores held-out rows with "
+            f"{', '.join(job.config.eval_reward)}. Leave it out, or pass --eval-reward."
+        )
     # A run's settings say how to adapt and store its starting model. Any other is taken as it is.
     as_it_is: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
     as_it_is["max_staleness"] = 0

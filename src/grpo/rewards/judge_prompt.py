@@ -11,7 +11,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from grpo.data.prompts import as_chat
+from grpo.data.prompts import as_chat, plain
 from grpo.records import Episode, Messages, message_text
 from grpo.rewards.answers import after_thoughts
 
@@ -95,7 +95,7 @@ def shown(
     # An agent or an environment may open each episode in its own way.
     common = openings[0] if all(opening == openings[0] for opening in openings) else []
     task: dict[str, Any] = {"task": [m for m in system if m not in common] + common}
-    task |= {} if answer in (None, "") else {"reference_answer": answer}
+    task |= {} if (answer := plain(answer)) in (None, "") else {"reference_answer": answer}
     return _fields(task), [
         _fields(
             {"messages": opening[len(common) :] + _replies(episode)}
@@ -120,10 +120,10 @@ def _replies(episode: Episode) -> Messages:
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
     """Without the ids of calls, so that two episodes which did the same look the same."""
-    plain = {"role": message["role"], "content": message_text(message | {"tool_calls": None})}
+    said = {"role": message["role"], "content": message_text(message | {"tool_calls": None})}
     calls = [call.get("function", call) for call in message.get("tool_calls") or ()]
     named = [{"name": call.get("name"), "arguments": call.get("arguments")} for call in calls]
-    return plain | ({"tool_calls": named} if named else {})
+    return said | ({"tool_calls": named} if named else {})
 
 
 def _fields(fields: dict[str, Any]) -> str:

@@ -4,10 +4,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from grpo.config.settings import Config
+from grpo.config.settings import JUDGE_KEY, Config
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rollout.environments import Environments, LocalEnvironments, factories_of
@@ -31,7 +30,15 @@ def load_harness(
     if isolation == "process" and not hasattr(os, "fork"):
         raise UserError("This system cannot fork a process. Pass --tool-isolation thread.")
     isolated = isolation == "process" or (isolation == "auto" and sys.platform == "linux")
-    start = partial(Workers, constants=rows, timeout=timeout, isolated=isolated)
+
+    def start(code: Any, **how: Any) -> Workers:
+        """Without the judge's key, which the model's commands could print into the logs."""
+        key = os.environ.pop(JUDGE_KEY, None) if config.has_judge else None
+        try:
+            return Workers(code, constants=rows, timeout=timeout, isolated=isolated, **how)
+        finally:
+            os.environ.update({} if key is None else {JUDGE_KEY: key})
+
     if agent is None:
         return _tool_loop(config, rows, _functions(tools), environment, start)
     from grpo.rollout.agent import Agent

@@ -235,9 +235,10 @@ def _with_rewards(
     config, own = job.config, harness.reward_name if harness else None
     with back_in(job.folder) if harness else nullcontext():  # loading it may have moved us
         usual = [GYM] if is_generated(config.data) else Config.model_fields["reward"].default
-        specs = job.source("reward") or ([] if own else usual)
         eval_specs = replace(job, config=job.portable_config()).source("eval_reward")
-        functions = load_rewards(specs if rows or not eval_specs else [], made)
+        is_used = rows or not eval_specs
+        specs = (job.source("reward") or ([] if own else usual)) if is_used else []
+        functions = load_rewards(specs, made)
         eval_functions = load_rewards(eval_specs, made)
     if own in functions | eval_functions:
         raise UserError(f"The name {own} is taken by the {own}'s own reward. Rename that --reward.")
