@@ -190,6 +190,8 @@ def test_without_the_extra_the_command_says_how_to_install_it():
     assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("key", ["mcp", "environment", "judge_rubric"])
+@pytest.mark.parametrize(
+    "key", ["data", "eval_data", "agent", "mcp", "environment", "judge_rubric"]
+)
 def test_a_second_value_does_not_replace_the_first(key):
     assert f"{flag(key)} is given twice" in train(**{key: ["one", "two"]}).stderr

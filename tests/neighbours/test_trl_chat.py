@@ -9,7 +9,7 @@ import re
 import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,14 +23,14 @@ from chat_models import ANSWER, NAMES, THOUGHT, ChatModel, has_parser, source, s
 from grpo.chat.demonstrations import demonstrated
 from grpo.chat.renderer import Renderer
 from grpo.chat.tool_parser import ToolParser
+from grpo.config.settings import Config
 from grpo.errors import UserError
 from grpo.records import Row, SamplingParams, TrainerState, Turn
 from grpo.rewards.calling import Rewards
 from grpo.rewards.loading import load_rewards
 from grpo.rollout.collector import Collector, MultiTurn, RolloutOptions
+from grpo.rollout.loading import load_harness
 from grpo.rollout.session import SessionSettings
-from grpo.rollout.tools import ToolLoop
-from grpo.rollout.workers import Workers
 from grpo.utils.distributed import World
 from tiny import tiny_model
 
@@ -162,8 +162,7 @@ def in_grpo(model, parses, replies, environment=None, **returns):
     tokenizer, row = model.with_parser if parses else model.tokenizer, Row(CHAT, COLUMNS, "row 1")
     played, loop = Recorder.start(**returns), None
     if len(replies) > 1:
-        threads = partial(Workers, constants=[row], timeout=10, isolated=False)
-        loop = ToolLoop([order], environment, [row], threads)
+        loop = load_harness(Config(tool_isolation="thread"), [row], [order], environment, None)
     renderer = Renderer(tokenizer, True, options=model.options, tools_for=loop and loop.tools_for)
     prompt = renderer.encode(row)
     played.ends = {*model.listed_ends, tokenizer.eos_token_id, *renderer.end_of_turn_ids([prompt])}

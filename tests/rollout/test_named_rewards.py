@@ -33,6 +33,7 @@ def test_each_is_logged_and_their_sum_is_trained_on(speak):
     (line,) = metrics("run")
     assert line["reward/size"] == pytest.approx(sum(s["reward/size"] for s in found) / 12)
     assert (line["reward/odd"], line["reward/skipped"], line["spread/style"]) == (10, None, 0)
+    assert line["spread/odd"] > 0  # always 10, but only some earn it
     assert {"size", "style"} <= json.loads(Path("run/eval.json").read_text())["rewards"].keys()
     settings = SETTINGS | {"agent": graded, "out": None}
     assert "Reward size: mean" in str(grpo.doctor(**settings))

@@ -36,6 +36,9 @@ EVALUATION_KEYS = [
 ]
 # Several of these would seem to add up, and click would keep only the last.
 ONLY_ONE = {
+    "data": "Put all the rows in one file.",
+    "eval_data": "Put all the rows in one file, and tell them apart with --eval-by.",
+    "agent": "Write one function that chooses an agent by a column of the row.",
     "mcp": "Put all the servers in one file.",
     "environment": "Name a dict of them, which the column environment chooses from.",
     "judge_rubric": "Put all the criteria in one text or file.",

@@ -241,6 +241,8 @@ def _spread(group: Group, name: str) -> float | None:
     rewards = [x for e in group.episodes if (x := e.named_rewards.get(name)) is not None]
     if not rewards:
         return None
+    if name not in group.episodes[0].rewards:  # an agent's: left out, it adds 0 to their sum
+        rewards = [e.parts.get(name) or 0.0 for e in group.episodes if e.parts]
     return float(np.std(rewards)) if varies(rewards) else 0.0
 
 
