@@ -58,7 +58,7 @@ class Agent(Harness):
         try:
             reward = await workers.finish(worker, self._name, in_time, late)
         except CallError as error:
-            if any(text in error.for_user for text in self._endpoint.limits):
+            if any(text.rstrip(".") in error.for_user for text in self._endpoint.limits):
                 self._require_called(connection, error.for_user)
             unseen = isinstance(getattr(connection.refusal, "__cause__", None), ImageError)
             innocent = connection.let_down or error.is_outage or unseen
