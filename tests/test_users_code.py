@@ -88,7 +88,7 @@ def test_a_run_that_a_reward_stopped_resumes_with_retries(monkeypatch, capsys):
     grpo.train(out="run", resume=True, reward=judge, reward_retries=1)
     counts = [(line.get("logged/failed/judge"), line["unscored_fraction"]) for line in metrics()]
     assert counts == [(None, 0), (1, 1), (0, 0)]
-    assert "judge kept raising, on 100% of the answers of step 2" in warnings()
+    assert "judge failed on 100% of the answers of step 2" in warnings()
     assert "HTTP 429" in capsys.readouterr().err
 
 

@@ -49,7 +49,7 @@ def test_an_outage_gets_no_advice_on_how_to_score(outage):
     lost = HEALTHY | {"tied_fraction": 1, "reward/r": None, "spread/r": None} | outage
     problems = problems_after([lost] * 5)
     assert [kind for kind in problems if not kind.startswith("logged/")] == ["lost"]
-    assert "judge kept raising" not in str(problems)
+    assert "low score" not in str(problems)
 
 
 def test_a_slow_rise_in_kl_and_a_mastered_reward_are_no_faults():

@@ -125,17 +125,10 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
             "If this repeats, lower --lr or use --precision float32.",
         )
     for key, share in latest.items():
-        if key == UNJUDGED and share:
+        if key.startswith(f"logged/{FAILED}") and share:
             yield (
                 key,
-                f"The judge gave no scores for {share:.0%} of the answers of step "
-                f"{latest['step']}, and none loses by that. The metric {key} follows that share. "
-                "Mend the cause, or raise --reward-retries.",
-            )
-        elif key.startswith(f"logged/{FAILED}") and share:
-            yield (
-                key,
-                f"The reward {key.removeprefix(f'logged/{FAILED}')} kept raising, on "
+                f"The reward {key.removeprefix(f'logged/{FAILED}')} failed on "
                 f"{share:.0%} of the answers of step {latest['step']}. The metric {key} "
                 "follows that share. Mend the cause, or raise --reward-retries.",
             )
