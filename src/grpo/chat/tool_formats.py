@@ -114,9 +114,9 @@ def _literal(node: ast.expr) -> Any:
 
 def _cast(function: dict[str, Any], tools: Schemas, quotes: bool) -> None:
     """As transformers does, give a text the type that the schema declares, if it spells one."""
-    schemas = {(f := tool["function"]).get("name"): f for tool in with_types(tools)}
-    declared = schemas.get(function["name"], {}).get("parameters", {}).get("properties", {})
-    arguments = function["arguments"]
+    schemas = {tool.get("function", tool).get("name"): tool for tool in tools}
+    (called,) = with_types([schemas.get(function["name"], {})])
+    declared, arguments = called["function"]["parameters"]["properties"], function["arguments"]
     for key in [key for key in arguments if key in declared and isinstance(arguments[key], str)]:
         kinds = json_types(declared[key])
         if quotes and (not kinds or "string" in kinds):

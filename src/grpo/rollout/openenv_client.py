@@ -284,7 +284,8 @@ class _OpenEnvInstance(Instance):
             self._refusal = error.for_user if self.is_game else ""
             raise
         self._record.reward += step_reward(NAME, answer.get("reward"), self.row)
-        self._record.observations.append(observation := dict(answer["observation"]))
+        observation: dict[str, Any] = answer["observation"]
+        self._record.observations.append(observation)
         self.is_over, self.moves = bool(answer.get("done")), self.moves + 1
         return observation
 

@@ -58,9 +58,7 @@ def lasting_problems(history: Sequence[Metrics], window: int) -> Iterator[Proble
         if key.startswith("spread/") and not any(metrics.get(key) for metrics in history):
             name = key.removeprefix("spread/")
             level = mean(metrics.get(f"reward/{name}") for metrics in history)
-            if level is None and name == "agent":  # it leaves the reward to others
-                continue
-            if level is None and lost:
+            if level is None and (lost or name == "agent"):  # an agent may leave it to others
                 continue
             seen = "it has scored nothing" if level is None else f"its mean is {level:.3g}"
             yield (
