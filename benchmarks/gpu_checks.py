@@ -19,7 +19,7 @@ from grpo.inference.engine import LocalEngine
 from grpo.inference.runner import PagedRunner
 from grpo.models.loading import load_policy
 from grpo.models.options import LoadOptions
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops import backend_for
 from grpo.ops.attention import Attend
 from grpo.ops.backend import Backend, Graphs
@@ -73,7 +73,7 @@ def machine(device: str) -> Result:
 class SwitchedBackend(CudaBackend):
     """CUDA's backend, with or without its graphs and FlexAttention. A CPU runs the rest of it."""
 
-    def __init__(self, policy: Policy, graphs: bool, flex: bool) -> None:
+    def __init__(self, policy: PolicyModel, graphs: bool, flex: bool) -> None:
         super().__init__(policy.device, policy.dtype)
         self._graphs, self._flex = graphs, flex
 
@@ -152,7 +152,7 @@ def _save_small(folder: str | Path, device: str, **changes: Any) -> Any:
     return tokenizer
 
 
-def _requests(policy: Policy, long: bool) -> list[Request]:
+def _requests(policy: PolicyModel, long: bool) -> list[Request]:
     """Three prompts with a common start. The answers end one by one, so the batch shrinks."""
     on_gpu, rng = policy.device.type == "cuda", np.random.default_rng(0)
     shared, group_size, answer_step = (150, 8, 3) if on_gpu else (60, 3, 1)
@@ -167,7 +167,7 @@ def _requests(policy: Policy, long: bool) -> list[Request]:
 
 
 @torch.no_grad()
-def _nudge(policy: Policy) -> None:
+def _nudge(policy: PolicyModel) -> None:
     """It also moves biases and an adapter from 0, where they would hide an error."""
     generator = torch.Generator().manual_seed(0)
     for weight in policy.trainable().values():
@@ -175,7 +175,9 @@ def _nudge(policy: Policy) -> None:
     policy.weight_cache.clear()
 
 
-def _scores(policy: Policy, logprobs: Logprobs, episodes: list[Episode]) -> tuple[Tensor, Tensor]:
+def _scores(
+    policy: PolicyModel, logprobs: Logprobs, episodes: list[Episode]
+) -> tuple[Tensor, Tensor]:
     """(each sampled token's log-probability, the gradient of a weighted sum of them), on the CPU"""
     trained = list(policy.trainable().values())
     rows, total = {}, torch.zeros(sum(weight.numel() for weight in trained))

@@ -17,7 +17,7 @@ import torch
 
 import grpo
 from commands import USUAL, invoke, metrics, outcome, train
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from tiny import read_jsonl, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -192,13 +192,13 @@ def interrupt(metrics):
     ],
 )
 def test_a_run_that_raises_leaves_no_model_behind_even_if_its_error_is_kept(fault, monkeypatch):
-    weights, own = [], Policy.__init__
+    weights, own = [], PolicyModel.__init__
 
     def watched(self, model, *others, **named):
         weights.extend(map(weakref.ref, model.parameters()))
         own(self, model, *others, **named)
 
-    monkeypatch.setattr(Policy, "__init__", watched)
+    monkeypatch.setattr(PolicyModel, "__init__", watched)
     with pytest.raises((grpo.UserError, KeyboardInterrupt)) as kept:
         grpo.train(**USUAL | fault)
     assert weights

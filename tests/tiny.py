@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from grpo.inference.engine import LocalEngine
 from grpo.models.loading import auto_class, load_policy
 from grpo.models.options import LoadOptions
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import Episode, Group, Request, Row, SamplingParams, Turn
 from grpo.trainer.logprobs import TreeLogprobs
 from grpo.trainer.padded import PaddedLogprobs
@@ -152,7 +152,7 @@ def tiny_model(family="llama", multimodal=False, **overrides):
 
 
 def tiny_policy(family="llama", dtype=torch.float32, device=None, **overrides):
-    return Policy(tiny_model(family, **overrides).to(device or DEVICE), (EOS,), dtype)
+    return PolicyModel(tiny_model(family, **overrides).to(device or DEVICE), (EOS,), dtype)
 
 
 def tiny_tokenizer(template=TEMPLATE):

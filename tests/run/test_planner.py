@@ -14,7 +14,7 @@ from grpo.config.settings import Config
 from grpo.models import memory
 from grpo.models.memory import HOST_BUDGET_BYTES, BatchSize
 from grpo.models.options import LoadOptions, loaded_footprint, planned_footprint
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.run import setup
 from grpo.run.job import make_job, training_task
 from grpo.run.planner import LEAST_BUDGET_BYTES, Planner, batch_sizes
@@ -262,7 +262,9 @@ def test_the_estimate_is_within_15_percent_of_the_peaks_in_the_docs(step, settin
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMOL))
     footprint = planned_footprint(model, LoadOptions(CPU, torch.float32, **settings))
-    planner = Planner(Config(), "cpu", Policy(model, ()), FAST_PATH, footprint, step, step, 1000)
+    planner = Planner(
+        Config(), "cpu", PolicyModel(model, ()), FAST_PATH, footprint, step, step, 1000
+    )
     assert planner.peak_bytes(planner.choose(20 * GB)) / GB == pytest.approx(measured, rel=0.15)
 
 

@@ -13,7 +13,7 @@ from grpo.chat.tool_formats import tool_calls_of
 from grpo.chat.tool_parser import BREAK, ToolParser
 from grpo.errors import UserError, describe
 from grpo.models.families import context_limit
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import Chat, Episode, Group, Messages, Prompt, Reply, TokenIds, Turn
 
 _LEFT_OUT = "the chat template leaves out its thought or its call. Put it in content"
@@ -23,7 +23,7 @@ def demonstrated(
     prompts: Sequence[Prompt],
     cells: Mapping[int, str | Messages],
     renderer: Renderer,
-    policy: Policy,
+    policy: PolicyModel,
     temperature: float = 1.0,
 ) -> list[Group]:
     """A group of one episode for each cell. Only the assistant's messages count as sampled."""

@@ -17,7 +17,7 @@ from grpo.models.hub import Source
 from grpo.models.loading import auto_class
 from grpo.models.memory import CUDA_CONTEXT_BYTES, RUNTIME_BYTES, gigabytes
 from grpo.models.options import LoadOptions, planned_footprint, read_base_form
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import Conventions
 from grpo.run.job import Job, Task
 from grpo.run.planner import Planner, batch_sizes, describe_plan
@@ -102,7 +102,7 @@ def _planner(job: Job, task: Task) -> Planner:
     )
     model, options = _on_meta(job.source("model"), options)
     _, processor, prompts, held_out = render(job, task, datetime.now(), Conventions())
-    policy, has_images = Policy(model, (), options.dtype), processor is not None
+    policy, has_images = PolicyModel(model, (), options.dtype), processor is not None
     context = families.context_limit(policy.text_config)
     require_room(prompts + held_out, config.max_new_tokens, context)
     longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
@@ -132,10 +132,10 @@ def _on_meta(given: Any, options: LoadOptions) -> tuple[Any, LoadOptions]:
     return model, options
 
 
-def _likely_path(policy: Policy, longest: int, has_images: bool) -> Implementation:
+def _likely_path(policy: PolicyModel, longest: int, has_images: bool) -> Implementation:
     """The one that the self-test would choose, if the model passes it."""
 
-    def runner(policy: Policy) -> PagedRunner:
+    def runner(policy: PolicyModel) -> PagedRunner:
         return PagedRunner(policy, longest=longest)
 
     if has_images and policy.model.config.model_type not in families.IMAGE_FAMILIES:

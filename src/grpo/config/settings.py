@@ -236,7 +236,7 @@ class Config(BaseModel):
         None, ge=1, description="Stop after this many evaluations with no gain."
     )
     save_every: int = Field(25, ge=0, description="Steps between checkpoints. 0: only at a stop.")
-    log_to: list[str] = Field([], description="tensorboard or wandb. Repeatable.")
+    log_to: list[str] = Field([], description="tensorboard, wandb, mlflow or trackio. Repeatable.")
     resume: bool = Field(False, description="Continue the run in --out, with its own settings.")
     restart_schedule: bool = Field(
         False, description="With --resume: warm up and fall again, over the steps that are left."

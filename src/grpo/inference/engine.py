@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpo.inference.sampling import Generation
 from grpo.models.memory import BatchSize
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import Request, Turn
 from grpo.utils import aio
 
@@ -54,7 +54,7 @@ class LocalEngine:
     for the next request of every open session. In between, tools run while it decodes.
     """
 
-    def __init__(self, policy: Policy, runner: Runner, tokenizer: Any = None) -> None:
+    def __init__(self, policy: PolicyModel, runner: Runner, tokenizer: Any = None) -> None:
         """The tokenizer is for stop strings and grammars."""
         self.policy, self.runner, self._tokenizer, self._version = policy, runner, tokenizer, 0
         self._arrived: list[Generation] = []  # and not yet in the batch

@@ -19,7 +19,7 @@ from grpo.inference.limits import MAX_ROWS
 from grpo.inference.sampling import TOKEN_BYTES, Generation, sample
 from grpo.models.families import can_skip_logits, sizes_of
 from grpo.models.memory import LEAST_GROWTH, BatchSize, cache_bytes, logit_bytes, working_bytes
-from grpo.models.policy import Policy, blank_generation_config
+from grpo.models.policy import PolicyModel, blank_generation_config
 from grpo.ops.padded import attention_bytes, image_inputs, pad_rows, plain_pass
 from grpo.records import TokenIds, has_images
 
@@ -30,7 +30,7 @@ LOGIT_COPIES = 8  # the model's logits, `generate`'s copies, and the steps from 
 class PaddedRunner:
     """`generate` knows every model's cache. A batch runs until its last row has ended."""
 
-    policy: Policy
+    policy: PolicyModel
     max_prompts: int = MAX_ROWS  # distinct ones in a batch
     use_cache: bool = True
     shares_prefill: bool = False
@@ -138,7 +138,7 @@ class PaddedRunner:
 
 @contextmanager
 def _prefill_once(
-    policy: Policy, contexts: Sequence[TokenIds], images: dict[str, Tensor]
+    policy: PolicyModel, contexts: Sequence[TokenIds], images: dict[str, Tensor]
 ) -> Iterator[None]:
     """Within this, the model's first call reads each distinct context once.
 

@@ -14,7 +14,7 @@ from grpo.inference.recurrent import RecurrentStates
 from grpo.inference.sampling import Generation, sample
 from grpo.inference.scheduler import PADDING, Chunk, Scheduler, SlotPool
 from grpo.models.memory import BatchSize
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops.attention import Attend, Recurrence, Rule, SlotTable, build_tree
 from grpo.ops.backend import Backend, DecodeStep, Graphs
 from grpo.ops.forward import Forward
@@ -24,7 +24,7 @@ WIDTH_STEP = 64  # of a table of slots, with static shapes
 
 class PagedRunner:
     def __init__(
-        self, policy: Policy, backend: Backend | None = None, longest: int = sys.maxsize
+        self, policy: PolicyModel, backend: Backend | None = None, longest: int = sys.maxsize
     ) -> None:
         """For sequences of up to `longest` tokens."""
         self.policy, self._forward = policy, Forward(policy, backend)

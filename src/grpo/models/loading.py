@@ -1,4 +1,4 @@
-"""Load a model, an adapter or a model object as a Policy."""
+"""Load a model, an adapter or a model object as a PolicyModel."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -22,7 +22,7 @@ from grpo.models import families, lora, quantization, sharding
 from grpo.models.hub import TOKENIZER_FILES, Source, is_missing_folder
 from grpo.models.layers import blocks
 from grpo.models.options import BASE_FORMS, LoadOptions, quantisation, read_base_form, require_fit
-from grpo.models.policy import Policy, Published
+from grpo.models.policy import PolicyModel, Published
 from grpo.models.stops import end_tokens
 from grpo.utils.process import trim_heap
 
@@ -35,7 +35,7 @@ def load_policy(
     seed: int = 0,
     gradient_checkpointing: bool = False,
     memory_budget: int | None = None,
-) -> Policy:
+) -> PolicyModel:
     """From the Hub name or folder of a model or an adapter, or from an object, in place."""
     with torch.random.fork_rng(devices=[]):  # peft draws on the CPU, whatever the device
         torch.default_generator.manual_seed(seed % 2**64)
@@ -77,7 +77,7 @@ def load_policy(
     published = Published(starting_dtype, _processor_files(inner), start)
     if adapter is not None and start:
         _carry_if_resized(adapter, start)
-    policy = Policy(
+    policy = PolicyModel(
         inner, end_ids, options.dtype, adapter, gradient_checkpointing, memory_budget, published
     )
     return replace(policy, shards=sharding.take_shards(inner))

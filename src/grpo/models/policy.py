@@ -57,7 +57,7 @@ class WeightCache:
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicyModel:
     """The engine and the learner both compute with this, so they agree."""
 
     model: PreTrainedModel  # in eval mode even to train, which turns dropout off
@@ -91,7 +91,7 @@ class Policy:
         """What sampling may take, with its KV cache. It gives all of that back for the update."""
         return self.engine_budget or self.budget_bytes
 
-    def for_pass(self, tokens: float) -> "Policy":
+    def for_pass(self, tokens: float) -> "PolicyModel":
         """Itself, or for a pass that would not fit, the same with gradient checkpointing."""
         if self.checkpoint_above is None or tokens <= self.checkpoint_above:
             return self
@@ -135,7 +135,7 @@ class Policy:
         """All that training changes, by name. Tied weights appear once."""
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
-    def frozen_copy(self) -> "Policy":
+    def frozen_copy(self) -> "PolicyModel":
         """The policy as it is now. Weights that are frozen already are shared, not copied."""
         shared = {id(p): p for p in self.model.parameters() if not p.requires_grad}
         model, adapter = copy_with((self.model, self.adapter), shared | quantised_data(self.model))

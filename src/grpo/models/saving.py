@@ -25,7 +25,7 @@ from grpo.errors import UserError
 from grpo.models import hub, lora, quantization
 from grpo.models.hub import CONFIG_FILE, StartingFolder
 from grpo.models.options import quantisation, save_base_form
-from grpo.models.policy import Policy, blank_generation_config
+from grpo.models.policy import PolicyModel, blank_generation_config
 from grpo.models.streaming import checkpoint_shards, like, write_shards
 
 GENERATION_FILE = "generation_config.json"
@@ -44,7 +44,7 @@ _REMOVED = object()
 Json = dict[str, Any]
 
 
-def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+def save_policy(policy: PolicyModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Trained weights stay float32: rounding to bfloat16 would erase small updates."""
     model, published = policy.model, policy.published
     if policy.adapter is None:
@@ -61,7 +61,7 @@ def save_policy(policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path
 
 
 def save_streamed(
-    policy: Policy,
+    policy: PolicyModel,
     tokenizer: PreTrainedTokenizerBase,
     folder: Path,
     weights: Iterable[tuple[str, Tensor]],
@@ -91,7 +91,7 @@ def save_streamed(
 
 
 @torch.no_grad()
-def load_trained(policy: Policy, folder: Path) -> None:
+def load_trained(policy: PolicyModel, folder: Path) -> None:
     """Put the weights that `save_policy` wrote back into the same policy."""
     if policy.adapter:
         weights = load_peft_weights(str(folder), device="cpu")

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 from grpo.errors import UserError
 from grpo.models import families
 from grpo.models.layers import blocks
-from grpo.models.policy import Policy, with_views
+from grpo.models.policy import PolicyModel, with_views
 from grpo.models.streaming import whole
 
-# By model, until its Policy takes them. Not an attribute, since the model is copied meanwhile.
+# By model, until its PolicyModel takes them. Not an attribute, since the model is copied meanwhile.
 _shards: WeakKeyDictionary[nn.Module, dict[nn.Parameter, Any]] = WeakKeyDictionary()
 LEAST_LAYERS = 2
 
@@ -56,7 +56,7 @@ def take_shards(model: PreTrainedModel) -> dict[nn.Parameter, Any] | None:
     return _shards.pop(model, None)
 
 
-def first_layers(policy: Policy) -> Policy:
+def first_layers(policy: PolicyModel) -> PolicyModel:
     """For the self-test, a whole model of few layers, with each kind. All ranks ask together."""
     if policy.shards is None:
         return policy

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.models.hub import INDEX, WEIGHTS_FILE, StartingFolder
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 
 SHARD_BYTES = 2**26  # a file ends with the layer that takes it past this
 
@@ -38,7 +38,7 @@ def gathered(weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tenso
 
 
 def checkpoint_shards(
-    policy: Policy, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+    policy: PolicyModel, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> Iterator[dict[str, Tensor]]:
     """The model with these weights, on the CPU, under the names that its checkpoint has.
 
@@ -76,7 +76,7 @@ def write_shards(shards: Iterable[dict[str, Tensor]], folder: Path) -> None:
 
 
 def _with_the_rest(
-    policy: Policy, weights: Iterable[tuple[str, Tensor]]
+    policy: PolicyModel, weights: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     """After them come the frozen weights and the buffers that they leave out. Tied ones, once."""
     model, seen = policy.model, set()

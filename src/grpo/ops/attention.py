@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from grpo.models.memory import LEAST_GROWTH
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import TokenIds
 
 Indices = NDArray[np.int64]
@@ -134,7 +134,7 @@ class TreeAttention:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: PolicyModel,
         tree: PrefixTree,
         queries: Indices | None,
         sdpa: Callable[..., Tensor],

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from grpo.models.layers import Forwards
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.quantization import Linear, pieces
 from grpo.ops.attention import Attend, Indices, PrefixTree, TreeAttention, paged_attention
 
@@ -51,7 +51,7 @@ class Backend:
     # Attention
 
     def tree_attention(
-        self, policy: Policy, tree: PrefixTree, queries: Indices | None = None
+        self, policy: PolicyModel, tree: PrefixTree, queries: Indices | None = None
     ) -> Attend:
         return TreeAttention(policy, tree, queries, self.sdpa, self.least_block)
 

@@ -18,7 +18,7 @@ from transformers import AttentionInterface
 
 from grpo.models import families
 from grpo.models.layers import Forwards, checkpointed, replaced_attention, replaced_forwards
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.quantization import Copies, Linear
 from grpo.ops import backend_for
 from grpo.ops.attention import Attend, Indices, PrefixTree, Recurrence, Rule, recomputed
@@ -34,7 +34,7 @@ HiddenStates = Callable[[Inputs, Attend], Tensor]
 
 
 class Forward:
-    def __init__(self, policy: Policy, backend: Backend | None = None) -> None:
+    def __init__(self, policy: PolicyModel, backend: Backend | None = None) -> None:
         self.policy, self.backend = policy, backend or backend_for(policy.device, policy.dtype)
         config, self._model = policy.text_config, families.text_model(policy.model)
         family, self._cap = families.family_of(config), families.logit_cap(config)

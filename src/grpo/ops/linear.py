@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from grpo.models import lora
 from grpo.models.families import LINEAR_LAYERS
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.quantization import Linear, dequantizing, is_4bit, project, project_back
 from grpo.ops.backend import Backend
 
@@ -76,7 +76,7 @@ class Head:
 class Linears:
     """Makes one function of several linear layers, which gives their outputs side by side."""
 
-    def __init__(self, policy: Policy, backend: Backend, shares_casts: bool) -> None:
+    def __init__(self, policy: PolicyModel, backend: Backend, shares_casts: bool) -> None:
         """`shares_casts`: training uses the same bfloat16 copies of the weights as decoding."""
         self._policy, self._backend, self._dtype = policy, backend, policy.dtype
         self._shares_casts = shares_casts and not policy.is_adapter

@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from grpo.models.families import attention_is_replaceable
 from grpo.models.layers import replaced_attention
 from grpo.models.memory import pair_bytes
-from grpo.models.policy import Policy, attention_kernels
+from grpo.models.policy import PolicyModel, attention_kernels
 from grpo.models.processor import TOKEN_TABLES
 from grpo.ops.attention import recomputed
 from grpo.records import TokenIds
@@ -27,27 +27,31 @@ BLOCK_QUERIES = 256
 
 
 @contextmanager
-def plain_pass(policy: Policy, width: int) -> Iterator[None]:
+def plain_pass(policy: PolicyModel, width: int) -> Iterator[None]:
     """Within this, the model's own `forward` can run on rows of `width` tokens."""
     with policy.computing(), blockwise_attention(policy, width):
         yield
 
 
-def pad_rows(policy: Policy, sequences: Sequence[TokenIds], side: str) -> tuple[Tensor, Tensor]:
+def pad_rows(
+    policy: PolicyModel, sequences: Sequence[TokenIds], side: str
+) -> tuple[Tensor, Tensor]:
     """(input_ids, attention_mask), with the padding on the left or the right."""
     rows = [policy.tensor(sequence) for sequence in sequences]
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
     return ids.clamp(min=0), (ids >= 0).long()
 
 
-def image_inputs(policy: Policy, context: TokenIds) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def image_inputs(
+    policy: PolicyModel, context: TokenIds
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The processor's tensors for one prompt: (those with a value for each token, the others)"""
     inputs = policy.tower.inputs(context)
     tables = {name: inputs.pop(name) for name in list(inputs) if name in TOKEN_TABLES}
     return tables, inputs
 
 
-def blockwise_attention(policy: Policy, width: int) -> AbstractContextManager[None]:
+def blockwise_attention(policy: PolicyModel, width: int) -> AbstractContextManager[None]:
     """Within this, the model attends in blocks, if it can and rows of `width` tokens need it."""
     if not _in_blocks(policy, width):
         return nullcontext()
@@ -58,14 +62,14 @@ def blockwise_attention(policy: Policy, width: int) -> AbstractContextManager[No
     return replaced_attention(policy.text_config, name)
 
 
-def attention_bytes(policy: Policy, width: int, training: bool = False) -> int:
+def attention_bytes(policy: PolicyModel, width: int, training: bool = False) -> int:
     """What attention's masks and scores take for one row of `width` tokens."""
     if _in_blocks(policy, width):
         return BLOCK_QUERIES * width * pair_bytes(policy.text_config)
     return width * width * pair_bytes(policy.text_config, all_layers=training)
 
 
-def _in_blocks(policy: Policy, width: int) -> bool:
+def _in_blocks(policy: PolicyModel, width: int) -> bool:
     return width > BLOCK_QUERIES and attention_is_replaceable(policy.model)
 
 

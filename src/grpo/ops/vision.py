@@ -19,7 +19,7 @@ from torch import Tensor
 
 from grpo.models.families import text_model
 from grpo.models.layers import Forwards, blocks, replaced_forwards
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.processor import Processor
 from grpo.ops import backend_for
 from grpo.ops.attention import Indices, PrefixTree
@@ -51,7 +51,7 @@ class _Reached(Exception):
 class Tower:
     """The policy and its reference share one."""
 
-    def __init__(self, processor: Processor, policy: Policy, least: int) -> None:
+    def __init__(self, processor: Processor, policy: PolicyModel, least: int) -> None:
         """It caches the `least` latest images, a step's worth, and others within a budget."""
         self.processor, self._policy, self._model = processor, policy, policy.model
         _ = policy.dequantizer  # it reads the layers at first use, which must not be within a pass
@@ -60,7 +60,7 @@ class Tower:
         self._cache: OrderedDict[tuple[int, ...], Encoded] = OrderedDict()
 
     def tree_inputs(
-        self, tree: PrefixTree, nodes: Indices | slice, policy: Policy
+        self, tree: PrefixTree, nodes: Indices | slice, policy: PolicyModel
     ) -> tuple[dict[str, Any], list[int]]:
         """As `Forward.tree_inputs`, for a tree with images. `policy` may be the reference."""
         images, positions = list(self._images_in(tree)), tree.depths  # [N], or [3, N]
@@ -171,7 +171,7 @@ def _on_grids(tree: PrefixTree, images: list[tuple[Indices, Any]]) -> Indices:
     return positions
 
 
-def _faster_forwards(policy: Policy) -> Forwards:
+def _faster_forwards(policy: PolicyModel) -> Forwards:
     """For the blocks of the tower that nobody has patched."""
     backend, forwards = backend_for(policy.device, policy.dtype), Forwards()
     inside = set(text_model(policy.model).modules())

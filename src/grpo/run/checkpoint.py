@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo.errors import UserError, WriteError, describe
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.saving import load_trained, save_policy, save_streamed
 from grpo.models.streaming import gathered, whole
 from grpo.run.setup import Setup
@@ -112,7 +112,7 @@ class Checkpointer:
             )
 
 
-def weights_hash(policy: Policy, trained: bool) -> str:
+def weights_hash(policy: PolicyModel, trained: bool) -> str:
     """Of the trained or the frozen weights. LoRA's A is left out: a fresh one has no effect."""
     checksum = 0
     for name, parameter in policy.model.named_parameters():

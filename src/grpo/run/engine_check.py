@@ -13,7 +13,7 @@ from grpo.errors import UserError
 from grpo.inference.vllm.client import Rejected, Unavailable
 from grpo.inference.vllm.engine import POLL_SECONDS, VllmEngine
 from grpo.inference.vllm.server import Server
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops.attention import common_length
 from grpo.records import Episode, Group, Prompt, Request, Row, SamplingParams, Turn
 from grpo.utils import aio
@@ -47,7 +47,7 @@ class EngineCheck:
     def __init__(
         self,
         engine: VllmEngine,
-        policy: Policy,
+        policy: PolicyModel,
         tokenizer: Any,
         prompts: Sequence[Prompt],
         params: SamplingParams,

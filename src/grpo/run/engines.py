@@ -22,7 +22,7 @@ from grpo.inference.vllm.engine import VllmEngine
 from grpo.inference.vllm.launch import VllmProcess
 from grpo.inference.vllm.server import Server
 from grpo.models import lora
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.quantization import is_quantised
 from grpo.rollout.loading import openenv_address
 from grpo.run.job import Task
@@ -93,7 +93,7 @@ def trainers_share(config: Config, device: torch.device) -> float:
 @contextmanager
 def opened(
     config: Config,
-    policy: Policy,
+    policy: PolicyModel,
     tokenizer: Any,
     longest: int | None,
     run: Path | None,
@@ -143,7 +143,7 @@ def opened(
         yield engine
 
 
-def _require_servable(policy: Policy) -> None:
+def _require_servable(policy: PolicyModel) -> None:
     if is_quantised(policy.model):
         raise UserError(f"A quantised model does not work with vLLM as the engine. {USE_LOCAL}")
     if policy.adapter and (feature := lora.beyond_plain(policy.adapter)):
@@ -152,7 +152,7 @@ def _require_servable(policy: Policy) -> None:
         raise UserError(f"vLLM takes no adapter of rank {rank}. Lower --lora-rank. {USE_LOCAL}")
 
 
-def _another_base(server: Server, policy: Policy) -> UserError:
+def _another_base(server: Server, policy: PolicyModel) -> UserError:
     """It gets only the adapter, and a fine-tuned base could hide in the rounding."""
     source = policy.published.source
     assert source
@@ -163,7 +163,7 @@ def _another_base(server: Server, policy: Policy) -> UserError:
     )
 
 
-def _arguments(config: Config, policy: Policy, longest: int | None) -> list[str]:
+def _arguments(config: Config, policy: PolicyModel, longest: int | None) -> list[str]:
     if not (source := policy.published.source):
         raise UserError(
             "--engine vllm starts a server from the model's folder, and this model object has "
@@ -178,7 +178,7 @@ def _arguments(config: Config, policy: Policy, longest: int | None) -> list[str]
 
 
 def _placed(
-    config: Config, policy: Policy, ranks: int, cleanup: ExitStack
+    config: Config, policy: PolicyModel, ranks: int, cleanup: ExitStack
 ) -> list[tuple[list[str], dict[str, str]]]:
     """(arguments, environment) for each server on this machine, where `ranks` processes train."""
     if trainers_share(config, policy.device) < 1:

@@ -11,13 +11,15 @@ from grpo.errors import UserError
 from grpo.inference.engine import Decoding, Runner
 from grpo.inference.sampling import Generation
 from grpo.models.memory import BatchSize
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import Episode, has_images
 from grpo.run.self_test import Implementation, choose_path
 from grpo.trainer.logprobs import Logprobs, TokenScores
 
 
-def choose_for_episodes(policy: Policy, longest: int) -> tuple[Implementation, str | None, str]:
+def choose_for_episodes(
+    policy: PolicyModel, longest: int
+) -> tuple[Implementation, str | None, str]:
     """As `choose_path`, and then the reason if the model cannot be shown images."""
     from PIL import Image
 

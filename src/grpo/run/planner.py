@@ -14,7 +14,7 @@ from grpo.inference.sampling import TOKEN_BYTES
 from grpo.models.families import context_limit
 from grpo.models.layers import blocks
 from grpo.models.memory import HOST_BUDGET_BYTES, LEAST_GROWTH, BatchSize, Footprint, gigabytes
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops.attention import common_length, count_nodes
 from grpo.records import Group, Prompt
 from grpo.run.self_test import Implementation
@@ -35,7 +35,7 @@ class Planner:
 
     config: Config
     device: str  # its type
-    policy: Policy
+    policy: PolicyModel
     path: Implementation
     footprint: Footprint
     step: BatchSize | None  # None if nothing is trained
@@ -54,7 +54,7 @@ class Planner:
     def usable_bytes(self, memory: int) -> int:
         return int(memory * (USABLE_SHARE - IMAGE_SHARE * self.has_images))
 
-    def apply(self, plan: MemoryPlan) -> Policy:
+    def apply(self, plan: MemoryPlan) -> PolicyModel:
         return replace(
             self.policy,
             gradient_checkpointing=plan.gradient_checkpointing,
@@ -149,7 +149,11 @@ class Planner:
 
 
 def batch_sizes(
-    config: Config, policy: Policy, prompts: list[Prompt], held_out: list[Prompt], processes: int
+    config: Config,
+    policy: PolicyModel,
+    prompts: list[Prompt],
+    held_out: list[Prompt],
+    processes: int,
 ) -> tuple[BatchSize | None, BatchSize]:
     """(one process's share of a step, and of an evaluation), with answers of full length"""
 
@@ -167,7 +171,7 @@ def batch_sizes(
     return step, size(held_out, len(held_out), 1)
 
 
-def describe_plan(policy: Policy) -> str:
+def describe_plan(policy: PolicyModel) -> str:
     checkpointing = f"gradient checkpointing {'on' if policy.gradient_checkpointing else 'off'}"
     if policy.checkpoint_above:
         checkpointing += f", but for a pass of over {policy.checkpoint_above:,} tokens"

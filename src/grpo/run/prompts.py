@@ -13,7 +13,7 @@ from grpo.chat.tool_parser import ToolParser
 from grpo.data.identity import distinct_rows
 from grpo.errors import UserError
 from grpo.models.hub import Source
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.records import (
     Conventions,
     Prompt,
@@ -49,7 +49,7 @@ def render(
     return renderer, processor, renderer.encode_all(task.rows), renderer.encode_all(held_out)
 
 
-def require_known_tokens(prompts: list[Prompt], policy: Policy) -> None:
+def require_known_tokens(prompts: list[Prompt], policy: PolicyModel) -> None:
     size = len(policy.model.get_input_embeddings().state_dict().get("weight", ())) or None
     for prompt in prompts:
         if size and max(prompt.ids) >= size:

@@ -16,7 +16,7 @@ from grpo.inference.padded import PaddedRunner
 from grpo.inference.runner import PagedRunner
 from grpo.models import families, lora
 from grpo.models.memory import is_out_of_memory
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops import backend_for
 from grpo.ops.cpu import build
 from grpo.records import Episode, Request, SamplingParams, TokenIds
@@ -34,8 +34,8 @@ class Implementation(NamedTuple):
     """How a policy samples, and how it computes log-probabilities."""
 
     name: Literal["fast", "hybrid", "plain"]  # a hybrid samples fast, and trains on the plain path
-    runner: Callable[[Policy], Runner]
-    logprobs: Callable[[Policy], Logprobs]
+    runner: Callable[[PolicyModel], Runner]
+    logprobs: Callable[[PolicyModel], Logprobs]
 
 
 FAST_PATH = Implementation("fast", PagedRunner, TreeLogprobs)
@@ -55,7 +55,7 @@ class _Mismatch(Exception):
 
 
 def choose_path(
-    policy: Policy, longest: int, with_images: Sequence[TokenIds] = ()
+    policy: PolicyModel, longest: int, with_images: Sequence[TokenIds] = ()
 ) -> tuple[Implementation, str | None]:
     """The path for sequences of up to `longest` tokens and, if it is the plain one, the reason.
 
@@ -94,7 +94,7 @@ def describe_fallbacks(engine: LocalEngine, samples: bool = True) -> list[str]:
     return notes
 
 
-def _fast_path_obstacle(policy: Policy) -> str | None:
+def _fast_path_obstacle(policy: PolicyModel) -> str | None:
     if obstacle := families.fast_path_obstacle(policy.model.config):
         return obstacle
     if policy.tower and (kind := policy.model.config.model_type) not in families.IMAGE_FAMILIES:
@@ -102,7 +102,7 @@ def _fast_path_obstacle(policy: Policy) -> str | None:
     return _adapter_obstacle(policy)
 
 
-def _adapter_obstacle(policy: Policy) -> str | None:
+def _adapter_obstacle(policy: PolicyModel) -> str | None:
     head = policy.model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return "its output layer is adapted, or otherwise more than a matrix"
@@ -112,7 +112,7 @@ def _adapter_obstacle(policy: Policy) -> str | None:
 
 
 def self_test(
-    policy: Policy, path: Implementation, longest: int, with_images: Sequence[TokenIds] = ()
+    policy: PolicyModel, path: Implementation, longest: int, with_images: Sequence[TokenIds] = ()
 ) -> str | None:
     """What is wrong with the path for sequences of up to `longest` tokens, or None.
 
@@ -142,14 +142,14 @@ def self_test(
     return None
 
 
-def _made_up(policy: Policy, *lengths: int) -> list[TokenIds]:
+def _made_up(policy: PolicyModel, *lengths: int) -> list[TokenIds]:
     """Past the control tokens at the start, on which a real model's rounding errors are large."""
     vocabulary = policy.text_config.vocab_size
     return [tuple((1000 + 701 * i) % vocabulary for i in range(1, 1 + n)) for n in lengths]
 
 
 def _try(
-    policy: Policy, path: Implementation, contexts: list[TokenIds], with_gradient: bool
+    policy: PolicyModel, path: Implementation, contexts: list[TokenIds], with_gradient: bool
 ) -> None:
     engine, seeds = LocalEngine(policy, path.runner(policy)), np.random.SeedSequence(0)
     requests = [Request(ids, SamplingParams(NEW_TOKENS, seeds.spawn(1)[0])) for ids in contexts]

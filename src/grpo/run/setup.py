@@ -24,7 +24,7 @@ from grpo.models.families import context_limit
 from grpo.models.loading import load_policy
 from grpo.models.memory import free_bytes
 from grpo.models.options import LoadOptions, loaded_footprint
-from grpo.models.policy import Policy, with_views
+from grpo.models.policy import PolicyModel, with_views
 from grpo.models.quantization import storage_of
 from grpo.models.sharding import first_layers
 from grpo.models.stops import add_end_tokens, split_stops
@@ -68,7 +68,7 @@ class Setup:
     config: Config  # with `auto` resolved, and no relative path
     prompts: list[Prompt]
     held_out: list[Prompt]
-    policy: Policy
+    policy: PolicyModel
     path: Implementation
     planner: Planner
     memory_plan: MemoryPlan  # which the policy follows
@@ -320,7 +320,7 @@ def _free_bytes(job: Job) -> int:
 
 
 def _tested_plan(
-    planner: Planner, tested: Policy, memory: int, stored: MemoryPlan | None
+    planner: Planner, tested: PolicyModel, memory: int, stored: MemoryPlan | None
 ) -> MemoryPlan:
     """The path passed its self-test without any checkpointing that the planner adds."""
     plan, config = planner.choose(memory, stored), planner.config
@@ -331,11 +331,11 @@ def _tested_plan(
     return plan
 
 
-def _default_lr(policy: Policy) -> float:
+def _default_lr(policy: PolicyModel) -> float:
     return LORA_LR if policy.is_adapter else FULL_LR
 
 
-def _params(config: Config, renderer: Renderer, policy: Policy) -> SamplingParams:
+def _params(config: Config, renderer: Renderer, policy: PolicyModel) -> SamplingParams:
     return SamplingParams(
         max_tokens=config.max_new_tokens,
         seed=config.seed,
@@ -384,14 +384,14 @@ def _refuse_run_folder(given: Path) -> None:
             raise UserError(f"{run} is a run directory, and not a model. {fix}")
 
 
-def _also_ending_at(policy: Policy, ids: set[int]) -> Policy:
+def _also_ending_at(policy: PolicyModel, ids: set[int]) -> PolicyModel:
     """transformers' `generate` stops only at those in the generation config, so all go there."""
     policy = replace(policy, end_ids=tuple(sorted({*policy.end_ids, *ids})))
     add_end_tokens(policy.model, policy.end_ids)
     return policy
 
 
-def _with_tower(policy: Policy, processor: "Processor", step_images: int) -> Policy:
+def _with_tower(policy: PolicyModel, processor: "Processor", step_images: int) -> PolicyModel:
     from grpo.ops.vision import Tower
 
     tower = Tower(processor, policy, step_images)

@@ -31,6 +31,7 @@ SAMPLES = "samples.jsonl"  # TrainingSamples
 WARNINGS = "warnings.jsonl"  # RunWarnings
 EVAL_STEPS = "eval_steps.jsonl"  # EvalSteps
 EVAL_SAMPLES = "eval_samples.jsonl"  # HeldOutSamples
+EVAL_HISTORY = "eval_history.jsonl"  # EvalSamples
 RESULT = "eval.json"  # a Comparison, or NoVerdict
 REPORT = "report.html"
 MODEL = "model"
@@ -60,12 +61,21 @@ Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 Verdict = Literal["better", "worse", "no clear change"]
 
 
+class Fork(BaseModel):
+    """Where a branch left its parent. Its logs up to `step` are copies of the parent's."""
+
+    parent: str  # its folder then, which is only shown
+    step: Count
+    changed: dict[str, tuple[Any, Any]] = {}  # by setting: the parent's value, and the branch's
+
+
 class Header(BaseModel):
     format_version: Annotated[int, Field(ge=1)]
     grpo: Any = None  # the release that began the run
     path: Literal["fast", "hybrid", "plain"] | None = None  # of the latest start, once it is known
     starting_dtype: str | None = None  # of the model as it came, which `grpo export` restores
     method_code: dict[str, str] = {}  # users' advantage, loss or objective: name -> hash of source
+    forks: list[Fork] = []  # the oldest first
 
 
 class StepMetrics(BaseModel):
@@ -118,6 +128,12 @@ class TrainingSample(Sample):
 
 class HeldOutSample(Sample):
     when: Literal["before", "after"]
+
+
+class EvalSample(Sample):
+    """A held-out answer of one evaluation. `group` is its row."""
+
+    step: Count
 
 
 class EvalStep(BaseModel):
@@ -334,9 +350,10 @@ class Checksums(BaseModel):
 
 
 # The logs that are appended to, with what a line of each holds.
-GROWING: dict[str, type[StepMetrics | TrainingSample | EvalStep | RunWarning]] = {
+GROWING: dict[str, type[StepMetrics | TrainingSample | EvalStep | EvalSample | RunWarning]] = {
     METRICS: StepMetrics,
     SAMPLES: TrainingSample,
     EVAL_STEPS: EvalStep,
+    EVAL_HISTORY: EvalSample,
     WARNINGS: RunWarning,
 }

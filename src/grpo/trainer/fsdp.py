@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from grpo.models.layers import blocks
-from grpo.models.policy import Policy, with_views
+from grpo.models.policy import PolicyModel, with_views
 from grpo.models.streaming import whole
 from grpo.trainer.learner import Learner, MicroBatch
 from grpo.trainer.logprobs import Logprobs, TokenScores
@@ -31,9 +31,9 @@ class FsdpLearner(Learner):
 
     def __init__(
         self,
-        policy: Policy,
+        policy: PolicyModel,
         with_reference: bool,
-        logprobs: Callable[[Policy], Logprobs],
+        logprobs: Callable[[PolicyModel], Logprobs],
         settings: OptimizerSettings,
         world: World,
         samples_here: bool = True,
@@ -103,7 +103,7 @@ class FsdpLearner(Learner):
             parameter.data = parameter.new_empty(0)
         trim_heap_before(self._whole_bytes)
 
-    def _sharded_copy(self, frozen: bool) -> tuple[Policy, "_Root"]:
+    def _sharded_copy(self, frozen: bool) -> tuple[PolicyModel, "_Root"]:
         original = self._original
         parts = original.model, original.adapter
         model, adapter = with_views(parts, original.model, False if frozen else None)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from grpo.core.loss import k3, read_tokens, sampler_correction
 from grpo.core.objective import KL, Objective
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops.attention import count_nodes
 from grpo.records import Episode, Group, Turn, episodes_of
 from grpo.trainer.logprobs import Logprobs, TokenScores, by_episode, sampler_logp
@@ -163,9 +163,9 @@ class Learner:
 
     def __init__(
         self,
-        policy: Policy,
-        reference: Policy | None,
-        logprobs: Callable[[Policy], Logprobs],
+        policy: PolicyModel,
+        reference: PolicyModel | None,
+        logprobs: Callable[[PolicyModel], Logprobs],
         settings: OptimizerSettings,
         world: World,
     ) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from grpo.models.memory import LEAST_GROWTH, BatchSize, logit_bytes
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.ops.attention import MASK_SHARE, build_tree, split_by_nodes
 from grpo.ops.backend import Backend
 from grpo.ops.forward import Forward
@@ -52,7 +52,7 @@ class Logprobs(Protocol):
 
 
 class TreeLogprobs:
-    def __init__(self, policy: Policy, backend: Backend | None = None) -> None:
+    def __init__(self, policy: PolicyModel, backend: Backend | None = None) -> None:
         self._policy, self._forward, budget = policy, Forward(policy, backend), policy.budget_bytes
         self._row_bytes = logit_bytes(policy.text_config)
         self.chunk_rows = max(LEAST_CHUNK_ROWS, int(budget * CHUNK_SHARE) // self._row_bytes)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 
 MAX_KL = 0.1  # of one update: the mean k3 over its sampled tokens
 MAX_GROWTH = 1.25  # of the rate, from one update to the next
@@ -25,7 +25,7 @@ class OptimizerSettings:
     max_grad_norm: float = 1.0  # 0: no clipping
 
 
-def make_optimizer(policy: Policy, settings: OptimizerSettings) -> torch.optim.AdamW:
+def make_optimizer(policy: PolicyModel, settings: OptimizerSettings) -> torch.optim.AdamW:
     """Its rate is set before each step. Biases and norms do not decay."""
     norms = [module for module in policy.model.modules() if isinstance(module, nn.LayerNorm)]
     in_norms = {weight for norm in norms for weight in norm.parameters()}

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from grpo.models.families import can_skip_logits
 from grpo.models.layers import checkpointed
 from grpo.models.memory import BatchSize, logit_bytes
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.processor import TOKEN_TABLES
 from grpo.ops.masks import mask_logits
 from grpo.ops.padded import attention_bytes, image_inputs, pad_rows, plain_pass
@@ -27,7 +27,7 @@ LOWEST_LOGP = -200.0  # its probability is 0 in float32
 
 
 class PaddedLogprobs:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PolicyModel) -> None:
         self._policy, self._logit_bytes = policy, LOGIT_COPIES * logit_bytes(policy.text_config)
         self._token_bytes = policy.activation_bytes() + self._logit_bytes
         self.token_budget = policy.budget_bytes // self._token_bytes  # with the padding
@@ -77,7 +77,9 @@ class PaddedLogprobs:
         return TokenScores(by_episode(torch.cat(logps), episodes), entropy)
 
 
-def _table_with_images(policy: Policy, turn: Turn, inputs: tuple[dict[str, Tensor], ...]) -> Tensor:
+def _table_with_images(
+    policy: PolicyModel, turn: Turn, inputs: tuple[dict[str, Tensor], ...]
+) -> Tensor:
     """One row at a time, since families pad and join their images in ways of their own."""
     (tables, others), answer = inputs, policy.tensor([turn.sampled_ids[:-1]])
     ids = torch.cat([tables["input_ids"], answer], dim=1)
@@ -99,7 +101,7 @@ def _table_with_images(policy: Policy, turn: Turn, inputs: tuple[dict[str, Tenso
         return next(_tables_of(policy, [turn], counted, kinds | others))
 
 
-def _log_softmax_tables(policy: Policy, turns: Sequence[Turn]) -> Iterator[Tensor]:
+def _log_softmax_tables(policy: PolicyModel, turns: Sequence[Turn]) -> Iterator[Tensor]:
     """For each turn, [T, V]: the distribution that each of its tokens was drawn from."""
     # On the right, padding is invisible to any causal model and moves no position. So it is not
     # masked, which would take a table of all pairs of tokens.
@@ -108,7 +110,7 @@ def _log_softmax_tables(policy: Policy, turns: Sequence[Turn]) -> Iterator[Tenso
 
 
 def _tables_of(
-    policy: Policy, turns: Sequence[Turn], ids: Tensor, inputs: dict[str, Any]
+    policy: PolicyModel, turns: Sequence[Turn], ids: Tensor, inputs: dict[str, Any]
 ) -> Iterator[Tensor]:
     options = inputs | {"attention_mask": torch.ones_like(ids), "use_cache": False}
     if can_skip_logits(policy.model):

@@ -19,7 +19,7 @@ from grpo.inference.vllm.client import Client, Unavailable
 from grpo.inference.vllm.launch import VllmProcess
 from grpo.inference.vllm.server import Drawn, Server
 from grpo.inference.vllm.weights import Label, Snapshot, Snapshots
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.streaming import gathered
 from grpo.records import Request, Turn
 from grpo.utils import aio
@@ -36,7 +36,7 @@ class VllmEngine:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: PolicyModel,
         tokenizer: Any,
         world: World,
         folder: Path | None,

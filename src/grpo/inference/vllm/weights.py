@@ -19,7 +19,7 @@ from torch import Tensor
 
 from grpo.errors import WriteError, describe
 from grpo.models import lora
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.streaming import checkpoint_shards, write_shards
 
 PREFIX = "grpo-"
@@ -56,7 +56,9 @@ class Snapshot:
 
 
 class Snapshots:
-    def __init__(self, policy: Policy, folder: Path, dtype: torch.dtype, patches: bool) -> None:
+    def __init__(
+        self, policy: PolicyModel, folder: Path, dtype: torch.dtype, patches: bool
+    ) -> None:
         """`dtype` is the servers' own, so they read no more bytes than they keep."""
         self._policy, self._folder, self._dtype, self._patches = policy, folder, dtype, patches
         self._kept: list[Snapshot] = []

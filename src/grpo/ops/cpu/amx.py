@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo.models.layers import Forwards
-from grpo.models.policy import Policy
+from grpo.models.policy import PolicyModel
 from grpo.models.quantization import Linear
 from grpo.ops.attention import Attend, Indices, PrefixTree, Rule, TreeAttention
 from grpo.ops.backend import RunBlocks
@@ -29,7 +29,7 @@ class AmxBackend(KernelBackend):
         return bool((library := build(SOURCES, dtype)) and library.request_tiles())
 
     def tree_attention(
-        self, policy: Policy, tree: PrefixTree, queries: Indices | None = None
+        self, policy: PolicyModel, tree: PrefixTree, queries: Indices | None = None
     ) -> Attend:
         blocks = TreeAttention(policy, tree, queries, self.sdpa, self.least_block)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpo.errors import describe
 from grpo.models.memory import is_out_of_memory
-from grpo.models.policy import Policy, attention_kernels
+from grpo.models.policy import PolicyModel, attention_kernels
 from grpo.ops.attention import Attend, Indices, PrefixTree, Rule, build_tree
 from grpo.ops.backend import Backend, Graphs
 from grpo.ops.cuda.graphs import CudaGraphs
@@ -29,7 +29,7 @@ class CudaBackend(Backend):
         return device.type == "cuda"
 
     def tree_attention(
-        self, policy: Policy, tree: PrefixTree, queries: Indices | None = None
+        self, policy: PolicyModel, tree: PrefixTree, queries: Indices | None = None
     ) -> Attend:
         """FlexAttention trains in bfloat16. A prefill or float32 would not repay compiling it."""
         in_blocks = super().tree_attention(policy, tree, queries)
@@ -61,7 +61,7 @@ class CudaBackend(Backend):
     def graphs(self) -> Graphs | None:
         return CudaGraphs(self.device)
 
-    def _check_flex(self, policy: Policy, rule: Rule, heads: torch.Size) -> bool:
+    def _check_flex(self, policy: PolicyModel, rule: Rule, heads: torch.Size) -> bool:
         """It needs Triton and a compiler, and not every size of head fits every card."""
         from grpo.ops.cuda.flex import FlexTreeAttention
 
