@@ -33,12 +33,14 @@ from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.evaluation.best import require_halves
 from grpo.evaluation.comparison import require_columns
+from grpo.evaluation.scoring import scoring_of
 from grpo.records import Messages, Metrics, Row
 from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, BuiltIn, absolute_spec, fingerprint, load_rewards
 from grpo.rollout.harness import Harness, as_tasks
-from grpo.rollout.loading import load_harness
+from grpo.rollout.loading import load_harness, openenv_address
 from grpo.run.images import with_their_images
+from grpo.storage.schema import Scoring
 from grpo.trainer.method import Method, load_method, own_members
 from grpo.utils.display import Display
 from grpo.utils.imports import absolute_target, is_target, load_object
@@ -107,6 +109,7 @@ class Task:
     rewards: Rewards
     eval_rewards: Rewards | None  # if the held-out rows have their own
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
+    scoring: Scoring
     method: Method
     demonstrations: dict[int, str | Messages]  # by the index of their row
     harness: Harness | None = None  # for episodes of several turns
@@ -258,7 +261,19 @@ def _with_rewards(
     eval_rewards = make(eval_functions, held_out) if eval_functions else None
     require_answer_read(config.answer_column, rewards, eval_rewards or rewards)
     method = _method(job, len(functions), bool(own), trains=bool(rows))
-    return Task(rows, held_out, rewards, eval_rewards, code, method, demonstrations, harness)
+    scoring = scoring_of(eval_functions or functions, eval_specs or specs, harness, _players(job))
+    loaded = rewards, eval_rewards, code, scoring, method
+    return Task(rows, held_out, *loaded, demonstrations, harness)
+
+
+def _players(job: Job) -> dict[str, list[Any]]:
+    """By setting: what `_harness` has loaded."""
+    placed = replace(job, config=job.portable_config())
+    given = {key: [placed.source(key)] for key in ("environment", "agent")}
+    return {
+        key: [load_object(s, flag(key)) for s in specs if s is not None and not openenv_address(s)]
+        for key, specs in (given | {"tools": placed.source("tools")}).items()
+    }
 
 
 def _method(job: Job, functions: int, has_own_reward: bool, trains: bool) -> Method:

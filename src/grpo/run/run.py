@@ -222,7 +222,8 @@ class Run:
     def _open_logger(self) -> None:
         config, display = self._setup.config, self._setup.display
         dtype = str(self._setup.policy.published.dtype).removeprefix("torch.")
-        update_header(self.folder, self._setup.path.name, dtype, self._setup.method.code)
+        code = self._setup.method.code, self._setup.scoring
+        update_header(self.folder, self._setup.path.name, dtype, *code)
         self._logger = RunLogger(config, self.folder, self.progress, self.baseline.before, display)
 
     def _with_logger(self, work: Callable[[RunLogger], T]) -> T:

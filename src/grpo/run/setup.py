@@ -44,7 +44,7 @@ from grpo.run.mixed_path import choose_for_episodes
 from grpo.run.planner import Planner, batch_sizes, describe_plan, is_usual
 from grpo.run.prompts import processor_for_episodes, render, require_known_tokens
 from grpo.run.self_test import Implementation, choose_path, describe_fallbacks, self_test
-from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, MemoryPlan, Progress
+from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, MemoryPlan, Progress, Scoring
 from grpo.trainer.learner import Learner
 from grpo.trainer.loop import Trainer
 from grpo.trainer.method import Method
@@ -75,6 +75,7 @@ class Setup:
     free_bytes: int  # before the model was loaded, on the process that had the least
     collector: Collector
     eval_collector: Collector  # the same, with any --eval-reward
+    scoring: Scoring  # its code
     method: Method
     demonstrations: list[Group]  # for the warm start, each with one episode
     callbacks: list[Callable[[Metrics], object]]
@@ -300,6 +301,7 @@ def load(
         free_bytes=memory,
         collector=collector,
         eval_collector=eval_collector,
+        scoring=task.scoring,
         method=task.method,
         demonstrations=shown,
         callbacks=job.callbacks,

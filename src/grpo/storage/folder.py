@@ -30,6 +30,7 @@ from grpo.storage.schema import (
     THUMBNAILS,
     WARM_START,
     Header,
+    Scoring,
 )
 
 LOCK = ".lock"
@@ -77,10 +78,10 @@ def write_config(folder: Path, config: Config) -> None:
 
 
 def update_header(
-    folder: Path, path: str, starting_dtype: str, method_code: dict[str, str]
+    folder: Path, path: str, starting_dtype: str, method_code: dict[str, str], scoring: Scoring
 ) -> None:
     """A resumed run writes today's format from here on."""
-    header = read_record(folder / HEADER, Header)
+    header = read_record(folder / HEADER, Header).model_copy(update={"scoring": scoring})
     news = {"format_version": FORMAT_VERSION, "path": path, "method_code": method_code}
     dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed
     write_whole(folder / HEADER, json.dumps(header.model_dump() | news | dtype))

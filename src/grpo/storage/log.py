@@ -9,6 +9,7 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+from grpo.data import fingerprint
 from grpo.data.images import thumbnail
 from grpo.records import Episode, Group, Metrics, episodes_of
 from grpo.storage import schema
@@ -68,7 +69,7 @@ class LogWriter:
         self._append(schema.EVAL_STEPS, [line.model_dump()])
 
     def write_held_out(self, before: Sequence[Group], after: Sequence[Group] = ()) -> None:
-        samples = _samples(before, when="before") + _samples(after, when="after")
+        samples = held_out_samples(before, when="before") + held_out_samples(after, when="after")
         self._write_thumbnails([*before, *after])
         write_whole(self.folder / schema.EVAL_SAMPLES, _lines(samples))
 
@@ -114,6 +115,17 @@ class LogWriter:
                 file.writelines(intact_lines(path, progress))
             self.repaired.append(name)
         self._lengths[name], self._checksums[name] = path.stat().st_size, crc32(path)
+
+
+def held_out_samples(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:
+    """With the hashes by which `grpo compare` knows equal rows and equal answers."""
+    hashes = [
+        {"row_hash": row, "ids_hash": f"{zlib.crc32(str(episode.sampled_ids).encode()):08x}"}
+        for group in groups
+        for row in [fingerprint([group.row])[:32]]
+        for episode in group.episodes
+    ]
+    return [line | more for line, more in zip(_samples(groups, **labels), hashes, strict=True)]
 
 
 def _samples(groups: Sequence[Group], **labels: object) -> list[dict[str, Any]]:

@@ -69,6 +69,13 @@ class Fork(BaseModel):
     changed: dict[str, tuple[Any, Any]] = {}  # by setting: the parent's value, and the branch's
 
 
+class Scoring(BaseModel):
+    """The code that scores the held-out rows. Each has hashes, by name, of all that it uses."""
+
+    rewards: dict[str, dict[str, str]]
+    harness: dict[str, dict[str, str]] = {}  # the tools, the environments or the agent
+
+
 class Header(BaseModel):
     format_version: Annotated[int, Field(ge=1)]
     grpo: Any = None  # the release that began the run
@@ -76,6 +83,7 @@ class Header(BaseModel):
     starting_dtype: str | None = None  # of the model as it came, which `grpo export` restores
     method_code: dict[str, str] = {}  # users' advantage, loss or objective: name -> hash of source
     forks: list[Fork] = []  # the oldest first
+    scoring: Scoring | None = None  # at the latest start
 
 
 class StepMetrics(BaseModel):
@@ -128,6 +136,8 @@ class TrainingSample(Sample):
 
 class HeldOutSample(Sample):
     when: Literal["before", "after"]
+    row_hash: str | None = None  # of its prompt, columns and images
+    ids_hash: str | None = None  # of the sampled tokens
 
 
 class EvalSample(Sample):
