@@ -19,7 +19,7 @@ SETTINGS = USUAL | {"eval_data": HELD_OUT, "eval_every": 1, "lr": 1e-2, "group_s
 
 def run(levels, **settings):
     """With held-out rewards that follow `levels`, by the steps that have been taken."""
-    clock = [len(metrics(settings.get("out", "run"))) if settings.get("resume") else 0]
+    clock = [0]
 
     def scripted(prompts, completions):
         if prompts[0].endswith("+"):
