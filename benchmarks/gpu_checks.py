@@ -25,6 +25,7 @@ from grpo.ops.attention import Attend
 from grpo.ops.backend import Backend, Graphs
 from grpo.ops.cuda.backend import CudaBackend
 from grpo.records import Episode, Request, SamplingParams
+from grpo.run.loop import Trainer
 from grpo.run.self_test import describe_fallbacks
 from grpo.trainer.logprobs import Logprobs, TreeLogprobs
 from grpo.trainer.padded import PaddedLogprobs
@@ -249,7 +250,7 @@ def our_speed(device: str, model: str, gigabytes: int, lora_rank: int | None = N
     setup = load_grpo(case, workload)
     if setup.path.name != "fast":
         return Result(error=" ".join(setup.warnings))
-    trainer, steps = setup.make_trainer(), []
+    trainer, steps = Trainer(setup), []
     for _ in range(workload.warm_up + workload.steps):
         began = time.perf_counter()
         phases = trainer.train_step([workload.lr]).seconds

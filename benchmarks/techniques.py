@@ -31,6 +31,7 @@ from grpo.ops.backend import Backend  # noqa: E402
 from grpo.ops.cpu import backend as cpu  # noqa: E402
 from grpo.ops.cpu.amx import AmxBackend  # noqa: E402
 from grpo.ops.linear import Linears  # noqa: E402
+from grpo.run.loop import Trainer  # noqa: E402
 from grpo.trainer import learner as learning  # noqa: E402
 from grpo.trainer import logprobs  # noqa: E402
 from trainers import Case, load_grpo, on_path  # noqa: E402
@@ -135,7 +136,7 @@ def measured(work: Callable[[], Any]) -> tuple[float, float]:
 def compare(name: str, wanted: list[str] | None, rounds: int, precision: str) -> None:
     model, workload = CASES[name]
     setup = load_grpo(Case("grpo", name, model, "cpu", precision), workload)
-    trainer = setup.make_trainer()
+    trainer = Trainer(setup)
     learner, policy = trainer.learner, setup.policy
     for _ in range(2):  # the first step makes the optimiser's state, and the second is timed
         result = trainer.train_step([workload.lr])

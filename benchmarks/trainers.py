@@ -122,9 +122,10 @@ def run_grpo(case: Case, workload: Workload) -> list[Step]:
     from arithmetic import useful_flop
     from floors import floors
     from grpo.run.logger import sample_metrics
+    from grpo.run.loop import Trainer
 
     setup = load_grpo(case, workload)
-    trainer = setup.make_trainer()
+    trainer = Trainer(setup)
     results, groups = list[Step](), list[Any]()
     for _ in range(workload.warm_up + workload.steps):
         began = time.perf_counter() - STARTED
@@ -276,7 +277,7 @@ def run_loop(case: Case, workload: Workload) -> list[Step]:
 
 
 def _rows_in_our_order(workload: Workload, seed: int) -> list[dict[str, Any]]:
-    from grpo.trainer.loop import row_order
+    from grpo.run.loop import row_order
 
     rows = workload.rows(seed)
     return [rows[i] for i in row_order(len(rows), seed, range(len(rows)))]

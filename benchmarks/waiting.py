@@ -11,6 +11,7 @@ from grpo.utils.process import tune_allocator
 tune_allocator()  # before torch is imported
 
 from grpo.records import episodes_of  # noqa: E402
+from grpo.run.loop import Trainer  # noqa: E402
 from trainers import Case, add_hardware_options, load_grpo, resolve_precision  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
@@ -26,7 +27,7 @@ def main() -> None:
     workload = replace(workload, prompts_per_step=4, tools=tuple(map(slow, workload.tools)))
     case = Case("grpo", "tools", options.model, options.device, resolve_precision(options))
     setup = load_grpo(case, workload)
-    trainer, runner = setup.make_trainer(), setup.collector.engine.runner
+    trainer, runner = Trainer(setup), setup.collector.engine.runner
 
     def timed(work):
         start, result = time.perf_counter(), work()

@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from commands import SMALL, invoke, train
 from grpo.commands.cli import cli
 from grpo.config.settings import Config, flag
-from grpo.run import setup
-from grpo.trainer import loop
+from grpo.run import loop, setup
 from tiny import FAST, read_jsonl, save_tiny, tiny_model, write_jsonl
 
 pytestmark = pytest.mark.usefixtures("workplace")

@@ -298,6 +298,26 @@ class TrainerState:
     epoch: float
 
 
+@dataclass(frozen=True)
+class RateSchedule:
+    """The share of the peak rate at each optimiser step, as transformers' schedulers give it."""
+
+    kind: str
+    total: int  # optimiser steps, as are the next three
+    rises_from: int
+    peaks_at: int
+    falls_from: int
+    top: float  # the share from which it falls
+    floor: float  # and to which
+
+    def share(self, done: int) -> float:
+        if done < self.peaks_at:
+            return (done - self.rises_from) / (self.peaks_at - self.rises_from)
+        gone = (done - self.falls_from) / (self.total - self.falls_from)
+        left = {"constant": 1, "linear": 1 - gone, "cosine": (1 + math.cos(math.pi * gone)) / 2}
+        return self.floor + (self.top - self.floor) * left[self.kind]
+
+
 def as_parts(content: Content) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
@@ -361,3 +381,8 @@ def mean(values: Iterable[float | None]) -> float | None:
     """Of the values that are not None."""
     present = [value for value in values if value is not None]
     return sum(present) / len(present) if present else None
+
+
+def finite(metrics: Metrics) -> Metrics:
+    """JSON has no NaN or infinity."""
+    return {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}

@@ -1,6 +1,6 @@
 from grpo.records import Episode, Rollouts, Turn
-from grpo.run.logger import sample_metrics, update_metrics
-from grpo.trainer.learner import OptimStats, UpdateStats
+from grpo.run.logger import sample_metrics
+from grpo.trainer.learner import OptimStats, UpdateStats, update_metrics
 from tiny import BOS, EOS, episode, group
 
 

@@ -14,10 +14,10 @@ from grpo.ops import backend_for
 from grpo.ops.linear import Linears
 from grpo.records import Episode, Turn
 from grpo.run.self_test import choose_path
-from grpo.trainer.learner import Learner
+from grpo.trainer.learner import MAX_KL, Learner, TrustRegion
 from grpo.trainer.logprobs import TokenScores, TreeLogprobs, sampler_gap
 from grpo.trainer.method import WholeLoss
-from grpo.trainer.optimizer import MAX_KL, OptimizerSettings, TrustRegion
+from grpo.trainer.optimizer import OptimizerSettings
 from grpo.trainer.padded import PaddedLogprobs
 from grpo.utils import aio
 from grpo.utils.distributed import World

@@ -15,7 +15,8 @@ import grpo
 from commands import USUAL, metrics, outcome
 from grpo.run import setup
 from grpo.run.health import collapse
-from grpo.trainer.optimizer import MAX_KL, TrustRegion, take_back
+from grpo.trainer.learner import MAX_KL, TrustRegion
+from grpo.trainer.optimizer import take_back
 
 pytestmark = pytest.mark.usefixtures("workplace")
 ROW_COUNT = 40

@@ -1,8 +1,7 @@
 """What the commands share. Each makes its cheap checks first: torch takes seconds to import."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from logging import getLogger
+from contextlib import contextmanager
 from typing import Any
 
 from grpo.errors import UserError
@@ -35,30 +34,3 @@ def emptied_at_error(*owners: object) -> Iterator[None]:
         for owner in owners:
             getattr(owner, "free", vars(owner).clear)()
         raise
-
-
-@contextmanager
-def torch_session() -> Iterator[None]:
-    """Quieten transformers for a while, and explain running out of memory."""
-    from transformers.utils import logging
-
-    from grpo.models.memory import is_out_of_memory
-
-    with ExitStack() as restore:
-        restore.callback(logging.set_verbosity, logging.get_verbosity())
-        logging.set_verbosity_error()
-        # On import it complains of a kernel for repacked weights, which we never use.
-        getLogger("bitsandbytes.backends.cpu.ops").setLevel("ERROR")
-        if logging.is_progress_bar_enabled():
-            restore.callback(logging.enable_progress_bar)
-            logging.disable_progress_bar()
-        try:
-            yield
-        except (RuntimeError, MemoryError) as error:
-            if isinstance(error, RuntimeError) and not is_out_of_memory(error):
-                raise
-            raise UserError(
-                "Out of memory. Use a smaller --model, --lora-rank 16 with --base-precision nf4, "
-                "--gradient-checkpointing, a lower --memory-budget, --max-new-tokens or "
-                "--group-size, or --beta 0, which needs no reference."
-            ) from None

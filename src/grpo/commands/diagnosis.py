@@ -18,10 +18,10 @@ from grpo.rewards.relative import describe_relative
 from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.run import health
 from grpo.run.evaluator import Evaluator
-from grpo.run.logger import sample_metrics, update_metrics
+from grpo.run.logger import sample_metrics
+from grpo.run.loop import Trainer
 from grpo.run.setup import Setup
-from grpo.trainer.learner import OptimStats, UpdateStats
-from grpo.trainer.loop import Trainer
+from grpo.trainer.learner import OptimStats, UpdateStats, update_metrics
 from grpo.trainer.method import Method, Table
 
 SECONDS = 40  # after which no further groups are begun
@@ -39,7 +39,7 @@ class _Sample:
 
 
 def diagnose(setup: Setup) -> DoctorResult:
-    trainer = setup.make_trainer()
+    trainer = Trainer(setup)
     with (
         emptied_at_error(*setup.tensor_owners, trainer.learner),
         setup.display.working("Sampling and scoring a few groups"),

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from grpo.commands.common import require_one_process, torch_session, training_job
+from grpo.commands.common import require_one_process, training_job
 from grpo.commands.results import DoctorResult
 from grpo.errors import UserError
 from grpo.run.job import training_task
+from grpo.run.torch_session import torch_session
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
 from grpo.utils.process import back_in

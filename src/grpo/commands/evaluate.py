@@ -8,7 +8,7 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from grpo.commands.common import emptied_at_error, require_one_process, torch_session
+from grpo.commands.common import emptied_at_error, require_one_process
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.config.settings import flag
 from grpo.errors import UserError
@@ -18,6 +18,7 @@ from grpo.records import Group, episodes_of, first_failure, reward_names
 from grpo.rewards.failures import describe_failures, with_failure_rewards
 from grpo.rewards.relative import describe_relative
 from grpo.run.job import Job, evaluation_task, make_job
+from grpo.run.torch_session import torch_session
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
 from grpo.utils.process import back_in

@@ -4,9 +4,10 @@ import os
 import shlex
 from pathlib import Path
 
-from grpo.commands.common import require_one_process, torch_session
+from grpo.commands.common import require_one_process
 from grpo.errors import UserError, WriteError
 from grpo.report.card import model_card
+from grpo.run.torch_session import torch_session
 from grpo.storage.files import new_folder
 from grpo.storage.reading import read_settings, require_run
 from grpo.storage.schema import BEST, MODEL

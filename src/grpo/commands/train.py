@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from grpo.commands.common import emptied_at_error, torch_session, training_job
+from grpo.commands.common import emptied_at_error, training_job
 from grpo.commands.results import TrainResult
 from grpo.commands.summary import summary
 from grpo.records import Group
 from grpo.run.job import Job, Task, training_task
 from grpo.run.schedule import describe_schedule, resumed_schedule
+from grpo.run.torch_session import torch_session
 from grpo.storage.changes import check_resume
 from grpo.storage.checkpoints import read_progress, require_intact
 from grpo.storage.folder import claim
@@ -84,6 +85,7 @@ def _train(
 ) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
     """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
     from grpo.run import start
+    from grpo.run.loop import Trainer
 
     display, world = setup.display, setup.world
     config, origin = setup.config, start.fingerprint_of(setup, task)
@@ -91,7 +93,7 @@ def _train(
         start.require_shared(setup, folder)
     elif config.shard:
         display.note("--shard does nothing in one process. Start several with torchrun.")
-    trainer = setup.make_trainer()
+    trainer = Trainer(setup)
     display.note(
         f"{len(setup.prompts)} rows to train on, {len(setup.held_out)} held out. "
         f"Method {config.method} at beta {config.beta:g} and lr "

@@ -1,6 +1,5 @@
 """A run's output: metrics, logs, the report, the terminal and the trackers. Rank 0 writes it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -24,6 +23,7 @@ from grpo.records import (
     Rollouts,
     Stop,
     episodes_of,
+    finite,
     mean,
     reward_names,
     varies,
@@ -32,12 +32,12 @@ from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.rewards.failures import describe_failures
 from grpo.run.health import STREAK, collapse, episode_problems, lasting_problems, problems_after
+from grpo.run.loop import StepResult
 from grpo.storage.folder import write_config
 from grpo.storage.log import LogWriter
 from grpo.storage.reading import read_history
 from grpo.storage.schema import REPORT, Comparison, NoVerdict, Progress
-from grpo.trainer.learner import UpdateStats
-from grpo.trainer.loop import StepResult
+from grpo.trainer.learner import update_metrics
 from grpo.trainer.method import Method
 from grpo.utils.display import Display
 
@@ -183,7 +183,7 @@ def sample_metrics(rollouts: Rollouts) -> Metrics:
     groups, episodes = rollouts.groups, episodes_of(rollouts.groups)
     names = reward_names(groups)
     logp = [logp for episode in episodes for logp in episode.sampler_logp]
-    return _finite(
+    return finite(
         {
             "reward": mean(episode.reward for episode in episodes),
             **{f"reward/{n}": mean(e.named_rewards.get(n) for e in episodes) for n in names},
@@ -212,30 +212,6 @@ def _conversation_metrics(episodes: Sequence[Episode]) -> Metrics:
     }
 
 
-def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 1) -> Metrics:
-    """Of the updates that make `passes` passes over one batch."""
-    total, norms = UpdateStats.total(updates), [update.optim.grad_norm for update in updates]
-    tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
-    compared = total.compared_tokens
-    moves = [kl for update in updates if (kl := update.optim.update_kl) is not None]
-    means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
-    return _finite(
-        {
-            **{name: value for name, value in means.items() if name != "kl" or with_kl},
-            "ratio_min": total.ratio_min if scored else 1.0,
-            "ratio_max": total.ratio_max if scored else 1.0,
-            "trained_tokens": tokens // passes,
-            "lr": updates[0].optim.lr,
-            **({"update_kl": max(moves)} if moves else {}),
-            "loss": total.loss / len(updates),
-            "grad_norm": fmean(norms),
-            "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-            "sampler_gap": total.sampler_gap / compared if compared else None,
-            **({"stale_gap": total.stale_gap / total.stale_tokens} if total.stale_tokens else {}),
-        }
-    )
-
-
 def _spread(group: Group, name: str) -> float | None:
     """One reward's standard deviation within the group."""
     rewards = [x for e in group.episodes if (x := e.named_rewards.get(name)) is not None]
@@ -244,8 +220,3 @@ def _spread(group: Group, name: str) -> float | None:
     if name not in group.episodes[0].rewards:  # an agent's: left out, it adds 0 to their sum
         rewards = [e.parts.get(name) or 0.0 for e in group.episodes if e.parts]
     return float(np.std(rewards)) if varies(rewards) else 0.0
-
-
-def _finite(metrics: Metrics) -> Metrics:
-    """JSON has no NaN or infinity."""
-    return {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}

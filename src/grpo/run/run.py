@@ -19,12 +19,11 @@ from grpo.run.baseline import Baseline, judge_again
 from grpo.run.checkpoint import Checkpointer
 from grpo.run.evaluator import Evaluator
 from grpo.run.logger import RunLogger, step_metrics
+from grpo.run.loop import StepResult, Trainer
 from grpo.run.schedule import rate_schedule
 from grpo.run.setup import Setup
 from grpo.storage.folder import update_header
 from grpo.storage.schema import Comparison, NoVerdict, Progress
-from grpo.trainer.loop import StepResult, Trainer
-from grpo.trainer.optimizer import TrustRegion
 
 T = TypeVar("T")
 
@@ -52,7 +51,7 @@ class Run:
         self._answers: tuple[int, list[Group]] = -1, []  # the latest, with its step
         self._world.on_rank_zero(self._open_logger)
         trainer.step, trainer.cursor = progress.step, progress.cursor
-        trainer.trust_region = TrustRegion(progress.lr_scale) if setup.config.lr is None else None
+        trainer.policy.trust_region.scale = progress.lr_scale
 
     def learning_rates(self) -> list[float]:
         """One for each optimiser step of the next step."""
@@ -64,8 +63,7 @@ class Run:
         """Count a step as finished, and log it."""
         setup, trainer, progress = self._setup, self._trainer, self.progress
         progress.step, progress.cursor = trainer.step, trainer.cursor
-        if trainer.trust_region:
-            progress.lr_scale = trainer.trust_region.scale
+        progress.lr_scale = trainer.policy.trust_region.scale
         metrics = step_metrics(progress.step, result, setup.method, setup.config.updates_per_batch)
         groups, advantages = result.rollouts.groups, result.advantages.tolist()
         self._with_logger(lambda logger: logger.step(metrics, groups, advantages))

@@ -4,8 +4,8 @@ import math
 
 from grpo.config.settings import Config
 from grpo.errors import UserError
+from grpo.records import RateSchedule
 from grpo.storage.schema import Progress, Schedule
-from grpo.trainer.optimizer import RateSchedule
 
 SPENT = 0.025  # of the peak. Further steps below this rate would look healthy and learn nothing.
 

@@ -2,11 +2,10 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +45,6 @@ from grpo.run.prompts import processor_for_episodes, render, require_known_token
 from grpo.run.self_test import Implementation, choose_path, describe_fallbacks, self_test
 from grpo.storage.schema import CHECKPOINTS, HEADER, MODEL, MemoryPlan, Progress, Scoring
 from grpo.trainer.learner import Learner
-from grpo.trainer.loop import Trainer
 from grpo.trainer.method import Method
 from grpo.trainer.optimizer import OptimizerSettings
 from grpo.utils.display import Display
@@ -113,7 +111,7 @@ class Setup:
     def first_state(self) -> TrainerState:
         return TrainerState(0, self.config.steps, 0.0)
 
-    def make_trainer(self) -> Trainer:
+    def make_learner(self) -> Learner:
         config, policy, world = self.config, self.policy, self.world
         logprobs, with_reference = self.path.logprobs, self.method.needs_reference
         settings = OptimizerSettings(
@@ -123,18 +121,9 @@ class Setup:
             from grpo.trainer.fsdp import FsdpLearner
 
             here = config.engine == "local"
-            learner: Learner = FsdpLearner(policy, with_reference, logprobs, settings, world, here)
-        else:
-            reference = policy.frozen_copy() if with_reference else None
-            learner = Learner(policy, reference, logprobs, settings, world)
-        trainer = Trainer(
-            config, self.prompts, self.collector, learner, self.method, self.interrupts
-        )
-        if self.engine_check:
-            trainer.check_engine = partial(self.engine_check, learner.logprobs)
-            if self.is_served_as_loaded:  # before any weights are sent, which would hide it
-                trainer.check_engine()
-        return trainer
+            return FsdpLearner(policy, with_reference, logprobs, settings, world, here)
+        reference = policy.frozen_copy() if with_reference else None
+        return Learner(policy, reference, logprobs, settings, world)
 
 
 def on_a_copy(job: Job) -> Job:
@@ -151,10 +140,12 @@ def load(
     world: World,
     progress: Progress | None = None,
     folder: Path | None = None,
+    any_prompts: bool = False,
 ) -> Setup:
     """With the `progress` of a run that resumes, the prompts are as that run began with them.
 
-    `folder` is the run directory. The caller closes the result.
+    `folder` is the run directory. With `any_prompts`, the rows only stand in for those that a
+    user's loop will bring. The caller closes the result.
     """
     # These two come first, before any process can have failed.
     now = world.on_rank_zero(datetime.now)
@@ -201,11 +192,13 @@ def load(
             policy = _with_tower(policy, processor, config.prompts_per_step * rounds * most_images)
         require_known_tokens(prompts + held_out, policy)
         shown = demonstrated(prompts, task.demonstrations, renderer, policy, config.temperature)
-        require_room(prompts + held_out, config.max_new_tokens, context_limit(policy.text_config))
+        least_room = 1 if any_prompts else config.max_new_tokens
+        require_room(prompts + held_out, least_room, context_limit(policy.text_config))
         longest = max(len(prompt.ids) for prompt in prompts + held_out) + config.max_new_tokens
         turns = [turn for group in shown for turn in group.episodes[0].turns]
         longest = max([longest, *(len(turn.input_ids) for turn in turns)])
-        if task.harness:  # tools may add any number of tokens
+        is_unbounded = any_prompts or bool(task.harness)  # tools may add any number of tokens
+        if is_unbounded:
             longest = context_limit(policy.text_config) or sys.maxsize
         if options.loads_shards:
             world.gather(None)
@@ -234,7 +227,7 @@ def load(
     for note in describe_fallbacks(local, options.samples_here) if path.name != "plain" else ():
         display.note(note)
     texts = any(isinstance(prompt.row.prompt, str) for prompt in prompts + held_out)
-    if (config.data or config.eval_data) and renderer.wraps_text and texts and not task.harness:
+    if (config.data or config.eval_data) and renderer.wraps_text and texts and not is_unbounded:
         display.note("Text prompts go in the model's chat template; --no-chat leaves them bare.")
     distinct = len(held_out if task.harness else {prompt.ids for prompt in held_out})
     if distinct < len(task.held_out):
@@ -243,7 +236,8 @@ def load(
             f"Each distinct prompt is sampled once: {distinct} in all."
         )
     warnings = job.warnings + task.warnings()
-    warnings += prompt_warnings(renderer, prompts + held_out, config.has_episodes, config.resume)
+    known = [] if any_prompts else prompts + held_out
+    warnings += prompt_warnings(renderer, known, config.has_episodes, config.resume)
     if too_long := sum(len(turn.sampled_ids) > config.max_new_tokens for turn in turns):
         warnings.append(
             f"{too_long} of the {len(turns)} demonstrated replies are longer than --max-new-tokens "
@@ -261,13 +255,13 @@ def load(
         resolved["warm_start_lr"] = max(config.lr or 0, WARM_START_LR_FACTOR * _default_lr(policy))
     config = job.portable_config().model_copy(update=resolved)
     engine: Engine = local
-    params, context = _params(config, renderer, policy), context_limit(policy.text_config)
+    params, context = sampling_params(config, renderer, policy), context_limit(policy.text_config)
     cleanup, engine_check = ExitStack(), None
     if config.engine == "vllm":
         from grpo.run.engine_check import EngineCheck
 
         tokenizer, every = renderer.tokenizer, prompts + held_out
-        most = None if task.harness else max(len(p.ids) for p in every) + config.max_new_tokens
+        most = None if is_unbounded else max(len(p.ids) for p in every) + config.max_new_tokens
         with ExitStack() as at_error:
             engine = vllm = at_error.enter_context(
                 engines.opened(config, policy, tokenizer, most, folder, world, display)
@@ -337,15 +331,20 @@ def _default_lr(policy: PolicyModel) -> float:
     return LORA_LR if policy.is_adapter else FULL_LR
 
 
-def _params(config: Config, renderer: Renderer, policy: PolicyModel) -> SamplingParams:
+def sampling_params(
+    config: Config, renderer: Renderer, policy: PolicyModel, prompts: Sequence[Prompt] = ()
+) -> SamplingParams:
+    """`prompts` are any that the policy was not loaded for."""
+    stop_ids, strings = split_stops(config.stop, renderer.tokenizer)
+    ends = {*policy.end_ids, *stop_ids, *renderer.end_of_turn_ids(prompts)}
     return SamplingParams(
         max_tokens=config.max_new_tokens,
         seed=config.seed,
         temperature=config.temperature,
         top_p=config.top_p,
         top_k=config.top_k,
-        stop_token_ids=policy.end_ids,
-        stop=split_stops(config.stop, renderer.tokenizer)[1],
+        stop_token_ids=tuple(sorted(ends)),
+        stop=strings,
     )
 
 

@@ -14,9 +14,11 @@ from grpo.run.baseline import Baseline, judge_again, starting_weights
 from grpo.run.checkpoint import Checkpointer, weights_hash
 from grpo.run.evaluator import Evaluator
 from grpo.run.job import Task
+from grpo.run.loop import Trainer
 from grpo.run.planner import describe_plan
 from grpo.run.run import Run
 from grpo.run.setup import Setup
+from grpo.run.warm_start import warm_start
 from grpo.storage.changes import FREE, differences, refusal
 from grpo.storage.checkpoints import rewind_best
 from grpo.storage.schema import (
@@ -25,8 +27,6 @@ from grpo.storage.schema import (
     Fingerprint,
     Progress,
 )
-from grpo.trainer.loop import Trainer
-from grpo.trainer.sft import warm_start
 
 
 def fingerprint_of(setup: Setup, task: Task) -> Fingerprint:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, groupby, pairwise
+from statistics import fmean
 from typing import Self, SupportsFloat
 
 import numpy as np
@@ -17,12 +18,15 @@ from grpo.core.loss import k3, read_tokens, sampler_correction
 from grpo.core.objective import KL, Objective
 from grpo.models.policy import PolicyModel
 from grpo.ops.attention import count_nodes
-from grpo.records import Episode, Group, Turn, episodes_of
+from grpo.records import Episode, Group, Metrics, Turn, episodes_of, finite
 from grpo.trainer.logprobs import Logprobs, TokenScores, by_episode, sampler_logp
 from grpo.trainer.method import WholeLoss
-from grpo.trainer.optimizer import MAX_KL, OptimizerSettings, TrustRegion, make_optimizer, take_back
+from grpo.trainer.optimizer import OptimizerSettings, make_optimizer, take_back
 from grpo.utils.distributed import World
 
+MAX_KL = 0.1  # of one update: the mean k3 over its sampled tokens
+MAX_GROWTH = 1.25  # of the rate, from one update to the next
+MAX_CUT, ATTEMPTS = 10, 6
 MEASURED_GROUPS = 4  # on which an update's KL is measured, unless it is tiny on the first
 TOKEN_MEANS = ("kl", "clip_fraction", "clip_fraction_low", "clip_fraction_high")
 
@@ -81,6 +85,30 @@ class UpdateStats:
             ratio_min=min(part.ratio_min for part in parts),
             ratio_max=max(part.ratio_max for part in parts),
         )
+
+
+def update_metrics(updates: Sequence[UpdateStats], with_kl: bool, passes: int = 1) -> Metrics:
+    """Of the updates that make `passes` passes over one batch."""
+    total, norms = UpdateStats.total(updates), [update.optim.grad_norm for update in updates]
+    tokens, scored = sum(update.trained_tokens for update in updates), total.scored_tokens
+    compared = total.compared_tokens
+    moves = [kl for update in updates if (kl := update.optim.update_kl) is not None]
+    means = {name: value / max(tokens, 1) for name, value in total.token_sums.items()}
+    return finite(
+        {
+            **{name: value for name, value in means.items() if name != "kl" or with_kl},
+            "ratio_min": total.ratio_min if scored else 1.0,
+            "ratio_max": total.ratio_max if scored else 1.0,
+            "trained_tokens": tokens // passes,
+            "lr": updates[0].optim.lr,
+            **({"update_kl": max(moves)} if moves else {}),
+            "loss": total.loss / len(updates),
+            "grad_norm": fmean(norms),
+            "skipped_updates": sum(not math.isfinite(norm) for norm in norms),
+            "sampler_gap": total.sampler_gap / compared if compared else None,
+            **({"stale_gap": total.stale_gap / total.stale_tokens} if total.stale_tokens else {}),
+        }
+    )
 
 
 @dataclass(frozen=True)
@@ -149,6 +177,41 @@ class MicroBatch:
 
 # With sharded weights every process must run each forward pass, even if it has no rows left.
 FILLER = MicroBatch([], [Episode((Turn((0,), (0,), (0.0,), "length"),))])
+
+
+@dataclass
+class TrustRegion:
+    """The default learning rate: as high as it can be while each update changes the policy little.
+
+    No constant suits every model. Adam's first steps move each weight by the whole rate, and the
+    rate that one model needs can ruin another of the same size in two steps.
+    """
+
+    scale: float = 1.0  # the share of the scheduled rate that the next update starts with
+
+    def enforce(
+        self, measure: Callable[[], float], take_back: Callable[[float], None]
+    ) -> tuple[float, float]:
+        """Shorten the update that was just made. (the share of it that is kept, its KL)
+
+        `measure` gives its KL as it stands, and `take_back` undoes a share of the whole update.
+        """
+        kept, kl = 1.0, measure()
+        for _ in range(ATTEMPTS):
+            if kl <= MAX_KL:
+                break
+            shorter = kept * _towards_target(kl)
+            take_back(kept - shorter)
+            kept, kl = shorter, measure()
+        self.scale = min(1.0, self.scale * kept * min(MAX_GROWTH, max(1, _towards_target(kl))))
+        return kept, kl
+
+
+def _towards_target(kl: float) -> float:
+    """A factor for the update's length. KL goes with its square, and the aim is half the limit."""
+    if not math.isfinite(kl):
+        return 1 / MAX_CUT
+    return max(1 / MAX_CUT, math.sqrt(MAX_KL / 2 / kl)) if kl > 0 else math.inf
 
 
 class Learner:
@@ -243,14 +306,14 @@ class Learner:
         """Add the gradient of the loss to the parameters' `grad`, one micro-batch at a time.
 
         Each token's weight comes from the whole batch, so the sum does not depend on the cut.
-        `advantages` is [B]. With `skip_zeros`, a row whose gradient must be 0 is not computed.
+        `advantages` is [B] or [B, T]. With `skip_zeros`, a row with no gradient is not computed.
         """
         by_row, rows = torch.from_numpy(advantages), _rows_in_loss(batch.weights)
         if batch.loss_fn:
             stats = self._accumulate_whole(batch.loss_fn, batch, by_row, rows)
         else:
             if skip_zeros and not _has_gradient_without_advantage(batch.objective):
-                rows = [row for row in rows if by_row[row]]
+                rows = [row for row in rows if by_row[row].any()]
             own = UpdateStats(trained_tokens=int(batch.mask.sum()))
             for micro_batch in self._split(batch.groups, rows):
                 self._backward(batch, by_row, micro_batch, own)
@@ -293,9 +356,11 @@ class Learner:
         self.policy.weight_cache.clear()
 
     @torch.no_grad()
-    def logprobs(self, groups: Sequence[Group]) -> Tensor:
-        """[B, T]: of the sampled tokens, under the policy as it is."""
-        return self._score_rows(self._logprobs, groups, range(len(episodes_of(groups)))).logp
+    def logprobs(self, groups: Sequence[Group], reference: bool = False) -> Tensor:
+        """[B, T]: of the sampled tokens, under the policy as it is, or under the reference."""
+        logprobs = self._ref_logprobs if reference else self._logprobs
+        assert logprobs
+        return self._score_rows(logprobs, groups, range(len(episodes_of(groups)))).logp
 
     @contextmanager
     def full_weights(self) -> Iterator[Mapping[str, Tensor]]:
@@ -343,7 +408,7 @@ class Learner:
     def _backward(
         self, batch: Batch, advantages: Tensor, micro_batch: MicroBatch, stats: UpdateStats
     ) -> None:
-        """The forward and backward pass of one micro-batch. `advantages` is [B]."""
+        """The forward and backward pass of one micro-batch."""
         objective, index = batch.objective, micro_batch.index
         logp, entropy = self._score(self._logprobs, micro_batch, bool(objective.entropy_coef))
         if micro_batch is FILLER:
@@ -355,7 +420,7 @@ class Learner:
         ref_logp = None if batch.ref_logp is None else batch.ref_logp[index]
         mask, weights = batch.mask[index], batch.weights[index]
 
-        inputs = logp, old_logp, ref_logp, advantages[micro_batch.rows], mask
+        inputs = logp, old_logp, ref_logp, advantages[index[: advantages.ndim]], mask
         loss = objective.loss(*inputs, weights=weights, entropy=entropy, sampler_logp=recorded)
         loss.backward()
 

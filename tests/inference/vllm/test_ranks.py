@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import grpo
 from commands import USUAL, invoke, lay_out, metrics
 from fake_vllm import FakeVllm
-from grpo.trainer.loop import row_order
+from grpo.run.loop import row_order
 from launching import outputs, start_ranks
 from tiny import read_jsonl, save_tiny
 

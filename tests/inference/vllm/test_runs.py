@@ -18,7 +18,7 @@ import grpo
 from commands import USUAL, invoke, metrics, train
 from grpo.config.settings import resolve
 from grpo.inference.vllm import weights as snapshots
-from grpo.trainer.loop import row_order
+from grpo.run.loop import row_order
 from tiny import chat_tokenizer, read_jsonl, save_tiny
 
 ROW_COUNT = 40

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo.trainer.loop import row_order
+from grpo.run.loop import row_order
 
 
 @given(st.integers(1, 9), st.integers(1, 12), st.integers(0, 99))

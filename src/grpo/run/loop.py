@@ -1,26 +1,25 @@
 """GRPO's training loop, in the order of Algorithm 1 in DeepSeekMath (Shao et al., 2024)."""
 
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grpo.config.settings import Config
 from grpo.errors import UserError
 from grpo.records import Group, Metrics, Prompt, Rollouts, Stop, TrainerState, episodes_of
 from grpo.rewards.failures import with_failures_last
-from grpo.rollout.collector import Collector, RolloutOptions, require_some_played
+from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.rollout.queue import RolloutQueue
-from grpo.trainer.learner import Learner, UpdateStats
-from grpo.trainer.method import Method, Table
-from grpo.trainer.optimizer import TrustRegion
-from grpo.utils import aio
+from grpo.run.policy import Policy
+from grpo.run.setup import Setup
+from grpo.trainer.learner import UpdateStats
+from grpo.trainer.method import Table
 from grpo.utils.distributed import World
-from grpo.utils.process import Interrupts, trim_heap_if_due
+from grpo.utils.process import trim_heap_if_due
 
 
 @dataclass(frozen=True)
@@ -46,23 +45,16 @@ class RunHooks(Protocol):
     def reason_to_stop(self, metrics: Metrics) -> Stop | None: ...
 
 
-@dataclass
 class Trainer:
-    config: Config
-    prompts: Sequence[Prompt]
-    collector: Collector
-    learner: Learner
-    method: Method
-    interrupts: Interrupts
-    step: int = 0  # finished steps, which is the version of the weights
-    cursor: int = 0  # prompts taken
-    trust_region: TrustRegion | None = None
-    check_engine: Callable[[], None] | None = None  # after an outside engine has got new weights
-
-    def __post_init__(self) -> None:
+    def __init__(self, setup: Setup) -> None:
+        self.config, self.prompts, self.method = setup.config, setup.prompts, setup.method
+        self.collector, self.interrupts = setup.collector, setup.interrupts
+        self.policy = Policy.of(setup)
+        self.learner = self.policy.learner
+        self.step = 0  # finished steps, which is the version of the weights
+        self.cursor = 0  # prompts taken
         sizes = self.config.prompts_per_step, self.config.group_size, self.config.max_staleness
         self._queue = RolloutQueue(self.collector, self.take, *sizes) if sizes[-1] else None
-        self._sent: tuple[int, int] | None = None  # the weights that an outside engine has
 
     def train(self, run: RunHooks) -> Stop | None:
         """Take the steps that are left. The result is what stopped it early, if anything did."""
@@ -85,8 +77,8 @@ class Trainer:
 
     def train_step(self, rates: Sequence[float], test: Collection[str] = ()) -> StepResult:
         """`rates` has one for each optimiser step. From the first of those, Ctrl-C is held."""
-        config, method, learner = self.config, self.method, self.learner
-        timer = Stopwatch(learner.world)
+        config, method, policy = self.config, self.method, self.policy
+        timer = Stopwatch(self.learner.world)
         trim_heap_if_due(self.step + 1)
 
         # Sample a group of episodes for each prompt, and give each episode its rewards.
@@ -95,7 +87,7 @@ class Trainer:
         timer.lap("sampling")
 
         # Score the sampled tokens under the frozen reference.
-        batch = learner.prepare(
+        batch = self.learner.prepare(
             rollouts.kept, method.objective, self.step, config.mini_batches, method.whole_loss
         )
         timer.lap("reference")
@@ -106,25 +98,19 @@ class Trainer:
         # Take optimiser steps on the clipped surrogate, with the KL penalty.
         updates, parts = [], batch.mini_batches() * config.updates_per_batch
         for (part, rows), lr in zip(parts, rates, strict=True):
-            stats = learner.forward_backward(part, advantages.ravel()[rows])
+            policy.forward_backward(part, advantages.ravel()[rows])
             timer.lap("gradient")
             self.interrupts.hold()
-            updates.append(replace(stats, optim=learner.optim_step(lr, self.trust_region)))
+            policy.optim_step(lr, bounded=config.lr is None)
+            updates.append(policy.last_update)
             timer.lap("optimizer")
 
         self.step, self.cursor = self.step + 1, self.cursor + len(rollouts.groups)
         return StepResult(rollouts, advantages, updates, batch.staleness, timer.metrics())
 
-    @contextmanager
-    def sampling(self) -> Iterator[None]:
+    def sampling(self) -> AbstractContextManager[None]:
         """Within this, the engine samples with the learner's weights."""
-        with self.learner.full_weights() as weights:
-            if (now := (self.step, self.learner.changes)) != self._sent:
-                aio.run(self.collector.engine.update_weights(weights.items(), self.step))
-                if self.check_engine:
-                    self._sent = now
-                    self.check_engine()
-            yield
+        return self.policy.sampling(self.step)
 
     def sample_groups(self, test: Collection[str] = ()) -> Rollouts:
         """Up to `resample_rounds` times, as in DAPO, new prompts replace zero-variance groups."""

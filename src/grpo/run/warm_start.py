@@ -8,7 +8,7 @@ import numpy as np
 from grpo.core.objective import Objective
 from grpo.errors import UserError
 from grpo.records import Group, Metrics
-from grpo.trainer.loop import Trainer, row_order
+from grpo.run.loop import Trainer, row_order
 from grpo.utils.display import Display
 
 # The mean of -logp over the tokens: cross-entropy.

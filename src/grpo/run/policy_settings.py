@@ -1,0 +1,102 @@
+"""The keywords of `Policy`, as a job that has a model and no data."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from grpo.check.subject import loss_in, positional
+from grpo.config.names import as_keywords, meant_by
+from grpo.config.settings import Config
+from grpo.core.objective import Objective
+from grpo.errors import UserError
+from grpo.records import Row
+from grpo.rewards.calling import Rewards
+from grpo.run.job import Job, Task, make_job
+from grpo.trainer.method import Method, WholeLoss, load_method
+from grpo.utils.distributed import is_launched
+
+FOR_ANY_POLICY = (
+    *("model", "tokenizer", "trust_remote_code", "precision", "base_precision", "device"),
+    *("memory_budget", "prompt_column", "chat", "system_prompt", "chat_template"),
+    *("chat_template_kwargs", "group_size", "max_new_tokens", "stop", "temperature", "top_p"),
+    *("top_k", "seed"),
+)
+FOR_TRAINING = (
+    *("method", "beta", "objective", "lr", "weight_decay", "max_grad_norm", "adam_betas"),
+    *("adam_epsilon", "lora_rank", "lora_alpha", "lora_targets", "gradient_checkpointing"),
+    *("engine", "engine_url", "engine_arg", "engine_dir", "engine_timeout"),
+)
+# The self-tests and the memory plan need a prompt, and the real ones come later.
+STAND_IN = Row("What is 2 + 3?", {}, "A made-up prompt")
+
+
+def policy_job(settings: Mapping[str, Any], frozen: bool) -> tuple[Job, Task]:
+    if is_launched():
+        raise UserError("Policy runs as one process. For several, use grpo.train under torchrun.")
+    for key in (key for key, value in settings.items() if value is not None):
+        if frozen and key in FOR_TRAINING:
+            raise UserError(f"With frozen=True, Policy takes no {key}=. Leave out one of the two.")
+        if key not in FOR_ANY_POLICY + FOR_TRAINING:
+            meant = key not in Config.model_fields and meant_by(key, FOR_ANY_POLICY + FOR_TRAINING)
+            fix = f"Use {meant}=." if meant else "It has only the model's settings of grpo.train."
+            raise UserError(f"Policy takes no {key}=. {fix}")
+    job = job_with(settings)
+    method = Method(Objective(beta=0), job.config.max_new_tokens) if frozen else method_of(job)
+    rows, held_out = ([], [STAND_IN]) if frozen else ([STAND_IN], [])
+    return job, Task(rows, held_out, Rewards({}), None, {}, method, {})
+
+
+def job_with(settings: Mapping[str, Any]) -> Job:
+    """Without `data`, the defaults would be those of the built-in task."""
+    return make_job({**settings, "data": [STAND_IN]})
+
+
+def with_objective(settings: Mapping[str, Any], objective: Any) -> dict[str, Any]:
+    """A method's name or an `Objective` replaces the policy's method. A dict changes it."""
+    if objective is None:
+        return dict(settings)
+    if isinstance(objective, Mapping):
+        own = settings.get("objective") or {}
+        changed = replace(own, **objective) if isinstance(own, Objective) else {**own, **objective}
+        return {**settings, "objective": changed} | ({"beta": None} if "beta" in objective else {})
+    key = "method" if isinstance(objective, str) else "objective"
+    return {**settings, "method": None, "beta": None, "objective": None, key: objective}
+
+
+def method_of(job: Job, loss_fn: Callable[..., Any] | None = None) -> Method:
+    """A `loss_fn` is not tried on a made-up batch, since it may hold tensors of the real one."""
+    config, subclass = job.config, job.source("objective_class")
+    if (objective := config.make_objective()).kl_in_reward:
+        raise UserError(
+            "This method takes its KL from the reward, and your loop makes the advantages. Subtract "
+            "it there, from logprobs(groups, reference=True), and use an objective with beta 0."
+        )
+    method = load_method(config, objective, 1, subclass, None, None)
+    if loss_fn is None:
+        return method
+    if not callable(loss_fn) or method.whole_loss:
+        raise UserError("loss_fn= takes a function, and an objective with no loss of its own.")
+    return replace(method, whole_loss=WholeLoss("loss_fn", _with_gradient(loss_fn), config.seed))
+
+
+def _with_gradient(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(*tables: Any) -> Any:
+        if not getattr(loss := loss_in(positional(loss_fn)(*tables)), "requires_grad", True):
+            raise UserError(
+                "loss_fn has no gradient in logp, so nothing would be learned. Compute it from "
+                "logp with torch's operators, without detach(), item() or numpy()."
+            )
+        return loss
+
+    return checked
+
+
+@contextmanager
+def naming_keywords() -> Iterator[None]:
+    """Within this, errors name keywords in place of flags."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (as_keywords(str(error), Config.model_fields),)
+        raise
