@@ -88,6 +88,17 @@ def _clear_own_frames(error: BaseException) -> None:
                     frame.clear()
 
 
+def policy_class() -> Any:
+    """Without the extra, `from grpo import *` must still work. So only a call then raises."""
+    try:
+        require_train_extra()
+    except UserError:
+        return lambda *arguments, **settings: require_train_extra()
+    from grpo.run.policy import Policy
+
+    return Policy
+
+
 def require_train_extra() -> None:
     if missing := [name for name in TRAIN_EXTRA if find_spec(name) is None]:
         raise UserError(

@@ -96,7 +96,7 @@ def read_groups(groups: Any, tokenizer: Any) -> list[list[Completion]]:
         if tokenizer.convert_ids_to_tokens(ids) != sample.tokenizer.convert_ids_to_tokens(ids):
             raise UserError(
                 "These samples come from a model with another tokenizer, so this one would misread "
-                "their ids. Pass the prompts and the samples' texts, as in logprobs(prompts, texts)."
+                "their ids. Pass their prompts and texts, as in logprobs(prompts, texts)."
             )
     if len({sample.episode.turns[0].temperature for sample in samples}) > 1:
         raise UserError(

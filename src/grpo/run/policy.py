@@ -120,9 +120,9 @@ class Policy:
 
         What is left out is as the policy was made. With `greedy`, a group is of one by default.
         """
-        given = {"group_size": 1 if greedy and group_size is None else group_size, "stop": stop}
+        given: dict[str, Any] = {"group_size": 1 if greedy and group_size is None else group_size}
         given |= {"max_new_tokens": max_new_tokens, "temperature": temperature}
-        given |= {"top_p": top_p, "top_k": top_k}
+        given |= {"top_p": top_p, "top_k": top_k, "stop": stop}
         config = job_with(self._settings | {k: v for k, v in given.items() if v is not None}).config
         encoded, collector = self._encode(prompts, config.max_new_tokens), self._setup.collector
         params = sampling_params(config, collector.renderer, self._setup.policy, encoded)
@@ -275,6 +275,7 @@ class Policy:
         method = method_of(job_with(with_objective(self._settings, objective) | limit), loss_fn)
         if method.needs_reference and not self.learner.reference:
             raise UserError(f"{NO_REFERENCE} Or use an objective with beta 0.")
+        self._warn(method.warnings)
 
         # The advantages stand in for the rewards, which tell a zero-variance group.
         totals = iter(table.reshape(len(samples), -1).sum(axis=1))
@@ -337,7 +338,7 @@ class Policy:
         return encoded
 
     def _count_edits(self) -> int:
-        return sum(weight._version for weight in self.learner.parameters)
+        return sum(weight._version for weight in self._setup.policy.model.parameters())
 
     def _notice_edits(self) -> None:
         """The caller can reach the weights, and the engine's copies of them must follow."""

@@ -13,7 +13,7 @@ from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.calling import Rewards
 from grpo.run.job import Job, Task, make_job
-from grpo.trainer.method import Method, WholeLoss, load_method
+from grpo.trainer.method import ADVANTAGE_SETTINGS, Method, WholeLoss, load_method
 from grpo.utils.distributed import is_launched
 
 FOR_ANY_POLICY = (
@@ -27,6 +27,7 @@ FOR_TRAINING = (
     *("adam_epsilon", "lora_rank", "lora_alpha", "lora_targets", "gradient_checkpointing"),
     *("engine", "engine_url", "engine_arg", "engine_dir", "engine_timeout"),
 )
+OF_ADVANTAGES = (*ADVANTAGE_SETTINGS, "soft_length_share", "reward_weights")
 # The self-tests and the memory plan need a prompt, and the real ones come later.
 STAND_IN = Row("What is 2 + 3?", {}, "A made-up prompt")
 
@@ -49,6 +50,12 @@ def policy_job(settings: Mapping[str, Any], frozen: bool) -> tuple[Job, Task]:
 
 def job_with(settings: Mapping[str, Any]) -> Job:
     """Without `data`, the defaults would be those of the built-in task."""
+    changes = settings.get("objective")
+    for name in changes.keys() & OF_ADVANTAGES if isinstance(changes, Mapping) else ():
+        raise UserError(
+            f"{name} is a setting of the advantages, which your loop makes. Leave it out here, and "
+            f"call grpo.Objective({name}=...).advantages(rewards)."
+        )
     return make_job({**settings, "data": [STAND_IN]})
 
 
@@ -69,10 +76,15 @@ def method_of(job: Job, loss_fn: Callable[..., Any] | None = None) -> Method:
     config, subclass = job.config, job.source("objective_class")
     if (objective := config.make_objective()).kl_in_reward:
         raise UserError(
-            "This method takes its KL from the reward, and your loop makes the advantages. Subtract "
-            "it there, from logprobs(groups, reference=True), and use an objective with beta 0."
+            "This method takes its KL from the reward, and your loop makes the advantages. Use "
+            "logprobs(groups, reference=True) for that, and here an objective with beta 0."
         )
     method = load_method(config, objective, 1, subclass, None, None)
+    if objective.resample_rounds:
+        method.warnings.append(
+            "This method replaces zero-variance groups, and Policy trains on those that you pass. "
+            "Filter them in your loop."
+        )
     if loss_fn is None:
         return method
     if not callable(loss_fn) or method.whole_loss:
