@@ -3,15 +3,21 @@
 Importing them needs numpy alone. Calling `train`, `doctor` or `evaluate` needs the `train` extra.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from grpo.check.audit import check_loss
-from grpo.commands.api import doctor, evaluate, train
+from grpo.commands.api import doctor, evaluate, policy_class, train
 from grpo.config.trl import from_trl
 from grpo.core.formulas import group_advantages, grpo_objective, kl_k3
 from grpo.core.objective import Objective
 from grpo.errors import UserError
 
+if TYPE_CHECKING:
+    from grpo.run.policy import Policy
+
 __all__ = [
     "Objective",
+    "Policy",
     "UserError",
     "check_loss",
     "doctor",
@@ -22,3 +28,9 @@ __all__ = [
     "kl_k3",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Policy":
+        raise AttributeError(f"module 'grpo' has no attribute {name!r}")
+    return policy_class()

@@ -73,7 +73,7 @@ class Policy:
         self._settings, self._frozen = settings, frozen
         self._identity = object()  # for its samples, which must not keep the model alive
         self._old_logp = weakref.WeakKeyDictionary[Completion, torch.Tensor]()
-        self._edits, self._warned, self._saved_in = self._count_edits(), set[str](), set[Path]()
+        self._mark, self._warned, self._saved_in = self._weights_mark(), set[str](), set[Path]()
         self._warn(setup.warnings)
 
     @classmethod
@@ -89,6 +89,7 @@ class Policy:
         self.last_update = UpdateStats(0)  # of the latest forward_backward, and its optim_step
         self.steps = 0  # optimiser steps
         self._has_gradient, self._prompts_drawn = False, 0  # since the last of those
+        self._mark = b""  # of the weights, where a user's loop can reach them
         self._sent: tuple[int, int] | None = None  # the weights that an outside engine has
         if setup.engine_check and setup.is_served_as_loaded:
             setup.engine_check(self.learner.logprobs)  # before any weights are sent, and hide it
@@ -120,6 +121,8 @@ class Policy:
 
         What is left out is as the policy was made. With `greedy`, a group is of one by default.
         """
+        if not self._close.alive:
+            raise UserError("This Policy is closed, so it cannot sample. Make a new one.")
         given: dict[str, Any] = {"group_size": 1 if greedy and group_size is None else group_size}
         given |= {"max_new_tokens": max_new_tokens, "temperature": temperature}
         given |= {"top_p": top_p, "top_k": top_k, "stop": stop}
@@ -214,8 +217,8 @@ class Policy:
         stats = self.learner.optim_step(float(rate), self.trust_region if bounded else None)
         self.last_update = replace(self.last_update, optim=stats)
         self.steps, self._has_gradient, self._prompts_drawn = self.steps + 1, False, 0
-        self._edits, is_skipped = self._count_edits(), not math.isfinite(stats.grad_norm)
-        return finite({**vars(stats), "skipped_updates": int(is_skipped)})
+        self._mark = self._mark and self._weights_mark()
+        return finite({**vars(stats), "skipped_updates": int(not math.isfinite(stats.grad_norm))})
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model, or its adapter, with the tokenizer, as transformers or peft load it.
@@ -337,13 +340,16 @@ class Policy:
         self._warn(warnings + prompt_warnings(renderer, encoded))
         return encoded
 
-    def _count_edits(self) -> int:
-        return sum(weight._version for weight in self._setup.policy.model.parameters())
+    def _weights_mark(self) -> bytes:
+        """torch counts no edit through `.data`, so it has a few of each weight's values too."""
+        weights = list(self._setup.policy.model.parameters())
+        values = torch.cat([w.detach().flatten()[:: 1 + w.numel() // 8].float() for w in weights])
+        return values.cpu().numpy().tobytes() + b"%d" % sum(w._version for w in weights)
 
     def _notice_edits(self) -> None:
         """The caller can reach the weights, and the engine's copies of them must follow."""
-        if (edits := self._count_edits()) != self._edits:
-            self._edits = edits
+        if (mark := self._weights_mark()) != self._mark:
+            self._mark = mark
             self.learner.weights_change()
 
     def _warn(self, messages: Sequence[str]) -> None:

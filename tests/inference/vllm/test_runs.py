@@ -450,3 +450,20 @@ def test_a_subclass_gets_the_correction_once_whether_or_not_it_applies_it(serve,
     whole, halved = (metrics(f"run-{most}")[0]["grad_norm"] for most in (2, 0.5))
     assert halved == pytest.approx(whole / 2, rel=1e-3)
     assert whole > 0
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_users_own_loop_gives_the_weights_of_train(serve, lora_rank):
+    run(serve(), shuffle=False, lora_rank=lora_rank)
+    shared = {key: BASE[key] for key in ("lr", "group_size", "max_new_tokens", "precision")}
+    with grpo.Policy("tiny", engine_url=serve().url, lora_rank=lora_rank, **shared) as policy:
+        for step in range(BASE["steps"]):
+            groups = policy.sample([f"{2 * step}?", f"{2 * step + 1}?"])
+            rewards = [[sum(map(str.isdigit, each.text)) for each in group] for group in groups]
+            found = policy.forward_backward(groups, grpo.group_advantages(rewards))
+            assert found["sampler_gap"] < 1e-4
+            policy.optim_step()
+        policy.save("own/model")
+    torch.testing.assert_close(saved("own"), saved(), atol=1e-5, rtol=0)
+    with pytest.raises(grpo.UserError, match="is closed"):
+        policy.sample(["1?"])
