@@ -13,6 +13,7 @@ from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.calling import Rewards
 from grpo.run.job import Job, Task, make_job
+from grpo.storage.schema import Scoring
 from grpo.trainer.method import ADVANTAGE_SETTINGS, Method, WholeLoss, load_method
 from grpo.utils.distributed import is_launched
 
@@ -45,7 +46,7 @@ def policy_job(settings: Mapping[str, Any], frozen: bool) -> tuple[Job, Task]:
     job = job_with(settings)
     method = Method(Objective(beta=0), job.config.max_new_tokens) if frozen else method_of(job)
     rows, held_out = ([], [STAND_IN]) if frozen else ([STAND_IN], [])
-    return job, Task(rows, held_out, Rewards({}), None, {}, method, {})
+    return job, Task(rows, held_out, Rewards({}), None, {}, Scoring(rewards={}), method, {})
 
 
 def job_with(settings: Mapping[str, Any]) -> Job:
