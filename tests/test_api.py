@@ -69,7 +69,7 @@ def test_doctor_and_evaluate_leave_a_model_object_as_it_is():
     names = list(model.state_dict())
     settings = USUAL | {"model": model, "tokenizer": tiny_tokenizer()}
     assert grpo.doctor(**settings, lora_rank=2).can_learn
-    assert grpo.evaluate(**settings).rows == 300
+    assert grpo.evaluate(**settings | {"out": None}).rows == 300
     assert (list(model.state_dict()), model.dtype, model.training) == (names, torch.bfloat16, True)
     assert not any(weight.requires_grad for weight in model.parameters())
 

@@ -1,12 +1,13 @@
 """Group Relative Policy Optimization. The names below are the public API.
 
-Importing them needs numpy alone. Calling `train`, `doctor` or `evaluate` needs the `train` extra.
+Importing them needs numpy alone. Calling `train`, `doctor`, `evaluate` or `compare` needs the
+`train` extra.
 """
 
 from typing import TYPE_CHECKING, Any
 
 from grpo.check.audit import check_loss
-from grpo.commands.api import doctor, evaluate, policy_class, train
+from grpo.commands.api import compare, doctor, evaluate, policy_class, train
 from grpo.config.trl import from_trl
 from grpo.core.formulas import group_advantages, grpo_objective, kl_k3
 from grpo.core.objective import Objective
@@ -20,6 +21,7 @@ __all__ = [
     "Policy",
     "UserError",
     "check_loss",
+    "compare",
     "doctor",
     "evaluate",
     "from_trl",

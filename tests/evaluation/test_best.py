@@ -99,4 +99,4 @@ def test_results_for_each_reward_and_each_value_of_a_column():
         assert words in str(result)
     assert "0% to 50%" in page
     assert "0.200 to 1.200" in page
-    assert "kind = a (10 rows): 1.200" in str(grpo.evaluate(**SETTINGS | own))
+    assert "kind = a (10 rows): 1.200" in str(grpo.evaluate(**SETTINGS | own | {"out": None}))

@@ -156,7 +156,7 @@ def test_the_processor_s_options_are_honoured(kind, options, tokens, usual, fold
     )
     grpo.train(**usual | {"model": folder_of(kind), "steps": 1}, processor_kwargs=options)
     if kind != "gemma3":
-        grpo.evaluate(**usual | {"model": "run/model"})
+        grpo.evaluate(**usual | {"model": "run/model", "out": None})
     assert sizes == {tokens}
 
 

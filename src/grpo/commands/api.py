@@ -7,13 +7,15 @@ changes to the method, or an `Objective`. Bad input raises `grpo.UserError`.
 """
 
 import gc
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from traceback import walk_tb
 from typing import Any
 
-from grpo.commands.results import DoctorResult, EvalResult, TrainResult
+from grpo.commands.results import CompareResult, DoctorResult, EvalResult, TrainResult
 from grpo.config.names import as_keywords
 from grpo.errors import UserError
 
@@ -47,11 +49,32 @@ def doctor(*, gpu_memory: float | None = None, **settings: Any) -> DoctorResult:
 
 
 def evaluate(*, pass_reward: float | None = None, **settings: Any) -> EvalResult:
-    """A model's mean reward and pass@k on `data`. It takes the keywords of `train`."""
+    """A model's mean reward and pass@k on `data`. It takes the keywords of `train`.
+
+    With `out`, a new or empty folder, it saves the scores and the samples there, for `compare`.
+    """
     with _from_python(settings):
         from grpo.commands.evaluate import evaluate
 
         return evaluate(settings, pass_reward)
+
+
+def compare(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> CompareResult:
+    """Is `b` better than `a`, on the held-out rows that they share?
+
+    Each is the folder of a run or of a saved evaluation. Two that were judged differently are
+    refused, with the commands that judge them alike.
+    """
+    require_train_extra()
+    from grpo.commands.compare import compare
+
+    for given in (a, b):
+        if not isinstance(given, str | os.PathLike):
+            raise UserError(
+                f"compare takes two folders, and got a {type(given).__name__}. For a result of "
+                "train, or of evaluate with out=, pass its .folder."
+            )
+    return compare(Path(a).expanduser(), Path(b).expanduser())
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 
 from grpo.check import command
+from grpo.commands.compare import compare as run_comparison
 from grpo.commands.doctor import doctor as run_doctor
 from grpo.commands.evaluate import evaluate as run_evaluation
 from grpo.commands.export import export as run_export
@@ -173,6 +174,7 @@ def doctor(gpu_memory: float | None, **options: Any) -> None:
 
 @cli.command("eval", params=_options(EVALUATION_KEYS))
 @click.option("--pass-reward", type=float, help="The least that passes. Without it: 1 from each.")
+@click.option("--out", metavar="FOLDER", help="Save the scores and samples, for grpo compare.")
 def evaluate(pass_reward: float | None, **options: Any) -> None:
     """Give a model's mean reward and pass@k.
 
@@ -180,6 +182,17 @@ def evaluate(pass_reward: float | None, **options: Any) -> None:
     run's held-out rows.
     """
     Display().result(str(run_evaluation(_given(options), pass_reward)))
+
+
+@cli.command()
+@click.argument("a", type=Path)
+@click.argument("b", type=Path)
+def compare(a: Path, b: Path) -> None:
+    """Say whether B is better than A, on the held-out rows that they share.
+
+    Each is a run, or a folder from `grpo eval --out`. They must have been judged alike.
+    """
+    Display().result(str(run_comparison(a.expanduser(), b.expanduser())))
 
 
 @cli.command()

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from grpo.commands.common import emptied_at_error, require_one_process
 from grpo.commands.results import EXAMPLES, EvalResult, answer_lines, prompt_line
 from grpo.config.settings import flag
+from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.evaluation.comparison import indices_by_value
 from grpo.evaluation.scores import full_marks, mean_of_function, mean_pass_at_k, mean_reward
@@ -19,6 +22,7 @@ from grpo.rewards.failures import describe_failures, with_failure_rewards
 from grpo.rewards.relative import describe_relative
 from grpo.run.job import Job, evaluation_task, make_job
 from grpo.run.torch_session import torch_session
+from grpo.storage.evaluations import SavedEvaluation, free_folder, write_evaluation
 from grpo.utils.display import Display
 from grpo.utils.distributed import World
 from grpo.utils.process import back_in
@@ -32,6 +36,9 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
     if pass_reward is not None and not math.isfinite(pass_reward):
         raise UserError(f"--pass-reward is {pass_reward}: it must be a finite number.")
     job, display = make_job(settings), Display()
+    # The `out` in a --config is that of a run.
+    out = str(job.config.out) if settings.get("out") is not None else None
+    folder = free_folder(out) if out else None
     given = [key for key in ("reward", "reward_weight") if settings.get(key) is not None]
     if given and job.config.eval_reward and settings.get("eval_reward") is None:
         raise UserError(
@@ -40,7 +47,7 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
         )
     # A run's settings say how to adapt and store its starting model. Any other is taken as it is.
     as_it_is: dict[str, Any] = {"lora_rank": None, "lora_alpha": None, "lora_targets": []}
-    as_it_is["max_staleness"] = 0
+    as_it_is |= {"max_staleness": 0, "out": None}
     if settings.get("base_precision") is None and _is_another_model(job, settings):
         as_it_is["base_precision"] = "auto"
     job = replace(job, config=job.config.model_copy(update=as_it_is), warnings=[])
@@ -54,7 +61,30 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
             for warning in setup.warnings:
                 display.warn(warning)
             _prepare_engine(setup)
-            return _measure(setup, pass_reward)
+            result, greedy, sampled = _measure(setup, pass_reward)
+    if not (out and folder):
+        return result
+    scores = SavedEvaluation(
+        grpo=version("grpo"),
+        reward=result.reward,
+        sampled_reward=result.sampled_reward,
+        pass_at_k=result.pass_at_k,
+        pass_reward=pass_reward,
+        rows=result.rows,
+        group_size=job.config.group_size,
+        held_out=fingerprint(task.held_out),
+        scoring=task.scoring,
+    )
+    config = job.portable_config()
+    if whole_data:  # so that its config.toml gives the same rows again
+        config = config.model_copy(update={"eval_data": config.data})
+    try:
+        write_evaluation(folder, scores, config, greedy, sampled)
+    except UserError:
+        display.result(str(result))  # the scores, at least, are not lost
+        raise
+    shown = Path(out) if Path(out).resolve() == folder else folder  # a reward may call os.chdir
+    return replace(result, _text=f"{result}\nSaved in {shown}", folder=shown)
 
 
 def _prepare_engine(setup: "Setup") -> None:
@@ -85,7 +115,10 @@ def _is_another_model(job: Job, settings: Mapping[str, Any]) -> bool:
     return own.portable_config().model != job.portable_config().model
 
 
-def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
+def _measure(
+    setup: "Setup", pass_reward: float | None
+) -> tuple[EvalResult, list[Group], list[Group]]:
+    """(the scores, the greedy answers, the sampled ones)"""
     from grpo.rollout.collector import RolloutOptions
     from grpo.run.evaluator import Evaluator
 
@@ -131,7 +164,11 @@ def _measure(setup: "Setup", pass_reward: float | None) -> EvalResult:
         f"An answer passes with {passing} (--pass-reward):",
         *(f"  pass@{k:<{len(str(size))}}  {rate:.3f}" for k, rate in passes.items()),
     ]
-    return EvalResult("\n".join(lines), reward, sampled_reward, passes, len(greedy))
+    return (
+        EvalResult("\n".join(lines), reward, sampled_reward, passes, len(greedy)),
+        greedy,
+        sampled,
+    )
 
 
 def _part_lines(greedy: Sequence[Group], columns: Sequence[str]) -> list[str]:

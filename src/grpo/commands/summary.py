@@ -30,9 +30,9 @@ def summary(
         f"Mean reward on {change.rows} held-out rows, with greedy decoding:",
         f"  before {change.before:.3f}  ({change.truncated_before:.0%} truncated)",
         f"  after  {change.after:.3f}  ({change.truncated_after:.0%} truncated)",
-        f"  change {_with_interval(change)}",
+        f"  change {with_interval(change)}",
         *([change.judge.explanation] if change.judge else []),
-        *_truncation_lines(change),
+        *truncation_lines(change),
         *_stage_lines(change),
         *_part_lines("By reward:", change.rewards),
     ]
@@ -42,7 +42,7 @@ def summary(
     return "\n".join([*lines, *paths])
 
 
-def _with_interval(change: Change) -> str:
+def with_interval(change: Change) -> str:
     low, high = change.interval
     return f"{change.change:+.3f}, 95% interval {low:+.3f} to {high:+.3f}: {change.verdict}"
 
@@ -50,7 +50,7 @@ def _with_interval(change: Change) -> str:
 def _stage_lines(change: Comparison) -> list[str]:
     stages = {"The warm start took it": change.warm_start, "GRPO then took it": change.grpo}
     return [
-        f"{words} from {stage.before:.3f} to {stage.after:.3f}: change {_with_interval(stage)}"
+        f"{words} from {stage.before:.3f} to {stage.after:.3f}: change {with_interval(stage)}"
         for words, stage in stages.items()
         if stage
     ]
@@ -81,12 +81,12 @@ def _choice_lines(change: Comparison, folder: Path) -> list[str]:
         if judged := best.judged:
             lines.append(
                 f"  On the other {judged.rows}, it went from {judged.before:.3f} to "
-                f"{judged.after:.3f}: change {_with_interval(judged)}"
+                f"{judged.after:.3f}: change {with_interval(judged)}"
             )
     return lines
 
 
-def _truncation_lines(change: Comparison) -> list[str]:
+def truncation_lines(change: Comparison) -> list[str]:
     same = change.same_ending
     if same and same.rows == change.rows:
         return ["No answer went from truncated to finished or back, so that explains none of it."]
