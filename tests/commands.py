@@ -86,7 +86,8 @@ def outcome(run):
     for name in [name for name in files if name.endswith("progress.json")]:
         progress = files[name] = json.loads(files[name])
         progress["origin"]["settings"] = _placeless(progress["origin"]["settings"])
-        del progress["log_bytes"]["metrics.jsonl"], progress["log_checksums"]["metrics.jsonl"]
+        for table in ("log_bytes", "log_checksums"):
+            progress[table] = _without(progress[table], "metrics.jsonl")
     for name in [name for name in files if name.endswith("checksums.json")]:
         files[name] = _without(json.loads(files[name])["crc32"], "progress.json")
     del files["report.html"]  # it must be there, but it charts the times

@@ -20,6 +20,8 @@ def doctor(settings: Mapping[str, Any], gpu_memory: float | None = None) -> Doct
     if gpu_memory is not None and not is_size:
         raise UserError(f"--gpu-memory is {gpu_memory!r}: give a card's size in GB, such as 24.")
     job = training_job(settings)
+    if job.config.from_:
+        raise UserError("--from is not for grpo doctor. Pass the run's model/ as --model.")
     with closing(training_task(job)) as task, torch_session():
         from grpo.commands.diagnosis import diagnose
         from grpo.commands.sizing import plan_for_card

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,12 +11,15 @@ from grpo.commands.common import emptied_at_error, training_job
 from grpo.commands.results import TrainResult
 from grpo.commands.summary import summary
 from grpo.records import Group
+from grpo.run.branch import Branch, chosen_parent, plan_branch
+from grpo.run.held_out import named_by, of_parent
 from grpo.run.job import Job, Task, training_task
 from grpo.run.schedule import describe_schedule, resumed_schedule
 from grpo.run.torch_session import torch_session
 from grpo.storage.changes import check_resume
-from grpo.storage.checkpoints import read_progress, require_intact
-from grpo.storage.folder import claim
+from grpo.storage.checkpoints import pin_checkpoints, read_progress, require_intact
+from grpo.storage.folder import claim, last_fork
+from grpo.storage.parent import Parent, copy_parent
 from grpo.storage.schema import Comparison, NoVerdict, Progress
 from grpo.utils.display import Display
 from grpo.utils.distributed import World, joined
@@ -29,39 +32,61 @@ if TYPE_CHECKING:
 
 def train(settings: Mapping[str, Any]) -> TrainResult:
     job = training_job(settings)
+    with joined(job.config.device) as world:
+        return _train_in(world, job, world.on_rank_zero(lambda: chosen_parent(job.config)))
+
+
+def _train_in(world: World, job: Job, parent: Parent | None) -> TrainResult:
     with (
-        joined(job.config.device) as world,
         world.enter_on_rank_zero(lambda: claim(job.portable_config())) as named,
         ExitStack() as cleanup,
     ):
         folder = named.absolute()  # now, since users' code may change the working directory
+        parent = world.on_rank_zero(lambda: parent and copy_parent(parent, folder, job.config))
         progress = world.on_rank_zero(lambda: read_progress(folder))
-        if progress and not job.config.image_column:
-            stored = {"image_column": progress.origin.settings.get("image_column")}
-            job = replace(job, config=job.config.model_copy(update=stored))
-        earlier_code = progress.origin.reward_code if progress else None
-        task = world.everywhere(
-            lambda: cleanup.enter_context(closing(training_task(job, earlier_code, world.size)))
-        )
-        job = job.for_task(task)
-        changes = world.on_rank_zero(lambda: _changes_since(progress, job, task))
+        job = job.continuing(progress)
+        task = _task(job, world, folder, progress, parent, cleanup)
+        branch, changes = None, []
+        if parent and progress:
+            job, branch = plan_branch(job, task, parent, progress)
+        else:
+            job = job.for_task(task, progress.epochs_from if progress else (0, 0))
         if progress:
+            changes = [] if branch else world.on_rank_zero(lambda: _changes(progress, job, task))
             progress.schedule = world.on_rank_zero(lambda: resumed_schedule(progress, job.config))
             changes += describe_schedule(job.config, progress)
             world.all_gather(lambda: require_intact(folder, progress))
+        if progress and not branch:
+            changes += pin_checkpoints(folder, progress, job.config.keep_checkpoints)
         with torch_session():
             setup = _load(job, task, world, folder, progress, cleanup)
-            (change, before, after), trained = _train(setup, task, folder, progress, changes)
+            (change, before, after), trained = _train(
+                setup, task, folder, branch or progress, changes
+            )
     shown = named if os.path.realpath(named) == os.path.realpath(folder) else folder
     figures = change.before, change.after, change.interval, change.verdict
     return TrainResult(summary(change, before, after, shown), shown, *figures, **trained)
 
 
-def _changes_since(progress: Progress | None, job: Job, task: Task) -> list[str]:
-    if progress is None:
-        return []
+def _task(
+    job: Job,
+    world: World,
+    folder: Path,
+    progress: Progress | None,
+    parent: Parent | None,
+    cleanup: ExitStack,
+) -> Task:
+    earlier_code = progress.origin.reward_code if progress else None
+    trained_on = named_by(world.on_rank_zero(lambda: last_fork(folder)))
+    if parent:
+        trained_on = of_parent(parent, folder)
+    load = partial(training_task, job, earlier_code, world.size, trained_on)
+    return world.everywhere(lambda: cleanup.enter_context(closing(load())))
+
+
+def _changes(progress: Progress, job: Job, task: Task) -> list[str]:
     code = task.reward_code, task.harness_code, task.method.code
-    return check_resume(progress, job.config, task.rows, task.held_out, *code)
+    return check_resume(progress, job.config, task.rows, task.held_out, *code, job.given)
 
 
 def _load(
@@ -81,7 +106,7 @@ def _load(
 
 
 def _train(
-    setup: "Setup", task: Task, folder: Path, progress: Progress | None, changes: list[str]
+    setup: "Setup", task: Task, folder: Path, at: Branch | Progress | None, changes: list[str]
 ) -> tuple[tuple[Comparison | NoVerdict, list[Group], list[Group]], dict[str, Any]]:
     """((the verdict, the held-out answers before, and after), the model and its tokenizer)"""
     from grpo.run import start
@@ -106,8 +131,10 @@ def _train(
         setup.interrupts.installed(),
         _whole_at_error(trainer.learner),
     ):
-        if progress:
-            run = start.resume(setup, trainer, folder, origin, progress)
+        if isinstance(at, Branch):
+            run = start.fork(setup, trainer, folder, origin, at, changes)
+        elif at:
+            run = start.resume(setup, trainer, folder, origin, at)
             run.warn(changes)
         else:
             run = start.begin(setup, trainer, folder, origin)

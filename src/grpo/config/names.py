@@ -1,8 +1,12 @@
 """The names of the settings, as each kind of caller writes them and as other trainers do."""
 
+import ast
 import re
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
+from typing import Any
 
 # Our setting -> its names in TRL, verl and peft.
 KNOWN_AS = {
@@ -41,13 +45,30 @@ KNOWN_AS = {
     "device": ("use_cpu",),
     "eval_every": ("eval_steps", "test_freq"),
     "save_every": ("save_steps", "save_freq"),
+    "keep_checkpoints": ("save_total_limit", "max_actor_ckpt_to_keep"),
     "log_to": ("report_to", "logger"),
     "resume": ("resume_from_checkpoint",),
+    "from_": ("resume_from_path",),
 }
+# Flags that are spelled unlike their settings. A file or a keyword may have either spelling.
+SPELLED = {"tool": "tools", "from": "from_"}
+_COMMAND = "\n  grpo train "  # the last line of a message
 
 
 def flag(key: str) -> str:
-    return "--tool" if key == "tools" else "--" + key.replace("_", "-")
+    return "--tool" if key == "tools" else "--" + key.removesuffix("_").replace("_", "-")
+
+
+def as_command(settings: Mapping[str, Any]) -> str:
+    """A line to end a message with, which a shell can run."""
+    words = []
+    for key, values in settings.items():
+        for value in values if isinstance(values, list | tuple) else [values]:
+            if isinstance(value, bool):
+                words.append(flag(key if value else f"no_{key}"))
+            else:
+                words.append(f"{flag(key)} {shlex.quote(str(value))}")
+    return _COMMAND + " ".join(words)
 
 
 def meant_by(name: str, keys: Collection[str]) -> str | None:
@@ -63,9 +84,35 @@ def as_keywords(message: str, keys: Collection[str]) -> str:
 
     def keyword(found: re.Match[str]) -> str:
         key, value = found[1].replace("-", "_"), found[2] or ""
-        key = "tools" if key == "tool" else key
+        key = SPELLED.get(key, key)
         if key.startswith("no_") and key[3:] in keys:
             return f"{key[3:]}=False{value}"
         return f"{key}={value.strip().replace('none', repr('none'))}" if key in keys else found[0]
 
-    return re.sub(r"(?<![^\s(])--(\w[\w-]*)( \d+\b| none\b)?", keyword, message)
+    message, _, flags = message.partition(_COMMAND)
+    message = re.sub(r"(?<![^\s(])--(\w[\w-]*)( \d+\b| none\b)?", keyword, message)
+    return f"{message}\n  grpo.train({_as_arguments(flags)})" if flags else message
+
+
+def _as_arguments(flags: str) -> str:
+    """The reverse of `as_command`."""
+    given: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in shlex.split(flags):
+        if word.startswith("--"):
+            key = word[2:].replace("-", "_")
+            values = given.setdefault(SPELLED.get(key, key), [])
+        else:
+            values.append(_literal(word))
+    arguments = []
+    for key, values in given.items():
+        text = f"[{', '.join(values)}]" if len(values) > 1 else "".join(values)
+        arguments.append(f"{key.removeprefix('no_')}={text or not key.startswith('no_')}")
+    return ", ".join(arguments)
+
+
+def _literal(word: str) -> str:
+    with suppress(ValueError, SyntaxError):
+        if isinstance(ast.literal_eval(word), int | float | dict):
+            return word
+    return "..." if word == "<Python object>" else repr(word)

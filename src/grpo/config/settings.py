@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from grpo.config.names import SPELLED, meant_by
 from grpo.config.names import flag as flag
-from grpo.config.names import meant_by
 from grpo.config.trl import is_recipe, read_recipe
 from grpo.core.objective import Objective
 from grpo.core.settings import PRESETS
@@ -55,7 +55,7 @@ FOR_JUDGE = (
 )
 # For an engine whose probabilities are not the learner's: truncated importance sampling.
 VLLM_CORRECTION = {"correction": "token_truncate", "correction_max": 2.0}
-ONE_COMMAND = ("resume", "restart_schedule")  # they describe no run, and are never stored
+ONE_COMMAND = ("resume", "from_", "restart_schedule")  # they describe no run, and are never stored
 # Settings that would have no effect without another.
 NEEDS = {
     "lora_alpha": "lora_rank",
@@ -63,7 +63,6 @@ NEEDS = {
     "warm_start_steps": "warm_start_column",
     "warm_start_lr": "warm_start_column",
     "patience": "eval_every",
-    "restart_schedule": "resume",
 }
 # Fields of `Objective` that are also settings, under these names.
 OWN_SETTINGS = {"beta": "beta", "reward_weights": "reward_weight"}
@@ -236,10 +235,14 @@ class Config(BaseModel):
         None, ge=1, description="Stop after this many evaluations with no gain."
     )
     save_every: int = Field(25, ge=0, description="Steps between checkpoints. 0: only at a stop.")
+    keep_checkpoints: int = Field(1, ge=1, description="How many of the latest to keep.")
     log_to: list[str] = Field([], description="tensorboard, wandb, mlflow or trackio. Repeatable.")
     resume: bool = Field(False, description="Continue the run in --out, with its own settings.")
+    from_: str | None = Field(
+        None, description="RUN or RUN@STEP: branch from its checkpoint. Settings may change."
+    )
     restart_schedule: bool = Field(
-        False, description="With --resume: warm up and fall again, over the steps that are left."
+        False, description="With --resume or --from: warm up and fall again, over the steps left."
     )
     chat_template_kwargs: dict[str, Any] = Field({}, description="Options for the chat template.")
     processor_kwargs: dict[str, Any] = Field({}, description="Options for the image processor.")
@@ -330,7 +333,7 @@ class Config(BaseModel):
 
     @field_validator(
         *("model", "data", "eval_data", "out", "chat_template", "warm_start_column"),
-        *("image_column", "engine_dir", "mcp", "judge_model"),
+        *("image_column", "engine_dir", "mcp", "judge_model", "from_"),
     )
     @classmethod
     def _expand_home(cls, name: str | None) -> str | None:
@@ -342,6 +345,11 @@ class Config(BaseModel):
     def has_episodes(self) -> bool:
         """Of several turns."""
         return bool(self.tools or self.mcp or self.environment or self.agent)
+
+    @property
+    def begins_branch(self) -> bool:
+        """With --resume too, it is the command of a branch that has begun."""
+        return bool(self.from_) and not self.resume
 
     @property
     def has_judge(self) -> bool:
@@ -368,11 +376,14 @@ class Config(BaseModel):
         """In one episode."""
         return self.max_new_tokens * (self.max_turns if self.has_episodes else 1)
 
-    def for_rows(self, count: int) -> Self:
-        """With `epochs` as the steps that they make on this many training rows."""
+    def for_rows(self, count: int, step: int = 0, cursor: int = 0) -> Self:
+        """With `epochs` as the steps that they make on this many training rows.
+
+        `cursor` of them have been taken at `step`.
+        """
         if self.epochs is None:
             return self
-        steps = math.ceil(round(self.epochs * count / self.prompts_per_step, 9))
+        steps = step + math.ceil(round((self.epochs * count - cursor) / self.prompts_per_step, 9))
         return self.model_copy(update={"steps": max(1, steps), "epochs": None})
 
     def stored(self) -> dict[str, Any]:
@@ -385,7 +396,7 @@ class Config(BaseModel):
 
 
 def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
-    """A flag wins over the file, that over a resumed run's settings, and those over defaults."""
+    """A flag wins over the file, that over an earlier run's settings, and those over defaults."""
     flags = _lift_own_settings(flags)
     settings = _overlaid(_read_file(file, flags) if file else {}, flags)
     if settings.get("resume") is True:
@@ -394,6 +405,8 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
         settings = _overlaid(
             _stored_settings(Path(settings["out"]).expanduser(), settings), settings
         )
+    elif isinstance(settings.get("from_"), str) and settings["from_"]:
+        settings = _overlaid(_inherited(run_and_step(settings["from_"])[0], settings), settings)
     try:
         engine: dict[str, Any] = {"engine": "vllm"} if settings.get("engine_url") else {}
         config = Config(**_other_defaults(settings) | engine | settings)
@@ -420,6 +433,16 @@ def resolve(flags: dict[str, Any], file: Path | None = None) -> Config:
     return config.model_copy(update={"beta": config.make_objective().beta})
 
 
+def run_and_step(name: str) -> tuple[Path, str | None]:
+    """Split RUN@STEP, unless all of it names a run. The path of a checkpoint means the same."""
+    path, (run, at, step) = Path(name).expanduser(), name.rpartition("@")
+    if path.parent.name == "checkpoint" and path.name.startswith("step-"):
+        return path.parents[1], path.name.removeprefix("step-")
+    if not at or os.sep in step or os.path.isfile(path / RUN_CONFIG):
+        return path, None
+    return Path(run).expanduser(), step
+
+
 def _overlaid(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     """`steps` and `epochs` say the same thing, so either one replaces both. So too for engines."""
     lengths = {"steps", "epochs"}
@@ -444,6 +467,8 @@ def _require_effect(config: Config) -> None:
     for key, needed in NEEDS.items():
         if getattr(config, key) and not getattr(config, needed):
             raise UserError(f"{flag(key)} needs {flag(needed)}. Set that too, or leave it out.")
+    if config.restart_schedule and not (config.resume or config.from_):
+        raise UserError("--restart-schedule needs --resume or --from. Set one, or leave it out.")
     if config.failure_reward is not None and not (
         config.has_episodes or config.reward_retries is not None
     ):
@@ -543,7 +568,7 @@ def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
         stored = {}
     repeated = {"model", "data", "reward"} & set(given)
     is_run = any(folder.glob("*.json"))  # if not, claiming the folder gives the better message
-    if is_run and not (("device" in stored and {"steps", "epochs"} & stored.keys()) or repeated):
+    if is_run and not (_is_whole(stored) or repeated):
         raise UserError(
             f"{file} is missing or damaged, so the run's settings are unknown. "
             "Repeat the command that began it, with its --model, and add --resume."
@@ -551,10 +576,44 @@ def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
     return stored
 
 
+def _inherited(parent: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a branch begins with."""
+    try:
+        stored = _read_toml(parent / RUN_CONFIG)
+    except UserError:
+        stored = {}
+    if any(parent.glob("*.json")) and (parent / "checkpoint").is_dir() and not _is_whole(stored):
+        raise UserError(
+            f"{parent / RUN_CONFIG} is missing or damaged, so the settings for --from are unknown. "
+            "Restore it, or repeat the command that began that run with --resume."
+        )
+    stored.pop("out", None)
+    if "reward" in given and _names(given["reward"]) != _names(stored.get("reward")):
+        stored.pop("reward_weight", None)  # they belong to the parent's rewards
+    return stored
+
+
+def _names(specs: object) -> list[str]:
+    """Of rewards, wherever their files lie."""
+    each = specs if isinstance(specs, list | tuple) else [specs]
+    return [os.path.basename(str(spec)) for spec in each]
+
+
+def _is_whole(stored: dict[str, Any]) -> bool:
+    return "device" in stored and bool({"steps", "epochs"} & stored.keys())
+
+
+def with_own_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """For the settings that are given as their flags are spelled."""
+    for word, key in SPELLED.items():
+        if word in settings and key in settings:
+            raise UserError(f"{word} and {key} are the same setting. Give only one of the two.")
+    return {SPELLED.get(key, key): value for key, value in settings.items()}
+
+
 def _lift_own_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Move beta and the reward weights out of the objective's table, so each has one place."""
-    if "tool" in settings and "tools" not in settings:  # as its flag is spelled
-        settings = {"tools" if key == "tool" else key: value for key, value in settings.items()}
+    settings = with_own_names(settings)
     if not isinstance(table := settings.get("objective"), dict):
         return settings
     rest = {key: value for key, value in table.items() if key not in OWN_SETTINGS}

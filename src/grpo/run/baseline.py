@@ -38,10 +38,13 @@ def judge_again(
     evaluator: Evaluator,
     progress: Progress,
     edited: bool = False,
+    afresh: bool = False,
+    same_rows: bool = True,
 ) -> Baseline:
     """The baseline under today's code.
 
-    `edited`: the code is known to have changed, whatever the scores say.
+    `edited`: the code is known to have changed, whatever the scores say. `afresh`: the stored
+    answers are not those of these rows and settings, and the model is still as it was loaded.
     """
 
     def scored(answers: list[StartingAnswer]) -> list[Group]:
@@ -55,11 +58,17 @@ def judge_again(
     if setup.config.has_episodes:  # users' code takes part in them, so they are played again
         before = played(starting_weights(progress))
         warm = played(REFERENCE) if progress.warm and checkpointer.has(REFERENCE) else None
+    elif afresh:
+        start = starting_weights(progress)
+        before = played(start) if checkpointer.has(start) else evaluator.answer()
+        warm = played(REFERENCE) if progress.warm else None
     else:
         before, warm = scored(progress.before), scored(progress.warm) if progress.warm else None
     warm = warm and evaluator.against(before, warm)
 
-    changed = _differing(before, progress.before)
+    changed = _differing(before, progress.before) if same_rows else 0
+    if afresh and not edited and not changed:  # the same scores may be those of other answers
+        progress.note_start(before, warm)
     baseline = Baseline(before, warm, changed, bool(changed) and _shifted(before, progress.before))
     if edited or changed or (warm and progress.warm and _differing(warm, progress.warm)):
         # Scores from other code cannot compete with new ones. A model that was kept is tried anew.

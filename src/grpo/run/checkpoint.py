@@ -5,7 +5,7 @@ They are safetensors files: one, or several for each shard. Any number of proces
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,7 @@ class Checkpointer:
                 "Start a new run with a lower --lr."
             )
         with self._world.enter_on_rank_zero(
-            lambda: new_checkpoint(self.folder, progress)
+            lambda: new_checkpoint(self.folder, progress, self._setup.config.keep_checkpoints)
         ) as folder:
             if folder and progress.has_trained:  # before that, the weights are those of --model
                 save_tensors(_training_state(self._learner), self._learner, folder)
@@ -52,6 +52,14 @@ class Checkpointer:
         load_tensors(
             _training_state(self._learner), self._learner, checkpoint_at(self.folder, step)
         )
+
+    def convert_moments(self, old_betas: Sequence[float]) -> None:
+        """Keep AdamW's estimates as they were. Its bias correction assumes today's betas."""
+        betas = zip(old_betas, self._setup.config.adam_betas, strict=True)
+        for key, (old, new) in zip(("exp_avg", "exp_avg_sq"), betas, strict=True):
+            for state in self._learner.optimizer.state.values():
+                if old != new and (step := int(state["step"])):
+                    state[key].mul_((1 - new**step) / (1 - old**step))
 
     def save_weights(self, name: str) -> None:
         """The trained weights as they are, as REFERENCE or START."""

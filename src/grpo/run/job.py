@@ -21,6 +21,8 @@ from grpo.config.settings import (
     is_generated,
     left_over,
     resolve,
+    run_and_step,
+    with_own_names,
 )
 from grpo.core.objective import Objective
 from grpo.core.settings import DEFAULTS
@@ -39,8 +41,10 @@ from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, BuiltIn, absolute_spec, fingerprint, load_rewards
 from grpo.rollout.harness import Harness, as_tasks
 from grpo.rollout.loading import load_harness, openenv_address
+from grpo.run.held_out import TrainedOn, named_by, without_trained
 from grpo.run.images import with_their_images
-from grpo.storage.schema import Scoring
+from grpo.storage.folder import last_fork
+from grpo.storage.schema import CONFIG, Progress, Scoring
 from grpo.trainer.method import Method, load_method, own_members
 from grpo.utils.display import Display
 from grpo.utils.imports import absolute_target, is_target, load_object
@@ -61,6 +65,7 @@ class Job:
     warnings: list[str]
     # Where its relative paths start, whatever users' code later does with os.chdir.
     folder: str | None = field(default_factory=current_folder)
+    given: Mapping[str, Any] = field(default_factory=dict)  # the settings as the user wrote them
 
     def source(self, key: str) -> Any:
         """A setting's object if there is one, and otherwise its value."""
@@ -78,9 +83,16 @@ class Job:
     def callbacks(self) -> list[Callable[[Metrics], object]]:
         return list(self.objects.get("callbacks", ()))
 
-    def for_task(self, task: "Task") -> "Job":
+    def continuing(self, progress: Progress | None) -> "Job":
+        """A run that began before images were read has no column of them."""
+        if not progress or self.config.image_column:
+            return self
+        stored = {"image_column": progress.origin.settings.get("image_column")}
+        return replace(self, config=self.config.model_copy(update=stored))
+
+    def for_task(self, task: "Task", epochs_from: tuple[int, int] = (0, 0)) -> "Job":
         """With its number of steps, which `epochs` leaves open until the rows are known."""
-        config = self.config.for_rows(len(task.rows))
+        config = self.config.for_rows(len(task.rows), *epochs_from)
         warnings = list(self.warnings)
         if config.warmup_steps >= max(1, config.steps):
             warnings.append(
@@ -114,6 +126,7 @@ class Task:
     demonstrations: dict[int, str | Messages]  # by the index of their row
     harness: Harness | None = None  # for episodes of several turns
     data_warnings: list[str] = field(default_factory=list)
+    not_held_out: list[str] = field(default_factory=list)  # as in a Fork
 
     @property
     def harness_code(self) -> dict[str, str]:
@@ -140,7 +153,7 @@ class Task:
 
 def make_job(keywords: Mapping[str, Any]) -> Job:
     """From the keywords of `grpo.train`. None leaves a setting out."""
-    settings = {key: _plain(value) for key, value in keywords.items() if value is not None}
+    settings = with_own_names({k: _plain(v) for k, v in keywords.items() if v is not None})
     file = settings.pop("config", None)
     objects = {k: keywords[k] for k in SOURCES if not isinstance(settings.get(k, ""), str)}
     settings |= dict.fromkeys(objects, PYTHON_OBJECT)
@@ -148,8 +161,6 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
         objects["callbacks"] = _checked_callbacks(settings.pop("callbacks"))
     if "tokenizer" in settings:
         objects["tokenizer"] = settings.pop("tokenizer")
-    if "tool" in settings and "tools" not in settings:
-        settings["tools"] = settings.pop("tool")
     for key in settings.keys() & LISTS:
         objects[key] = given = settings[key] if isinstance(settings[key], list) else [settings[key]]
         settings[key] = [each if isinstance(each, str) else PYTHON_OBJECT for each in given]
@@ -162,27 +173,53 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
         changed = {k: value for k, value in axes.items() if value != _plain(DEFAULTS[k])}
         settings["objective"] = changed | {"beta": objective.beta}
     path = Path(file).expanduser() if file else None
-    return Job(resolve(settings, path), objects, left_over(settings, path) if path else [])
+    config, given = resolve(settings, path), settings | ({"config": path} if path else {})
+    return Job(config, objects, _left_over(config, settings, path), given=given)
+
+
+def _left_over(config: Config, flags: dict[str, Any], file: Path | None) -> list[str]:
+    """Warnings of what a file of settings, or a parent's, does not do."""
+    warnings = left_over(flags, file) if file else []
+    if config.begins_branch and (stored := run_and_step(str(config.from_))[0] / CONFIG).is_file():
+        warnings += left_over(flags, stored)
+    elif file and file.name == CONFIG and not config.resume and (fork := last_fork(file.parent)):
+        warnings.append(
+            f"{file} has the settings of a branch, but this run starts from --model at step 0. "
+            f"To repeat the branch, add --from {fork.parent}@{fork.step}"
+        )
+    return warnings
 
 
 def training_task(
-    job: Job, earlier_code: Mapping[str, str] | None = None, processes: int = 1
+    job: Job,
+    earlier_code: Mapping[str, str] | None = None,
+    processes: int = 1,
+    trained_on: TrainedOn | None = None,
 ) -> Task:
-    """`earlier_code` is the `reward_code` of the run that it resumes."""
+    """`earlier_code` is the `reward_code` of the run that it resumes or branches from."""
     (rows, held_out), warnings = _split(job)
+    rows, held_out, moved, more = without_trained(job.config, rows, held_out, trained_on)
     if job.config.keep_best or job.config.patience:
         require_halves(held_out)
     made = {JUDGE: _working_judge(job.config, processes)} if job.config.has_judge else {}
-    return replace(_task(job, rows, held_out, made, earlier_code), data_warnings=warnings)
+    task = _task(job, rows, held_out, made, earlier_code)
+    return replace(task, data_warnings=warnings + more, not_held_out=moved)
 
 
 def evaluation_task(job: Job, whole_data: bool) -> Task:
     """Every row of `data`, or else the rows that training would hold out."""
+    if job.config.from_:
+        raise UserError(
+            "--from is not for grpo eval, which takes a run's model/ as --model. To get that of "
+            "an earlier checkpoint, and its verdict, branch from it with --steps at its step."
+        )
     if whole_data or job.config.eval_data is not None:
         tables, warnings = _read(job, "data" if whole_data else "eval_data", evaluates=True)
         (rows,) = _as_tasks(job, *tables)
     else:
-        (_, rows), warnings = _split(job)
+        (others, rows), warnings = _split(job)
+        if (file := job.given.get("config")) and file.name == CONFIG:  # it may be a branch's
+            rows = without_trained(job.config, others, rows, named_by(last_fork(file.parent)))[1]
     task = _task(job, [], rows, {JUDGE: BuiltIn(_no_scores)})
     if JUDGE in (used := job.config.eval_reward or job.config.reward):
         reason = "The reward judge compares answers, and grpo eval has those of only one model"
@@ -215,7 +252,12 @@ def _task(
     """`made` is as in `load_rewards`."""
     config = job.config
     require_columns(held_out, config.eval_by)
-    shown = read_demonstrations(rows, config.warm_start_column) if rows else {}
+    try:
+        shown = read_demonstrations(rows, config.warm_start_column) if rows else {}
+    except UserError:
+        if earlier_code is None:
+            raise
+        shown = {}  # the warm start is over, so a branch's rows need no demonstrations
     if not config.has_episodes:
         return _with_rewards(job, rows, held_out, shown, None, made, earlier_code)
     harness = _harness(job, rows + held_out)

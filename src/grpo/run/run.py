@@ -167,18 +167,17 @@ class Run:
             yield
         except BaseException as stop:
             self._trainer.learner.optimizer.zero_grad()
-            if (
-                progress.has_trained
-                and not self._interrupts.holding
-                and self._world.all_raised(stop)
-            ):
+            # A branch that fails before its first step is removed, as a new run is.
+            is_new = self._setup.config.begins_branch and progress.step == self._first_step
+            is_kept = progress.has_trained and not (is_new and isinstance(stop, Exception))
+            if is_kept and not self._interrupts.holding and self._world.all_raised(stop):
                 self._interrupts.hold()
                 try:
                     self._save_all()
                     self._with_logger(RunLogger.report)
                 except UserError as error:  # it must not hide why the run stopped
                     display.warn(str(error))
-            if progress.has_trained:
+            if is_kept:
                 display.note(f"To continue, start it again with --resume --out {self.folder}")
             raise
 

@@ -1,4 +1,4 @@
-"""A run's learning-rate schedule, also after its length has changed."""
+"""A run's learning-rate schedule, also after a resume or a branch has changed it."""
 
 import math
 
@@ -8,6 +8,7 @@ from grpo.records import RateSchedule
 from grpo.storage.schema import Progress, Schedule
 
 SPENT = 0.025  # of the peak. Further steps below this rate would look healthy and learn nothing.
+COURSE = ("steps", "lr_schedule", "min_lr_share")
 
 
 def rate_schedule(config: Config, stored: Schedule | None = None) -> RateSchedule:
@@ -17,21 +18,30 @@ def rate_schedule(config: Config, stored: Schedule | None = None) -> RateSchedul
 
 
 def resumed_schedule(progress: Progress, config: Config) -> Schedule | None:
-    """For a run whose length may have changed. The rate goes on from where it was."""
-    old = config.model_copy(update={"steps": progress.origin.settings["steps"]})
-    schedule, same_length = progress.schedule, old.steps == config.steps
-    has_restarted = same_length and schedule and schedule.rises_from  # the command is repeated
-    if config.restart_schedule and not has_restarted:
+    """If the run's length or the kind of schedule has changed, the rate goes on from where it was.
+
+    A branch with another warm-up begins with that.
+    """
+    old, schedule = Config.model_construct(**progress.origin.settings), progress.schedule
+    if not progress.step:
+        return None
+    # The command that restarted it may be repeated.
+    has_restarted = config.resume and old.steps == config.steps and schedule and schedule.rises_from
+    if (config.restart_schedule and not has_restarted) or old.warmup_steps != config.warmup_steps:
         return _from_step(config, progress.step)
-    if same_length or not progress.step:
-        return schedule
-    schedule, last = schedule or _from_step(old, 0), progress.step * _updates_per_step(config) - 1
+    was, each = _updates_per_step(old), _updates_per_step(config)
+    if all(getattr(old, key) == getattr(config, key) for key in COURSE):
+        return schedule and _rescaled(schedule, was, each)
+    then, last = schedule or _from_step(old, 0), progress.step * each - 1
+    schedule = _rescaled(then, was, each)
     if last < schedule.peaks_at or config.lr_schedule == "constant":
+        schedule = schedule.model_copy(update={"falls_from": schedule.peaks_at, "top": 1.0})
         return None if schedule == _from_step(config, 0) else schedule
-    share = rate_schedule(old, schedule).share(last)
+    share = rate_schedule(old, then).share(progress.step * was - 1)
     if config.min_lr_share < SPENT and share < SPENT and config.steps > old.steps:
+        run = config.from_ if config.begins_branch else config.out
         raise UserError(
-            f"The {config.lr_schedule} schedule of {config.out} has fallen to {share:.2%} of its "
+            f"The {old.lr_schedule} schedule of {run} has fallen to {share:.2%} of its "
             f"peak, so steps up to {config.steps} would learn nothing. Add --restart-schedule to "
             "warm up and fall again over the steps that are left."
         )
@@ -54,6 +64,12 @@ def _from_step(config: Config, finished_steps: int) -> Schedule:
     first, total = finished_steps * each, config.steps * each
     peak = first + math.ceil(round(warmup * (each if warmup >= 1 else total - first), 9))
     return Schedule(rises_from=first, peaks_at=peak, falls_from=peak, top=1.0)
+
+
+def _rescaled(schedule: Schedule, was: int, each: int) -> Schedule:
+    """For `each` optimiser steps in a step."""
+    points = schedule.model_dump(exclude={"top"})
+    return schedule.model_copy(update={key: at * each // was for key, at in points.items()})
 
 
 def _updates_per_step(config: Config) -> int:

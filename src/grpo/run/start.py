@@ -1,5 +1,6 @@
-"""Where a run begins: at step 0, or at its checkpoint."""
+"""Where a run begins: at step 0, at its checkpoint, or at a copy of its parent's."""
 
+import shutil
 import zlib
 from array import array
 from pathlib import Path
@@ -11,6 +12,7 @@ from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
 from grpo.rewards.relative import describe_relative
 from grpo.run.baseline import Baseline, judge_again, starting_weights
+from grpo.run.branch import Branch
 from grpo.run.checkpoint import Checkpointer, weights_hash
 from grpo.run.evaluator import Evaluator
 from grpo.run.job import Task
@@ -20,8 +22,10 @@ from grpo.run.run import Run
 from grpo.run.setup import Setup
 from grpo.run.warm_start import warm_start
 from grpo.storage.changes import FREE, differences, refusal
-from grpo.storage.checkpoints import rewind_best
+from grpo.storage.checkpoints import checkpoint_at, rewind_best
+from grpo.storage.folder import finish_branching
 from grpo.storage.schema import (
+    BEST,
     REFERENCE,
     START,
     Fingerprint,
@@ -88,12 +92,12 @@ def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> 
         )  # if no row can be judged, say so now
     replays = setup.config.has_episodes  # they are played again, with the weights of each point
     if setup.demonstrations:
-        if replays:
+        if replays or is_object:
             checkpointer.save_weights(START)
         lines = warm_start(trainer, setup.demonstrations, setup.display)
         warm = evaluator.against(before, evaluator.answer())
     progress.note_start(before, warm)
-    if replays or (trainer.learner.reference and (warm or is_object)):
+    if replays or warm or is_object:  # even at beta 0, which a branch may raise
         checkpointer.save_weights(REFERENCE)
     run = Run(setup, trainer, checkpointer, progress, Baseline(before, warm), evaluator)
     left_out = evaluator.left_out
@@ -113,16 +117,8 @@ def resume(
     """Check that the model is the one that the run began with, and load the checkpoint."""
     checkpointer = Checkpointer(setup, trainer.learner, folder)
     evaluator = Evaluator(setup, progress.relative, trainer.sampling)
-    lacks_start = setup.config.has_episodes and not checkpointer.has(starting_weights(progress))
-    # An object was trained in place. That does no harm if what is needed of its start is stored.
-    replaced = progress.has_trained and progress.origin.settings["model"] == PYTHON_OBJECT
-    has_reference = checkpointer.has(REFERENCE)
-    excused = replaced and (has_reference or not trainer.learner.reference) and not lacks_start
-    setup.world.all_gather(lambda: _require_same_model(setup, progress.origin, now, excused))
-    if lacks_start:
-        checkpointer.save_weights(starting_weights(progress))
-    if trainer.learner.reference and has_reference:
-        checkpointer.load_reference()
+    _restore_start(setup, trainer, checkpointer, now, progress)
+    setup.world.all_gather(lambda: _require_same_tokens(setup, progress.origin, now))
     setup.world.on_rank_zero(lambda: rewind_best(folder))
     same_rewards = _judges(progress.origin) == _judges(now)
     edited = not same_rewards or progress.origin.harness_code != now.harness_code
@@ -133,9 +129,7 @@ def resume(
         evaluator.test_rewards()
     evaluator.require_a_reward()
 
-    if setup.engine_check and not setup.is_served_as_loaded:
-        with trainer.sampling():  # which checks the servers, before they replay any episode
-            pass
+    _check_servers(setup, trainer)
     baseline = judge_again(setup, checkpointer, evaluator, progress, edited)
     if progress.has_trained:
         checkpointer.load(progress.step)
@@ -150,6 +144,99 @@ def resume(
     if baseline.shifted:
         run.restart_curve()
     return run
+
+
+def fork(
+    setup: Setup,
+    trainer: Trainer,
+    folder: Path,
+    now: Fingerprint,
+    branch: Branch,
+    warnings: list[str],
+) -> Run:
+    """Go on from the copy of a parent's checkpoint, and replace it by the branch's own."""
+    config, progress, then = setup.config, branch.progress, branch.progress.origin
+    checkpointer = Checkpointer(setup, trainer.learner, folder)
+    evaluator = Evaluator(setup, progress.relative, trainer.sampling)
+    afresh = branch.answers_otherwise or then.tokens != now.tokens
+    if not branch.prompts_otherwise:
+        setup.world.all_gather(lambda: _require_same_tokens(setup, then, now))
+    if progress.warm and not checkpointer.has(REFERENCE) and (afresh or trainer.learner.reference):
+        text = "It has not kept the weights from the end of its warm start, which are needed for "
+        raise refusal(config, [text + "--beta above 0, and for other rows or prompts."])
+    _restore_start(setup, trainer, checkpointer, now, progress, afresh)
+    # An object may have been trained since, so what is known of the model stays.
+    settings = now.settings | {"model": then.settings["model"]}
+    progress.origin = now.model_copy(
+        update={"settings": settings, "starting_weights": then.starting_weights}
+    )
+    if edited := branch.judges_otherwise:
+        progress.relative.clear()
+        evaluator.test_rewards()
+    evaluator.require_a_reward()
+
+    _check_servers(setup, trainer)
+    same_rows = then.held_out == now.held_out
+    baseline = judge_again(setup, checkpointer, evaluator, progress, edited, afresh, same_rows)
+    if evaluator.has_a_reward and edited:  # if no row can be judged, say so now
+        setup.world.all_gather(lambda: compare(baseline.before, baseline.before))
+    if progress.has_trained:
+        checkpointer.load(progress.step)
+        checkpointer.convert_moments(then.settings.get("adam_betas", config.adam_betas))
+    if lacks_best := config.keep_best and not checkpointer.has(BEST):
+        progress.best = progress.best_scores = None
+
+    run = Run(setup, trainer, checkpointer, progress, baseline, evaluator)
+    for note in branch.notes():
+        setup.display.note(note)
+    if branch.fork.changed:  # or else the parent's logs have these warnings
+        left_out = evaluator.left_out
+        run.warn(setup.warnings + warnings + ([describe_relative(left_out)] if left_out else []))
+    elif then.memory_plan != now.memory_plan:
+        plan = describe_plan(setup.policy)
+        run.warn([f"The memory plan is now {plan}. Rounding will differ from the parent's."])
+    if (restarts := edited or baseline.shifted) and progress.step:
+        run.restart_curve()
+    is_patient = branch.trains_otherwise and config.patience
+    if restarts or lacks_best or (is_patient and run.needs_evaluation()):
+        run.evaluate()
+    if is_patient and progress.best:
+        progress.best.evaluations_since = 0
+
+    setup.world.on_rank_zero(lambda: shutil.rmtree(checkpoint_at(folder, progress.step)))
+    run.save_checkpoint()
+    setup.world.on_rank_zero(lambda: finish_branching(folder, branch.parent.header, branch.fork))
+    return run
+
+
+def _restore_start(
+    setup: Setup,
+    trainer: Trainer,
+    checkpointer: Checkpointer,
+    now: Fingerprint,
+    progress: Progress,
+    answers_again: bool = False,
+) -> None:
+    """Check that the model is the one that the run began with, and load any stored reference."""
+    config, has_reference = setup.config, checkpointer.has(REFERENCE)
+    replays = config.has_episodes or answers_again
+    lacks_start = replays and not checkpointer.has(starting_weights(progress))
+    # An object was trained in place. That does no harm if what is needed of its start is stored.
+    replaced = progress.has_trained and progress.origin.settings["model"] == PYTHON_OBJECT
+    excused = replaced and (has_reference or not trainer.learner.reference) and not lacks_start
+    excused &= config.model == PYTHON_OBJECT or not config.begins_branch
+    setup.world.all_gather(lambda: _require_same_model(setup, progress.origin, now, excused))
+    if lacks_start and config.has_episodes:
+        checkpointer.save_weights(starting_weights(progress))
+    if trainer.learner.reference and has_reference:
+        checkpointer.load_reference()
+
+
+def _check_servers(setup: Setup, trainer: Trainer) -> None:
+    """Before they replay any episode."""
+    if setup.engine_check and not setup.is_served_as_loaded:
+        with trainer.sampling():
+            pass
 
 
 def _judges(origin: Fingerprint) -> object:
@@ -171,6 +258,9 @@ def _require_same_model(setup: Setup, then: Fingerprint, now: Fingerprint, any_s
     if now.frozen_weights != then.frozen_weights or not same_start:
         text = f"--model {setup.config.model} does not have the weights that"
         raise refusal(setup.config, [f"{text} {then.settings['model']} had at the start."])
+
+
+def _require_same_tokens(setup: Setup, then: Fingerprint, now: Fingerprint) -> None:
     if now.tokens != then.tokens:
         text = "The tokenizer, its chat template or the end tokens have changed."
         raise refusal(setup.config, [f"{text} If the run was given tokenizer=, pass it again."])

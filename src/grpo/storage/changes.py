@@ -1,9 +1,12 @@
 """How a run differs from the one in its checkpoint, or from that of another process."""
 
+import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, Config, flag
+from grpo.config.names import as_command
+from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, TABLES, Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.records import Row
@@ -12,6 +15,7 @@ from grpo.storage.schema import Fingerprint, Progress
 
 FREE = (
     *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
+    "keep_checkpoints",
     *("reward_retries", "tool_timeout", "tool_isolation", "trust_remote_code", "eval_reward"),
     *("engine_url", "engine_arg", "engine_dir", "engine_timeout"),
     *FOR_JUDGE,  # its model and its rubric count as its code
@@ -21,6 +25,11 @@ OTHER_SAMPLES = ("engine", "max_staleness")
 BY_CODE = ("tools", "mcp", "environment", "agent", "advantage_fn", "loss_fn", "objective_class")
 # Their content is compared, and not their path.
 MOVABLE = ("model", "data", "eval_data", "prompt_column")
+# What the weights of a checkpoint rest on, so that not even a branch can change it.
+FIXED = (
+    *("lora_rank", "lora_alpha", "lora_targets", "base_precision"),
+    *("warm_start_column", "warm_start_steps", "warm_start_lr"),
+)
 
 
 def check_resume(
@@ -31,17 +40,17 @@ def check_resume(
     reward_code: Mapping[str, str],
     harness_code: Mapping[str, str],
     method_code: Mapping[str, str],
+    given: Mapping[str, Any],
 ) -> list[str]:
-    """Refuse what would make it another run. The result is warnings of smaller differences."""
+    """Refuse what would make it another run. The result is warnings of smaller differences.
+
+    `given` has the settings as the user wrote them.
+    """
     origin = progress.origin
-    # Through `Config`, a setting that is not stored takes its default.
-    old = _comparable(Config.model_construct(**origin.settings))
-    new = _comparable(config)
     changes = {
-        key: f"{flag(key) if key != 'objective' else key} was {_shown(old[key])}, "
-        f"and is now {_shown(new[key])}."
-        for key in new
-        if old[key] != new[key] and key not in FREE + MOVABLE and new[key] != "auto"
+        key: describe_change(key, *pair)
+        for key, pair in _changed_settings(origin, config).items()
+        if key not in FREE
     }
     edited = []
     for key, label, prefix, then, now in (
@@ -64,7 +73,8 @@ def check_resume(
     if refused := [
         text for key, text in changes.items() if key not in ROUNDING_ONLY + OTHER_SAMPLES
     ]:
-        raise refusal(config, refused)
+        can_branch = not changes.keys() & FIXED
+        raise refusal(config, refused, _branch_command(config, progress, given) * can_branch)
     if config.steps < progress.step:
         raise UserError(
             f"{config.out} is at step {progress.step}, past --steps {config.steps}. "
@@ -81,6 +91,57 @@ def check_resume(
     ]
 
 
+def require_fixed(origin: Fingerprint, config: Config) -> None:
+    """Refuse the settings with which a branch could not carry on."""
+    changed = _changed_settings(origin, config)
+    if reasons := [describe_change(key, *changed[key]) for key in FIXED if key in changed]:
+        raise refusal(config, reasons)
+
+
+def branch_changes(
+    origin: Fingerprint,
+    config: Config,
+    rows: Sequence[Row],
+    held_out: Sequence[Row],
+    reward_code: Mapping[str, str],
+    harness_code: Mapping[str, str],
+    method_code: Mapping[str, str],
+) -> dict[str, tuple[Any, Any]]:
+    """As `Fork.changed`. A file that has only moved is no change."""
+    changed, old = _changed_settings(origin, config), Config.model_construct(**origin.settings)
+    if {*old.reward_weight, *config.reward_weight} <= {1}:
+        changed.pop("reward_weight", None)  # only their number can differ
+
+    def note(key: str, then: Any, now: Any, edited: str) -> None:
+        changed[key] = then, (f"{now} ({edited})" if now == then else now)
+
+    def specs(of: Config, *keys: str) -> str:
+        named = [getattr(of, key) for key in keys]
+        each = [s for value in named for s in (value if isinstance(value, list) else [value]) if s]
+        return ", ".join(map(os.path.basename, each)) or "none"
+
+    if "reward" in changed or [*origin.reward_code.items()] != [*reward_code.items()]:
+        note("reward", specs(old, "reward"), specs(config, "reward"), "edited")
+    for keys, then, now in (
+        (BY_CODE[:4], origin.harness_code, harness_code),
+        (BY_CODE[4:], origin.method_code, method_code),
+    ):
+        used = [key for key in keys if getattr(old, key) or getattr(config, key)]
+        renamed = [key for key in used if specs(old, key) != specs(config, key)]
+        for key in (renamed or used) if then != now else ():
+            note(key, specs(old, key), specs(config, key), "edited")
+    if fingerprint(rows) != origin.rows:
+        note("data", old.data or "built in", config.data or "built in", "other rows")
+    if fingerprint(held_out) != origin.held_out:
+        then, now = (of.eval_data or "held out of the data" for of in (old, config))
+        note("eval_data", then, now, "other rows")
+    return changed
+
+
+def describe_change(key: str, old: object, new: object) -> str:
+    return f"{key if key in TABLES else flag(key)} was {_shown(old)}, and is now {_shown(new)}."
+
+
 def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
     """Between what two processes were given. The same files may have other paths."""
     first, second = (
@@ -91,12 +152,42 @@ def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
     return [key for key in first if first[key] != second[key] and key not in (*MOVABLE, "out")]
 
 
-def refusal(config: Config, reasons: list[str]) -> UserError:
-    return UserError(
-        f"Cannot resume {config.out}, since this is not the same run:\n"
-        + "".join(f"  {reason}\n" for reason in reasons)
-        + "Undo that, or start a new run with another --out."
-    )
+def refusal(config: Config, reasons: list[str], command: str = "") -> UserError:
+    """`command` would make a branch with these changes."""
+    cause = f"Cannot resume {config.out}, since this is not the same run:"
+    fix = "Undo that, or start a new run with another --out."
+    if config.begins_branch:
+        cause = f"Cannot branch from {config.from_}, since its checkpoint cannot carry on:"
+        fix = "Undo that, or start a new run without --from. Its --model may be a run's model/."
+    elif command:
+        fix = f"Undo that, or go on with the change in a branch:{command}"
+    return UserError("\n".join([cause, *(f"  {reason}" for reason in reasons), fix]))
+
+
+def _branch_command(config: Config, progress: Progress, given: Mapping[str, Any]) -> str:
+    run = os.path.normpath(str(config.out))
+    run = os.path.abspath(run) if os.path.basename(run) in (".", "..") else run
+    names = (f"{run}-branch{f'-{n}' * (n > 1)}" for n in itertools.count(1))
+    new = next(name for name in names if not os.path.lexists(name))
+    settings: dict[str, Any] = {"from_": f"{run}@{progress.step}", "out": new}
+    settings |= {key: value for key, value in given.items() if key not in (*settings, "resume")}
+    if "resume" not in given:  # then it is in the file
+        settings["resume"] = False
+    if config.steps <= progress.step:  # no step would be left
+        settings.pop("epochs", None)
+        settings["steps"] = 2 * progress.step
+        settings |= {"restart_schedule": True} if config.lr_schedule != "constant" else {}
+    return as_command(settings)
+
+
+def _changed_settings(origin: Fingerprint, config: Config) -> dict[str, tuple[Any, Any]]:
+    # Through `Config`, a setting that is not stored takes its default.
+    old, new = _comparable(Config.model_construct(**origin.settings)), _comparable(config)
+    return {
+        key: (old[key], new[key])
+        for key in new
+        if old[key] != new[key] and key not in (*MOVABLE, "out") and new[key] != "auto"
+    }
 
 
 def _comparable(config: Config) -> dict[str, Any]:

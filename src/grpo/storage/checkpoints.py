@@ -1,9 +1,9 @@
-"""Find a run's checkpoint, check it for damage, and replace it by a newer one."""
+"""Find a run's checkpoints, check one for damage, and replace the oldest by a new one."""
 
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,9 +22,13 @@ from grpo.storage.schema import (
 )
 
 
+def kept_steps(run: Path) -> list[int]:
+    names = (re.fullmatch(r"step-(0|[1-9]\d*)", p.name) for p in (run / CHECKPOINTS).glob("*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
 def latest_checkpoint(run: Path) -> Path | None:
-    found = (path for path in (run / CHECKPOINTS).glob("*") if re.fullmatch(r"step-\d+", path.name))
-    return max(found, key=lambda path: int(path.name.removeprefix("step-")), default=None)
+    return checkpoint_at(run, steps[-1]) if (steps := kept_steps(run)) else None
 
 
 def checkpoint_at(run: Path, step: int) -> Path:
@@ -32,18 +36,21 @@ def checkpoint_at(run: Path, step: int) -> Path:
 
 
 def read_progress(run: Path) -> Progress | None:
-    checkpoint = latest_checkpoint(run)
-    if checkpoint is None:
-        return None
+    return progress_at(run, steps[-1]) if (steps := kept_steps(run)) else None
+
+
+def progress_at(run: Path, step: int) -> Progress:
+    checkpoint = checkpoint_at(run, step)
     if not (checkpoint / PROGRESS).is_file():
         raise _damaged(checkpoint / PROGRESS, "it is missing")
-    return read_record(checkpoint / PROGRESS, Progress)
+    if (progress := read_record(checkpoint / PROGRESS, Progress)).step != step:
+        raise _damaged(checkpoint / PROGRESS, f"it is that of step {progress.step}")
+    return progress
 
 
 def require_intact(run: Path, progress: Progress) -> None:
     """Damaged weights would load without a word, and training would go on from them."""
-    if (checkpoint := latest_checkpoint(run)) is None:
-        return
+    checkpoint = checkpoint_at(run, progress.step)
     if progress.checksummed and not (checkpoint / CHECKSUMS).is_file():
         raise _damaged(checkpoint / CHECKSUMS, "it is missing")
     for folder in (checkpoint, run / REFERENCE, run / START):
@@ -67,20 +74,37 @@ def checksummed_folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def new_checkpoint(run: Path, progress: Progress) -> Iterator[Path | None]:
+def new_checkpoint(run: Path, progress: Progress, keep: int) -> Iterator[Path | None]:
     """Yields the folder for its tensors, or None if this step has a checkpoint already.
 
-    The one before is removed only once this one is whole.
+    The oldest is removed only once this one is whole.
     """
     checkpoint = checkpoint_at(run, progress.step)
-    _remove_others(run, latest_checkpoint(run))  # what a kill left may be filling the disk
+    _prune(run, keep, progress.pinned)  # what a kill left may be filling the disk
     if checkpoint.exists():
         yield None
         return
     with checksummed_folder(checkpoint) as folder:
         yield folder
         (folder / PROGRESS).write_text(json.dumps(progress.model_dump()), encoding="ascii")
-    _remove_others(run, checkpoint)
+    _prune(run, keep, progress.pinned)
+
+
+def pin_checkpoints(run: Path, progress: Progress, keep: int) -> list[str]:
+    """A lower `keep` spares those that the higher one has kept. The result says so."""
+    if keep >= progress.origin.settings.get("keep_checkpoints", 1):
+        return []
+    progress.pinned = kept_steps(run)
+    return [
+        f"--keep-checkpoints {keep} counts only new checkpoints. Those of step "
+        f"{', '.join(map(str, progress.pinned))} stay in {run / CHECKPOINTS} until you delete them."
+    ]
+
+
+def best_at(run: Path, step: int) -> Path | None:
+    """The model that was best at that checkpoint. Once beaten, it went into the latest one."""
+    places = [*(checkpoint_at(run, later) for later in kept_steps(run) if later >= step), run]
+    return next((place / BEST for place in places if (place / BEST).is_dir()), None)
 
 
 @contextmanager
@@ -102,13 +126,23 @@ def rewind_best(run: Path) -> None:
 
 
 def _damaged(path: Path, cause: str) -> UserError:
-    return UserError(
-        f"{path} is damaged: {cause}. Restore the checkpoint from a copy, or start a new run, "
-        "from this run's model folder if it has one."
-    )
+    run, fix = path.parents[2], "start a new run, from this run's model folder if it has one"
+    steps = kept_steps(run)
+    others = [step for step in steps if checkpoint_at(run, step) != path.parent]
+    if 0 < len(others) < len(steps):
+        fix = f"branch from another one, with --from {run}@{others[-1]} and a new --out"
+    return UserError(f"{path} is damaged: {cause}. Restore the checkpoint from a copy, or {fix}.")
 
 
-def _remove_others(run: Path, kept: Path | None) -> None:
+def _prune(run: Path, keep: int, pinned: Collection[int]) -> None:
     for path in (run / CHECKPOINTS).glob("step-*"):
-        if path != kept and re.fullmatch(r"step-\d+(\.partial)?", path.name):
+        if re.fullmatch(r"step-\d+\.partial", path.name):
             shutil.rmtree(path, ignore_errors=True)
+    steps = kept_steps(run)
+    for step in [step for step in steps if step not in pinned][:-keep]:
+        checkpoint = checkpoint_at(run, step)
+        earlier = [other for other in steps if other in pinned and other < step]
+        if earlier and best_at(run, earlier[-1]) == checkpoint / BEST:
+            with writing(checkpoint):
+                (checkpoint / BEST).rename(checkpoint_at(run, earlier[-1]) / BEST)
+        shutil.rmtree(checkpoint, ignore_errors=True)

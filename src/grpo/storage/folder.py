@@ -1,4 +1,4 @@
-"""Take a run directory for this process: a new one, or one to resume."""
+"""Take a run directory for this process: a new one, which may be a branch, or one to resume."""
 
 import itertools
 import json
@@ -12,11 +12,13 @@ from pathlib import Path
 
 from grpo.config.settings import Config
 from grpo.errors import UserError, WriteError
-from grpo.storage.checkpoints import latest_checkpoint
-from grpo.storage.files import PARTIAL, lock, write_whole
+from grpo.storage.checkpoints import kept_steps, latest_checkpoint
+from grpo.storage.files import PARTIAL, lock, write_whole, writing
+from grpo.storage.parsing import read_lines
 from grpo.storage.reading import read_record, require_run
 from grpo.storage.schema import (
     BEST,
+    BRANCHING,
     CHECKPOINTS,
     CONFIG,
     ENGINE,
@@ -29,13 +31,15 @@ from grpo.storage.schema import (
     MODEL,
     THUMBNAILS,
     WARM_START,
+    Fork,
     Header,
     Scoring,
+    StepMetrics,
 )
 
 LOCK = ".lock"
-# What a run may write before its first step. Its mark, run.json, is the last to be removed.
-_OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER)
+# What a run may write before its first step. Its marks are the last to be removed.
+_OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER, BRANCHING)
 _OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, ENGINE, ENGINE_LOGS, "tensorboard", "wandb")
 
 
@@ -58,12 +62,14 @@ def claim(config: Config) -> Iterator[Path]:
             _require_free(folder)  # again: another run may have come and gone meanwhile
             ours = True
             _clear(folder)
+            if config.from_:
+                write_whole(folder / BRANCHING, "")
             header = Header(format_version=FORMAT_VERSION, grpo=version("grpo"))
             write_whole(folder / HEADER, json.dumps(header.model_dump()))
             write_config(folder, config)
             yield folder
     except Exception as error:
-        if ours and not _has_steps(absolute) and not isinstance(error, WriteError):
+        if ours and _leaves_nothing(absolute, error):
             with suppress(OSError):
                 _clear(absolute)
                 (absolute / LOCK).unlink(missing_ok=True)
@@ -85,6 +91,22 @@ def update_header(
     news = {"format_version": FORMAT_VERSION, "path": path, "method_code": method_code}
     dtype = {"starting_dtype": header.starting_dtype or starting_dtype}  # an object has changed
     write_whole(folder / HEADER, json.dumps(header.model_dump() | news | dtype))
+
+
+def finish_branching(folder: Path, parent: Header, fork: Fork) -> None:
+    """From here on, it is a run that needs no parent."""
+    header = read_record(folder / HEADER, Header)
+    header.forks = [*parent.forks, fork]
+    header.starting_dtype = parent.starting_dtype or header.starting_dtype
+    write_whole(folder / HEADER, json.dumps(header.model_dump()))
+    with writing(folder / BRANCHING):
+        (folder / BRANCHING).unlink()
+
+
+def last_fork(folder: Path) -> Fork | None:
+    """None if the folder holds no branch."""
+    forks = read_record(folder / HEADER, Header).forks if (folder / HEADER).is_file() else []
+    return forks[-1] if forks else None
 
 
 def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
@@ -110,7 +132,7 @@ def _new_folder(out: str | None) -> tuple[Path, list[Path]]:
 def _require_free(folder: Path) -> None:
     """Empty, or left by a run that was stopped before it finished a step."""
     names = {path.name.removesuffix(PARTIAL) for path in folder.iterdir()} - {LOCK}
-    false_start = HEADER in names and names <= {*_OWN_FILES, *_OWN_FOLDERS}
+    false_start = names & {HEADER, BRANCHING} and names <= {*_OWN_FILES, *_OWN_FOLDERS}
     if names and not (false_start and not _has_steps(folder)):
         resume = ", or pass --resume to continue that run" if HEADER in names else ""
         raise UserError(
@@ -119,6 +141,11 @@ def _require_free(folder: Path) -> None:
 
 
 def _require_resumable(folder: Path) -> None:
+    if (folder / BRANCHING).exists():
+        raise UserError(
+            f"{folder} is a branch that was stopped before it began. Repeat the command with "
+            "--from, and leave out --resume."
+        )
     if not (folder / HEADER).is_file():
         raise UserError(
             f"There is no checkpoint to resume: {folder} holds no run. "
@@ -137,7 +164,24 @@ def _locked(folder: Path) -> AbstractContextManager[object]:
     return lock(folder.absolute() / LOCK, refusal)
 
 
+def _leaves_nothing(folder: Path, error: Exception) -> bool:
+    """Whether a new run that ends in this error has done nothing worth keeping."""
+    if (folder / BRANCHING).exists():
+        return True
+    if isinstance(error, WriteError):
+        return False
+    with suppress(UserError, OSError):
+        if fork := last_fork(folder):
+            logged = any(
+                line.step > fork.step for line in read_lines(folder / METRICS, StepMetrics)
+            )
+            return not (logged or kept_steps(folder) != [fork.step] or (folder / MODEL).exists())
+    return not _has_steps(folder)
+
+
 def _has_steps(folder: Path) -> bool:
+    if (folder / BRANCHING).exists():
+        return False
     logged = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size
     checkpoint = latest_checkpoint(folder)
     is_warm = checkpoint and any(checkpoint.glob("*.safetensors"))

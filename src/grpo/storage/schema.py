@@ -40,7 +40,8 @@ WARM_START = "warm_start.jsonl"  # StepMetrics
 ENGINE = "engine"  # while a run lasts: weights for vLLM
 ENGINE_LOGS = "vllm"  # of the servers that the run has started
 THUMBNAILS = "thumbnails"  # a JPEG file for each image that a sample names
-CHECKPOINTS = "checkpoint"  # with a folder step-N, which holds the next three
+BRANCHING = ".branching"  # empty. Until it goes, the folder is only a part copy of its parent.
+CHECKPOINTS = "checkpoint"  # with folders step-N, which hold the next three
 PROGRESS = "progress.json"  # a Progress
 TENSORS = "tensors.safetensors"
 CHECKSUMS = "checksums.json"  # Checksums, here and in the next two
@@ -67,6 +68,7 @@ class Fork(BaseModel):
     parent: str  # its folder then, which is only shown
     step: Count
     changed: dict[str, tuple[Any, Any]] = {}  # by setting: the parent's value, and the branch's
+    not_held_out: list[str] = []  # hashes of prompts that would be, but were trained on before
 
 
 class Scoring(BaseModel):
@@ -337,6 +339,9 @@ class Progress(BaseModel):
     lr_scale: float = 1.0  # without --lr: the share of the default rate that the policy can take
     step: int = 0  # finished steps
     cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
+    epochs_from: tuple[Count, Count] = (0, 0)  # the step and the cursor that --epochs counts from
+    rewards_from: Count = 0  # up to this step, a parent trained on another task
+    pinned: list[Count] = []  # checkpoints that stay, though --keep-checkpoints was lowered
     evaluated: int = 0  # the step of the latest evaluation
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
     log_bytes: dict[str, int] = {}  # by file: its length at this step
