@@ -92,7 +92,7 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
     if changed.keys() & {"data", "prompts_per_step"}:
         progress.epochs_from = step, progress.cursor
     if changed.keys() & (REWARDS | EPISODES | {"data", "answer_column", *FOR_JUDGE[1:3]}):
-        progress.rewards_from, progress.warned = step, {}
+        progress.task_from, progress.warned = step, {}
     if changed.keys() & (EPISODES | {"max_new_tokens", "prompts_per_step", "group_size"}):
         origin.memory_plan = None
     progress.pinned = []

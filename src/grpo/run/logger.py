@@ -59,7 +59,8 @@ class RunLogger:
         self._log = LogWriter(folder, progress)
         self._log.write_held_out(before)
         write_config(folder, config)
-        self._history = read_history(folder)
+        # A branch's health is not judged by steps on another task.
+        self._history = [m for m in read_history(folder) if (m["step"] or 0) > progress.task_from]
         for name in self._log.repaired:
             self.warn(
                 f"{name} was damaged or changed. Its readable lines are kept, and the report may "

@@ -340,7 +340,7 @@ class Progress(BaseModel):
     step: int = 0  # finished steps
     cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
     epochs_from: tuple[Count, Count] = (0, 0)  # the step and the cursor that --epochs counts from
-    rewards_from: Count = 0  # up to this step, a parent trained on another task
+    task_from: Count = 0  # up to this step, a parent trained on other rows or rewards
     pinned: list[Count] = []  # checkpoints that stay, though --keep-checkpoints was lowered
     evaluated: int = 0  # the step of the latest evaluation
     warned: dict[str, int] = {}  # by kind: the step of the latest warning
