@@ -53,6 +53,7 @@ KNOWN_AS = {
 # Flags that are spelled unlike their settings. A file or a keyword may have either spelling.
 SPELLED = {"tool": "tools", "from": "from_"}
 _COMMAND = "\n  grpo train "  # the last line of a message
+TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")  # each has a folder in the run directory
 
 
 def flag(key: str) -> str:

@@ -10,6 +10,7 @@ from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
+from grpo.config.names import TRACKERS
 from grpo.config.settings import Config
 from grpo.errors import UserError, WriteError
 from grpo.storage.checkpoints import kept_steps, latest_checkpoint
@@ -40,7 +41,7 @@ from grpo.storage.schema import (
 LOCK = ".lock"
 # What a run may write before its first step. Its marks are the last to be removed.
 _OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER, BRANCHING)
-_OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, ENGINE, ENGINE_LOGS, "tensorboard", "wandb")
+_OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, ENGINE, ENGINE_LOGS, *TRACKERS)
 
 
 @contextmanager
