@@ -68,7 +68,7 @@ VALUES = {
     "shuffle_dataset": [False, None],
     **{name: [1.5] for name in ("delta", "vllm_importance_sampling_cap")},
     "reward_weights": [[0.5]],
-    "report_to": ["wandb", ["tensorboard"], "mlflow"],
+    "report_to": ["wandb", ["tensorboard"], "mlflow", ["trackio"], "comet_ml"],
     "metric_for_best_model": ["loss", "eval_kl"],
     "use_bnb_nested_quant": [False],  # with a 4-bit base, ours is on
     "dtype": ["bfloat16", "float16"],

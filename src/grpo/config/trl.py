@@ -15,7 +15,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any
 
-from grpo.config.names import flag
+from grpo.config.names import TRACKERS, flag
 from grpo.config.trl_options import (
     CHECKED,
     CONVERTED,
@@ -53,6 +53,12 @@ SCHEDULES = {
     **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
     "linear": "linear",
     **dict.fromkeys(("cosine", "cosine_with_min_lr"), "cosine"),
+}
+# They do nothing unless report_to has Trackio.
+FOR_TRACKIO = {
+    "project": "Set TRACKIO_PROJECT",
+    "trackio_space_id": "Set TRACKIO_SPACE_ID",
+    **dict.fromkeys(("trackio_bucket_id", "trackio_static_space_id"), "Use `trackio sync`"),
 }
 _TABLES = "_kwargs", "accelerator_config"  # how their names end
 _TYPED = CONVERTED | CHECKED
@@ -268,9 +274,19 @@ class _Conversion:
         if self.given.get("max_tool_calling_iterations") is not None:
             settings["max_turns"] = self["max_tool_calling_iterations"] + 1
         trackers = self["report_to"] if isinstance(self["report_to"], list) else [self["report_to"]]
-        settings["log_to"] = [name for name in trackers if name in ("wandb", "tensorboard")]
+        settings["log_to"] = [name for name in trackers if name in TRACKERS]
         if others := [name for name in trackers if name not in (*settings["log_to"], "none")]:
-            self.notes.append(f"nothing is reported to {others[0]}. A callback can do that.")
+            self.notes.append(
+                f"nothing is reported to {', '.join(map(str, others))}. A callback can do that."
+            )
+        if "trackio" in trackers:
+            self.notes += [
+                f"{name} is not read. {fix}."
+                for name, fix in FOR_TRACKIO.items()
+                if self.given.get(name) not in (None, False, "huggingface")  # TRL's defaults
+            ]
+        if {"mlflow", "trackio"} & {*settings["log_to"]} and self.given.get("run_name"):
+            self.notes.append("run_name is not read. The run is named after output_dir.")
 
     def data(self) -> None:
         if self.given.get("shuffle_dataset", True) is None:
