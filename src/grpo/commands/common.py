@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpo.errors import UserError
-from grpo.report.trackers import require_installed
+from grpo.report.trackers import require_trackers
 from grpo.run.job import Job, make_job
 from grpo.utils.distributed import is_launched
 
@@ -16,7 +16,7 @@ def training_job(settings: Mapping[str, Any]) -> Job:
         raise UserError(
             "--group-size is 1: use 2 or more, since an answer needs others to be compared against."
         )
-    require_installed(job.config.log_to)
+    require_trackers(job.config.log_to)
     return job
 
 

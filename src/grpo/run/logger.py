@@ -55,7 +55,6 @@ class RunLogger:
     ) -> None:
         """It first cuts the logs back to what they held at `progress`."""
         self._config, self._progress, self._display = config, progress, display
-        self._trackers = Trackers(config.log_to, folder, config.stored(), progress.step + 1)
         self._log = LogWriter(folder, progress)
         self._log.write_held_out(before)
         write_config(folder, config)
@@ -66,6 +65,9 @@ class RunLogger:
                 f"{name} was damaged or changed. Its readable lines are kept, and the report may "
                 "have gaps. The training itself is not affected."
             )
+        self._trackers = Trackers(
+            config.log_to, folder, config.stored(), progress.step + 1, display.warn
+        )
 
     def close(self) -> None:
         self._trackers.close()
@@ -111,7 +113,7 @@ class RunLogger:
 
     def _held_out(self, step: int, change: Comparison) -> None:
         self._log.write_eval_step(step, change)
-        self._trackers.log(self._progress.step, {"eval/reward": change.after})
+        self._trackers.log(step, {"eval/reward": change.after})
         since = f", from {change.before:.3f}: {change.verdict}" if step else ""
         self._display.note(f"Held-out reward at step {step}: {change.after:.3f}{since}")
 

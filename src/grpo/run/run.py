@@ -222,6 +222,7 @@ class Run:
         code = self._setup.method.code, self._setup.scoring
         update_header(self.folder, self._setup.path.name, dtype, *code)
         self._logger = RunLogger(config, self.folder, self.progress, self.baseline.before, display)
+        self._setup.cleanup.callback(self._logger.close)  # also at a stop before the first step
 
     def _with_logger(self, work: Callable[[RunLogger], T]) -> T:
         """Only the first process has a logger. Its result or its error reaches all."""
