@@ -8,125 +8,31 @@ import subprocess
 import sys
 import tomllib
 import tracemalloc
-from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
-import tomli_w
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from grpo.errors import UserError
+from grpo.report import signs
 from grpo.report.page import write_report
 from grpo.storage import parsing
+from pages import (
+    HOSTILE,
+    RESULT,
+    SPELLED_OUT,
+    Page,
+    fork,
+    held_out,
+    make_run,
+    read_lines,
+    sample,
+    write_lines,
+)
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "format1"
-HOSTILE = '</bdi><script src="x">&amp;{{ 7*7 }}\x1b[2J\x00\r\u202e\ud800'
-SPELLED_OUT = r'</bdi><script src="x">&amp;{{ 7*7 }}\x1b[2J\x00\r\u202e\ud800'
-RESULT = {
-    **{"before": 0.2, "after": 0.6, "interval": [0.25, 0.55], "rows": 100, "verdict": "better"},
-    **{"rows_scored_once": 0, "truncated_before": 0.5, "truncated_after": 0.1},
-    "change_from_cut_offs": 0.3,
-    "same_ending": {
-        **{"rows": 60, "before": 0.3, "after": 0.45},
-        **{"interval": [-0.05, 0.35], "verdict": "no clear change"},
-    },
-}
-
-
-class Page(HTMLParser):
-    """Each section's text, and every tag with its attributes."""
-
-    def __init__(self, *runs):
-        super().__init__()
-        out = runs[0].parent / "page.html"
-        write_report(runs, out)
-        self.html, self.tags, self._texts = out.read_bytes().decode(), [], {}
-        self._section = "top"
-        self.feed(self.html)
-
-    def handle_starttag(self, tag, attrs):
-        self.tags.append((tag, dict(attrs)))
-        if tag == "section":
-            self._section = dict(attrs)["id"]
-        if tag in ("td", "dd", "span", "tr", "li"):
-            self.handle_data(" ")
-
-    def handle_data(self, data):
-        self._texts.setdefault(self._section, []).append(data)
-
-    def __getitem__(self, section):
-        return " ".join("".join(self._texts.get(section, [])).split())
-
-    @property
-    def charts(self):
-        """Title -> the corners of each run's line, as shares of the box from its lower left."""
-        charts = {}
-        for tag, attrs in self.tags:
-            if tag == "svg" and attrs.get("aria-label", "").endswith(", by step"):
-                traces = charts.setdefault(attrs["aria-label"].removesuffix(", by step"), [])
-            if tag == "path" and attrs["class"] == "line" and attrs["d"] != "M1,6h22":
-                corners = re.findall(r"([^M ,]+),([^M ,]+)", attrs["d"])
-                traces.append([(float(x) / 100, 1 - float(y) / 100) for x, y in corners])
-        return charts
-
-
-def write_lines(path, records):
-    with path.open("w") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def sample(reward=0.0, prompt="p", completion="c", truncated=False, group=0, **labels):
-    scores = {"reward": reward, "reward/r": reward, "truncated": truncated}
-    return {**labels, "group": group, "prompt": prompt, "completion": completion, **scores}
-
-
-def held_out(pairs, prompt="held {}"):
-    return [
-        sample(pair[side], prompt.format(i), f"{when} {i}.", group=i, when=when)
-        for side, when in enumerate(("before", "after"))
-        for i, pair in enumerate(pairs)
-    ]
-
-
-def make_run(folder, result=RESULT, config=None, **logs):
-    """A finished run of 5 steps in format 2. `logs` replace its JSONL files."""
-    folder.mkdir(parents=True)
-    (folder / "run.json").write_text('{"format_version": 2, "grpo": "0.2.0"}')
-    defaults = {
-        "model": "m",
-        "steps": 5,
-        "reward": ["r"],
-        "out": str(folder),
-        "objective": {"a": 1},
-    }
-    (folder / "config.toml").write_text(tomli_w.dumps(defaults | (config or {})))
-    files = {
-        "metrics": [
-            {"step": s, "reward": s / 5, "reward/r": s / 5, "tied_fraction": 0.25, "entropy": 2.0}
-            for s in range(1, 6)
-        ],
-        "samples": [
-            sample(r, f"asked at {s}", f"said {r}", step=s, advantage=r - 0.5)
-            for s in range(1, 6)
-            for r in (0, 1)
-        ],
-        "eval_samples": held_out([(0, 1), (1, 1)]),
-        "eval_steps": [
-            {"step": 0, "reward": 0.2, "interval": None, "verdict": None},
-            {"step": 3, "reward": 0.5, "change": 0.3, "interval": [0.1, 0.5], "verdict": "better"},
-        ],
-    }
-    for name, records in (files | logs).items():
-        write_lines(folder / f"{name}.jsonl", records)
-    if result:
-        write_lines(folder / "eval.json", [result])
-    return folder
 
 
 @pytest.fixture
@@ -281,23 +187,39 @@ def test_text_stays_text_wherever_it_appears(tmp_path, several):
         assert SPELLED_OUT in hostile[section]
 
 
-def test_the_page_needs_no_script_and_no_other_file(run):
-    page = Page(run)
-    assert not {"script", "link", "img", "iframe"} & {tag for tag, _ in page.tags}
-    assert not re.search(r"href=|src=|url\(|@import", page.html)
+def test_the_page_needs_no_other_file_and_runs_one_script_at_most(run, tmp_path):
+    for page, scripts in ((Page(run), 1), (Page(run, make_run(tmp_path / "other")), 0)):
+        assert not {"link", "img", "iframe"} & {tag for tag, _ in page.tags}
+        assert not re.search(r"href=|src=|url\(|@import", page.html)
+        assert page.tags.count(("script", {})) == page.html.count("script-src 'sha256-") == scripts
+
+
+@pytest.mark.parametrize("several", [False, True])
+def test_a_fork_is_marked_on_the_curves_and_said_in_words(run, tmp_path, several):
+    fork(fork(run, 2, HOSTILE, lr=(None, 0.1), reward=(["r"], ["s"])), 4)
+    page = Page(*[make_run(tmp_path / "other")] * several, run)
+    assert (
+        f"Forked from {SPELLED_OUT} at step 2, with lr changed from not set to 0.1, reward changed "
+        'from ["r"] to ["s"].'
+    ) in page["forks"]
+    assert "Forked from runs/parent at step 4, with no setting changed." in page["forks"]
+    assert "other" not in page["forks"]
+    marks = [a["x1"] for _, a in page.tags if a.get("class") == f"fork colour{several:d}"]
+    assert marks == ["40.0%", "80.0%"] * len(page.charts)
 
 
 def test_a_huge_answer_keeps_both_ends(tmp_path):
     huge = sample(completion="first" + "x" * 2_000_000 + "last", step=1, advantage=0)
     page = Page(make_run(tmp_path / "run", samples=[huge]))
     assert re.search(r"firstx+ \[1,999,009 characters left out\] x+last", page["groups"])
-    assert len(page.html) < 50_000
+    assert len(page.html) < 100_000
 
 
-def test_a_long_run_takes_little_memory_and_keeps_its_spike(tmp_path):
-    steps = range(1, 10_001)
+def test_a_long_run_takes_little_memory_and_keeps_its_spike(tmp_path, monkeypatch):
+    monkeypatch.setattr(signs, "MAX_BYTES", 500_000)
+    steps = range(1, 2_001)
     metrics = [{"step": s, "kl": 50.0 if s == 777 else 0.1, f"logged/{s}": 1} for s in steps]
-    samples = (sample(0, f"asked at {s}", "x" * 2000, step=s, advantage=0) for s in steps)
+    samples = (sample(0, f"asked at {s}", "x" * 10_000, step=s, advantage=0) for s in steps)
     run = make_run(tmp_path / "run", metrics=metrics, samples=samples)
     tracemalloc.start()
     write_report([run], tmp_path / "a.html")
@@ -305,8 +227,8 @@ def test_a_long_run_takes_little_memory_and_keeps_its_spike(tmp_path):
     tracemalloc.stop()
     assert peak < (run / "samples.jsonl").stat().st_size / 4
     page = Page(run)
-    assert len(page.html) < 100_000
-    assert re.findall(r"asked at (\d+)", page["groups"]) == ["1", "5000", "10000"]
+    assert len(page.html) < 400_000
+    assert re.findall(r"asked at (\d+)", page["groups"]) == ["1", "1000", "2000"]
     assert re.search(r"KL Distance.*? 0 10 20 30 40 50 ", page["curves"])
     assert "Only the first 24 named curves" in page["curves"]
 

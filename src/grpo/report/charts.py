@@ -105,11 +105,14 @@ class Chart:
     y_labels: list[tuple[float, str]]
     traces: list[Trace]
     merged: bool  # some points stand for several steps
+    forks: list[tuple[int, float]]  # the run, and the position on the axis of steps
 
 
 def charts_of(runs: Sequence[RunSummary]) -> list[Chart]:
     steps = axis_over(
-        [run.last_step for run in runs] + [run.last_eval.step for run in runs if run.last_eval],
+        [run.last_step for run in runs]
+        + [run.last_eval.step for run in runs if run.last_eval]
+        + [fork.step for run in runs for fork in run.forks],
         whole=True,
     )
     charts = []
@@ -130,6 +133,9 @@ def charts_of(runs: Sequence[RunSummary]) -> list[Chart]:
                     y.labels(percent=name in PERCENT),
                     [_trace(i, each, steps, y) for i, each in stretches.items()],
                     merged=any(series.width > 1 for series in curves.values()),
+                    forks=[
+                        (i, steps.position(fork.step)) for i in curves for fork in runs[i].forks
+                    ],
                 )
             )
     return charts

@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, PlainValidator, model_validator
 
-from grpo.records import message_text, transcript_line
+from grpo.report.texts import as_text, prompt_text, transcript
 from grpo.storage.parsing import damaged, read_lines
 from grpo.storage.reading import read_groups
 from grpo.storage.schema import Digest, HeldOutSample, TrainingSample
@@ -40,7 +39,7 @@ def digest(value: object) -> int:
 
 
 def shorten(value: object) -> Text:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = as_text(value)
     if len(text) <= MAX_CHARACTERS:
         return Text(text, 0, "", digest(text))
     half = MAX_CHARACTERS // 2
@@ -48,9 +47,7 @@ def shorten(value: object) -> Text:
 
 
 def _prompt(prompt: object) -> Text:
-    if not (isinstance(prompt, list) and all(isinstance(message, dict) for message in prompt)):
-        return shorten(prompt)
-    return shorten("\n".join(f"{turn.get('role')}: {message_text(turn)}" for turn in prompt))
+    return shorten(prompt_text(prompt))
 
 
 ShownPrompt = Annotated[Text, PlainValidator(_prompt)]
@@ -75,12 +72,7 @@ class _Shown(BaseModel):
         """The messages themselves are dropped, since they have no bound on their length."""
         if not isinstance(line, dict):
             return line
-        shown = []
-        with suppress(KeyError, TypeError, AttributeError):  # one turn, or a line that is refused
-            prompt = line["prompt"]
-            asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            messages = [m for m in line["opening"] if m not in asked] + line.get("messages", [])
-            shown = [(str(message["role"]), transcript_line(message)) for message in messages]
+        shown = transcript(line.get("prompt"), line.get("opening"), line.get("messages", []))
         if (extra := len(shown) - MAX_MESSAGES) > 0:
             half = MAX_MESSAGES // 2
             shown[half:-half] = [("", f"[{extra} messages left out]")]

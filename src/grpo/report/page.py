@@ -1,10 +1,13 @@
 """Write the page of one run, or of several side by side."""
 
+import base64
+import hashlib
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from itertools import combinations
+from importlib.resources import files
+from itertools import chain, combinations
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from grpo.errors import UserError
+from grpo.report.archive import Archive
 from grpo.report.charts import axis_over, charts_of, some_are_left_out
 from grpo.report.examples import OUTCOMES, read_pairs, read_steps, shorten
+from grpo.report.signs import find_signs
 from grpo.report.summary import MAX_NAMED_CURVES, RunSummary, read_run
 from grpo.storage.files import PARTIAL, whole_file
-from grpo.storage.reading import read_thumbnail
+from grpo.storage.reading import find_groups, read_thumbnail
 from grpo.storage.schema import EVAL_SAMPLES
 from grpo.utils.terminal import printable
 
@@ -31,7 +36,8 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
     if os.path.isdir(out) or (os.path.exists(out) and out.suffix.lower() not in (".html", ".htm")):
         raise UserError(f"{out} exists and is not an HTML file. Give --out a name such as a.html.")
     try:
-        page = _render([read_run(*named) for named in zip(folders, _names(folders), strict=True)])
+        summaries = [read_run(*named) for named in zip(folders, _names(folders), strict=True)]
+        page = _page_of_one(*summaries) if len(summaries) == 1 else _page_of_several(summaries)
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or 'a run'}: {error.strerror}. Check the file."
@@ -62,8 +68,7 @@ def _templates() -> Environment:
     return templates
 
 
-def _render(runs: Sequence[RunSummary]) -> str:
-    templates = _templates()
+def _render(template: str, runs: Sequence[RunSummary], **values: object) -> bytes:
     results = [run.evaluation for run in runs if run.evaluation]
     changes = results + [result.same_ending for result in results if result.same_ending]
     common = {
@@ -72,20 +77,35 @@ def _render(runs: Sequence[RunSummary]) -> str:
         "curve_limit": MAX_NAMED_CURVES if some_are_left_out(runs) else None,
         "change_axis": axis_over(end for c in changes for end in (*c.interval, c.change)),
     }
-    if len(runs) > 1:
-        return templates.get_template("several.html").render(
-            common,
-            comparison_warnings=_comparison_warnings(runs),
-            settings=_differing_settings(runs),
-        )
-    (run,) = runs
-    return templates.get_template("one.html").render(
-        common,
+    page = _templates().get_template(template).render(common, **values)
+    return page.encode("utf-8", "backslashreplace")
+
+
+def _page_of_several(runs: Sequence[RunSummary]) -> Iterable[bytes]:
+    warnings, settings = _comparison_warnings(runs), _differing_settings(runs)
+    return [_render("several.html", runs, comparison_warnings=warnings, settings=settings)]
+
+
+def _page_of_one(run: RunSummary) -> Iterable[bytes]:
+    script = files("grpo.report").joinpath("templates/samples.js").read_text(encoding="utf-8")
+    groups = find_groups(run.folder)
+    signs, archive = find_signs(run, groups), Archive(run, groups)
+    page = _render(
+        "one.html",
+        [run],
         run=run,
         outcomes=OUTCOMES,
         thumbnail=partial(read_thumbnail, run.folder),
         pairs=read_pairs(run.folder / EVAL_SAMPLES) if run.evaluation else None,
         steps=read_steps(run.folder, run.last_step),
+        signs=signs,
+        archive=archive,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    # The samples come last, so that a browser shows the rest while it still reads them.
+    content, end, rest = page.rpartition(b"</body>")
+    return chain(
+        [content], archive.elements(), [f"<script>{script}</script>\n".encode(), end, rest]
     )
 
 
@@ -192,12 +212,12 @@ def _share(value: float) -> str:
     return "under 1%" if 0 < value < 0.01 else "over 99%" if 0.99 < value < 1 else f"{value:.0%}"
 
 
-def _write(out: Path, page: str) -> None:
+def _write(out: Path, page: Iterable[bytes]) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         # A run and `grpo report` may write the same page at once, so each has its own draft.
         with whole_file(out, out.parent / f".report-{uuid.uuid4().hex}{PARTIAL}") as file:
-            file.write(page.encode("utf-8", "backslashreplace"))
+            file.writelines(page)
     except OSError as error:
         raise UserError(
             f"Cannot write {out}: {error.strerror}. Check the folder and its free space."

@@ -17,7 +17,15 @@ from grpo.storage.reading import (
     read_settings,
     require_run,
 )
-from grpo.storage.schema import Comparison, EvalStep, Header, NoVerdict, RunWarning, StepMetrics
+from grpo.storage.schema import (
+    Comparison,
+    EvalStep,
+    Fork,
+    Header,
+    NoVerdict,
+    RunWarning,
+    StepMetrics,
+)
 
 # Users name these, and so there can be any number of them.
 NAMED_CURVES = ("reward/", "spread/", "logged/")
@@ -84,6 +92,7 @@ class RunSummary:
     evaluation: Comparison | None  # None until the run has finished
     start: Start | None
     no_verdict: str = ""  # why a finished run has none
+    forks: list[Fork] = field(default_factory=list)
     last_step: int = 0
     last_eval: EvalStep | None = None
     curves: dict[str, Series] = field(default_factory=dict)
@@ -100,7 +109,7 @@ class RunSummary:
 
 def read_run(folder: Path, name: str) -> RunSummary:
     require_run(folder)
-    result = read_result(folder)
+    result, header = read_result(folder), read_record(folder / schema.HEADER, Header)
     run = RunSummary(
         folder,
         name,
@@ -108,8 +117,9 @@ def read_run(folder: Path, name: str) -> RunSummary:
         result if isinstance(result, Comparison) else None,
         read_start(folder / schema.EVAL_SAMPLES),
         no_verdict=result.reason if isinstance(result, NoVerdict) else "",
+        forks=header.forks,
     )
-    for name in read_record(folder / schema.HEADER, Header).method_code:  # an object has no path
+    for name in header.method_code:  # an object has no path
         key, _, used = name.partition(" ")
         key = "objective_class" if key == "objective" else key
         if run.settings.get(key) == PYTHON_OBJECT:

@@ -104,6 +104,7 @@ class RunLogger:
 
     def evaluation(self, step: int, start: list[Group], answers: list[Group]) -> None:
         """`start` is of step 0, which comes after any warm start."""
+        self._log.write_eval_answers(step, side_by_side(start, answers)[1])
         try:
             change = compare(start, answers)
         except NothingToJudge as error:  # a look on the way must not end the training

@@ -1,16 +1,26 @@
 """Read the files of a run. Whatever format they have on the disk, they come back in today's."""
 
 import base64
+import re
 import tomllib
 from collections.abc import Iterator
-from itertools import groupby, takewhile
+from functools import partial
+from itertools import groupby, islice, takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from grpo.errors import UserError
 from grpo.records import Metrics
 from grpo.storage.migrate import migrate
-from grpo.storage.parsing import Record, damaged, offset_of_step, read_json, read_lines, validated
+from grpo.storage.parsing import (
+    MAX_LINE_BYTES,
+    Record,
+    damaged,
+    offset_of_step,
+    read_json,
+    read_lines,
+    validated,
+)
 from grpo.storage.schema import (
     CONFIG,
     EVAL_STEPS,
@@ -21,6 +31,7 @@ from grpo.storage.schema import (
     SAMPLES,
     THUMBNAILS,
     Comparison,
+    EvalSample,
     EvalStep,
     Header,
     NoVerdict,
@@ -31,6 +42,17 @@ from grpo.storage.schema import (
 MAX_THUMBNAIL_BYTES = 2**16
 
 AnySample = TypeVar("AnySample", bound=TrainingSample)
+
+_LINE_START = re.compile(rb'\{"step": (\d{1,15}), "group": (\d{1,15}),')  # as log.py writes it
+
+
+class Extent(NamedTuple):
+    """Where some lines of one step and group lie in a log of samples."""
+
+    step: int
+    group: int
+    offset: int
+    lines: int = 1
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
@@ -99,6 +121,36 @@ def read_groups(folder: Path, step: int, kind: type[AnySample]) -> Iterator[list
     lines = read_lines(path, kind, offset_of_step(path, step))
     for _, group in groupby(takewhile(lambda s: s.step == step, lines), lambda s: s.group):
         yield migrate(path, list(group))
+
+
+def find_samples(path: Path) -> Iterator[Extent]:
+    """One for each line of samples.jsonl or eval_history.jsonl, mostly without parsing it."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        offset = 0
+        for line in iter(partial(file.readline, MAX_LINE_BYTES), b""):
+            if line.endswith(b"\n") and (start := _LINE_START.match(line)):
+                yield Extent(int(start[1]), int(start[2]), offset)
+            elif not line.isspace():
+                if (sample := next(read_lines(path, EvalSample, offset), None)) is None:
+                    return  # a torn last line
+                yield Extent(sample.step, sample.group, offset)
+                if not line.endswith(b"\n"):  # the rest of it may come while this reads
+                    return
+            offset += len(line)
+
+
+def find_groups(folder: Path) -> list[Extent]:
+    """Those of training."""
+    runs = groupby(find_samples(folder / SAMPLES), lambda line: (line.step, line.group))
+    return [next(lines)._replace(lines=1 + len(list(lines))) for _, lines in runs]
+
+
+def read_extent(path: Path, extent: Extent, kind: type[Record]) -> list[Record]:
+    samples = list(islice(read_lines(path, kind, extent.offset), extent.lines))
+    migrated: list[Record] = migrate(path, samples)
+    return migrated
 
 
 def read_thumbnail(folder: Path, digest: str) -> str:
