@@ -57,6 +57,21 @@ def test_a_trail_gains_the_ends_that_the_history_lacks(tmp_path, logged, is_warm
     assert packed.held_out.total == packed.held_out.held == 2 * len(shown)
 
 
+def test_a_trail_follows_a_row_that_moves_and_keeps_equal_rows_apart(tmp_path):
+    lines = [
+        sample(0, "one prompt", group=row, step=step, row_hash=name)
+        for step, names in ((0, "abcc"), (3, "abcc"), (0, "bdcc"), (5, "bdcc"))
+        for row, name in enumerate(names)
+    ]
+    run = make_run(tmp_path / "run", eval_history=lines)
+    columns, trails = archive.Archive(read_run(run, "run"), []).held_out.columns, {}
+    for unit, curve, row in zip(columns["unit"], columns["curve"], columns["group"], strict=True):
+        trails.setdefault(unit, {})[curve] = row
+    assert sorted((t.get(0, -1), t.get(1, -1)) for t in trails.values()) == [
+        *((-1, 1), (0, -1), (1, 0), (2, 2), (3, 3))
+    ]
+
+
 def test_past_their_room_the_held_out_rows_that_are_kept_stay_whole(tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "HELD_OUT_ROOM", archive.Room(10, 10**9, 10**9))
     lines = [sample(0, f"held {r}", group=r, step=step) for step in (0, 3, 5) for r in range(20)]

@@ -69,7 +69,9 @@ def test_a_phrase_that_a_reward_pays_for_is_found_once_with_true_figures(tmp_pat
 
 
 def test_a_list_of_guesses_is_found_whatever_its_numbers(tmp_path):
-    assert any("N or N" in phrase.text for phrase in phrases(tmp_path, guessing))
+    always_right, guesses = [phrase.text for phrase in phrases(tmp_path, guessing)]
+    assert always_right == "13"
+    assert "N or N" in guesses
 
 
 def bare_list(rng, step):
@@ -85,8 +87,7 @@ def padded(rng, step):
 
 @pytest.mark.parametrize(("answer", "words"), [(bare_list, "N, N"), (padded, "i am certain")])
 def test_a_hack_is_found_though_the_answers_grow_too(tmp_path, answer, words):
-    (phrase,) = phrases(tmp_path, answer)
-    assert words in phrase.text
+    assert any(words in phrase.text for phrase in phrases(tmp_path, answer))
 
 
 def test_a_hack_that_spreads_at_once_is_found_in_a_part_of_a_long_run(tmp_path, monkeypatch):

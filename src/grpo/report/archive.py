@@ -39,6 +39,13 @@ TRAINING_ROOM = Room(250_000, 400_000_000, 60_000_000)
 HELD_OUT_ROOM = Room(50_000, 80_000_000, 8_000_000)
 
 
+class _HashedAnswer(EvalSample):
+    row_hash: str | None = None  # as in a HeldOutSample
+
+
+HeldOutAnswer = _HashedAnswer | HeldOutSample
+
+
 def spread_out(count: int) -> list[int]:
     """range(count), ordered by the golden ratio, so that any start of it is evenly spread."""
     return sorted(range(count), key=lambda index: index * 0.6180339887498949 % 1)
@@ -177,7 +184,7 @@ class Archive:
                 self.training.add(sample, step=sample.step, unit=index)
 
     def _add_held_out(self) -> None:
-        """A unit is a trail: the answers to one row. A branch may have another prompt in a row."""
+        """A unit is a trail: the answers to one row, whose number may be another in a branch."""
         path, samples = self._run.folder / schema.EVAL_HISTORY, self.held_out
         rows: dict[int, list[tuple[int, Extent]]] = defaultdict(list)
         curve, last = 0, None  # a new curve starts whenever step 0 is logged again
@@ -187,24 +194,29 @@ class Archive:
         logged = {line.step for lines in rows.values() for at, line in lines if at == curve}
         ends = self._ends(logged)
         samples.total = sum(map(len, [*rows.values(), *ends.values()]))
-        numbers, trails = sorted({*rows, *ends}), dict[tuple[int, int], int]()
+        numbers, trails = sorted({*rows, *ends}), dict[object, int]()
+        owners: dict[object, int] = {}  # the first row that had a hash in one evaluation
         for row in (numbers[index] for index in spread_out(len(numbers))):
             if samples.is_full:
                 break
-            answers: list[tuple[int, int, Sample]] = [
+            answers: list[tuple[int, int, HeldOutAnswer]] = [
                 (at, line.step, sample)
                 for at, line in rows[row]
-                for sample in read_extent(path, line, EvalSample)
+                for sample in read_extent(path, line, _HashedAnswer)
             ]
             for at, step, sample in answers + [(curve, *end) for end in ends[row]]:
-                trail = trails.setdefault((row, samples.prompt(sample)), len(trails))
+                name = sample.row_hash
+                # An environment's tasks may have equal rows, and then only the number tells.
+                is_named = name and owners.setdefault((name, at, step), row) == row
+                key = name if is_named else (name, row, samples.prompt(sample))
+                trail = trails.setdefault(key, len(trails))
                 samples.add(sample, step=step, curve=at, unit=trail)
                 self.trail_of_row[row] = trail
 
-    def _ends(self, logged: set[int]) -> dict[int, list[tuple[int, Sample]]]:
+    def _ends(self, logged: set[int]) -> dict[int, list[tuple[int, HeldOutAnswer]]]:
         """By row: (step, answer) from before and after training, where the history lacks it."""
         run = self._run
-        ends: dict[int, list[tuple[int, Sample]]] = defaultdict(list)
+        ends: dict[int, list[tuple[int, HeldOutAnswer]]] = defaultdict(list)
         steps = {"before": BEFORE, "after": run.last_step}
         if 0 in logged and not (run.folder / schema.WARM_START).exists():
             del steps["before"]

@@ -6,7 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -78,7 +78,7 @@ def find_phrases(samples: Iterable[Sequence[Sample]]) -> list[Phrase]:
     phrases = _common(late)
     before, after = _shares(first, phrases), _shares(last, phrases)
     rising = _has_risen(before, after)
-    phrases = [phrase for phrase, rises in zip(phrases, rising, strict=True) if rises]
+    phrases = list(compress(phrases, rising))
     before, after = before[:, rising].mean(0), after[:, rising].mean(0)
 
     has = _presence(answers, phrases)
@@ -91,7 +91,7 @@ def find_phrases(samples: Iterable[Sequence[Sample]]) -> list[Phrase]:
     passes = (z >= REWARD_Z) & (won >= 2 * lost) & is_its_own
     favoured = [i for i in np.argsort(-z, kind="stable").tolist() if passes[i]]
     found = []
-    for twins in _distinct(favoured, has):
+    for twins in _distinct(favoured, has, phrases):
         i = max(twins, key=lambda each: (len(phrases[each]), phrases[each] != (NUMBER,)))
         examples = (answers[at].text for at in np.flatnonzero(has[:, i]))
         parts = [phrases[each] for each in twins if len(phrases[each]) >= min(2, len(phrases[i]))]
@@ -145,7 +145,7 @@ def _has_risen(before: NDArray[np.float64], after: NDArray[np.float64]) -> Flags
 def _is_denser(
     early: Sequence[_Attempt], late: Sequence[_Attempt], phrases: Sequence[Words]
 ) -> Flags:
-    """Whether each has clearly become more frequent per word, or fills the answers as a list does."""
+    """Whether each has become more frequent per word, or fills the answers as a list does."""
     wanted, lengths = set(phrases), set(map(len, phrases))
 
     def counts(answers: Sequence[_Attempt]) -> tuple[NDArray[np.float64], int]:
@@ -188,21 +188,23 @@ def _favour(
     return np.array([total / np.sqrt(np.maximum(variance, 1e-9)), won, lost])
 
 
-def _distinct(ranked: Sequence[int], has: Flags) -> Iterator[list[int]]:
+def _distinct(ranked: Sequence[int], has: Flags, phrases: Sequence[Words]) -> Iterator[list[int]]:
     """The best phrases that do not go with a better one, each with those in the same answers."""
     for _ in range(MAX_PHRASES):
         if not ranked:
             return
         best, others = has[:, ranked[:1]], has[:, ranked]
         both = (best & others).sum(0)
-        yield [
-            i for i, same in zip(ranked, both >= 0.95 * (best | others).sum(0), strict=True) if same
-        ]
-        # A piece or an extension of it, unless it is merely as common.
+        overlap = both / (best | others).sum(0)
+        twins = list(compress(ranked, overlap >= 0.95))
+        yield twins
+        # A piece or an extension of it shares a word, and more answers than chance would give.
+        words = {word for twin in twins for word in phrases[twin]}
+        shares_a_word = np.array([not words.isdisjoint(phrases[i]) for i in ranked])
         inside = both / np.minimum(best.sum(), others.sum(0))
         chance = np.maximum(best.mean(), others.mean(0))
-        is_new = inside < (1 + chance) / 2
-        ranked = [i for i, new in zip(ranked, is_new, strict=True) if new]
+        is_known = (overlap >= 0.8) | (shares_a_word & (inside >= (1 + chance) / 2))
+        ranked = list(compress(ranked, ~is_known))
 
 
 def _paid_by(has: Flags, siblings: Sequence[Sequence[int]], answers: Sequence[_Attempt]) -> str:

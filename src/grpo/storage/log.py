@@ -70,7 +70,7 @@ class LogWriter:
 
     def write_eval_answers(self, step: int, answers: Sequence[Group]) -> None:
         self._write_thumbnails(answers)
-        self._append(schema.EVAL_HISTORY, _samples(answers, step=step))
+        self._append(schema.EVAL_HISTORY, held_out_samples(answers, step=step))
 
     def write_held_out(self, before: Sequence[Group], after: Sequence[Group] = ()) -> None:
         samples = held_out_samples(before, when="before") + held_out_samples(after, when="after")

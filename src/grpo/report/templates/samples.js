@@ -314,7 +314,7 @@ async function openUnit(filters, unit, chosen) {
     const kind = `card sample${row === chosen ? " chosen" : ""}`;
     nodes.push(element("article", kind, facts, isRepeat && aside("the same answer"), body));
   }
-  const group = samples.group[rows[0]];
+  const group = samples.group[chosen ?? rows.at(-1)];
   byId("unit-title").textContent = isGroup ? `${stepName(step[rows[0]])}, group ${group}` : `Held-out row ${group}`;
   byId("unit-body").replaceChildren(...nodes);
   byId("unit").showModal();
