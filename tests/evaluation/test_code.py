@@ -1,10 +1,15 @@
 """Which edits make a reward another one."""
 
+import json
 import sys
+from argparse import Namespace
+from fractions import Fraction
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import pytest
+import torch
 
 from grpo.evaluation.code import code_hashes
 from grpo.utils.imports import load_target
@@ -105,3 +110,22 @@ def test_the_settings_of_a_closure_a_partial_and_a_lambda_count():
     assert code_hashes(make({"a": 1})) == code_hashes(make({"a": 1})) != code_hashes(make({"a": 2}))
     assert code_hashes(partial(make, [1])) != code_hashes(partial(make, [2]))
     assert code_hashes(lambda x: 1) == code_hashes(lambda x: 1) != code_hashes(lambda x: 2)
+
+
+@pytest.mark.parametrize("kind", [int, Fraction, torch.tensor, lambda n: Namespace(limit=n)])
+def test_a_default_counts_unless_it_is_a_cache(kind):
+    def make(value):
+        def reward(completions, limit=value, seen=[]):  # noqa: B006
+            seen.append(completions)
+
+        return reward
+
+    (used := make(kind(1)))(["a"])
+    assert code_hashes(used) == code_hashes(make(kind(1))) != code_hashes(make(kind(2)))
+
+
+def test_the_hashes_stay_those_that_were_stored():
+    """Or a later release would refuse to compare its evaluations with earlier ones."""
+    saved = json.loads((Path(__file__).parent / "saved_format1/evaluation.json").read_text())
+    reward = load_target(f"{Path(__file__).parents[1]}/stored/inputs/rewards.py:digits")
+    assert code_hashes(reward) == {"": saved["scoring"]["rewards"]["digits"][""]}

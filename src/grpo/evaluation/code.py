@@ -7,24 +7,26 @@ not. What it reads while it runs, such as a file or a server, is not seen.
 import ast
 import hashlib
 import inspect
+import math
 import os
 import re
 import sys
 import sysconfig
 import textwrap
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
+from numbers import Number
 from pathlib import Path
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from grpo.data.identity import spelling
 
+MAX_ARRAY = 2**20  # values. A larger one, which would be slow, is known by its shape.
 _MUTATORS = {"add", "append", "clear", "extend", "insert", "pop", "remove", "setdefault", "update"}
 _NOT_USERS = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
 
@@ -62,8 +64,13 @@ class _Walk:
         kind = type(value)
         if isinstance(value, os.PathLike | str) and _is_absolute_path(value):
             return "a path"  # files may move, and a temporary one is new each time
-        if isinstance(value, str | bytes | int | float | range | None | np.ndarray | np.generic):
+        is_array = not isinstance(value, type) and hasattr(kind, "tolist")
+        if is_array and math.prod(getattr(value, "shape", ())) > MAX_ARRAY:
+            return spelling(value.shape)
+        if is_array or isinstance(value, str | bytes | Number | range | None):
             return spelling(value)
+        if isinstance(value, Namespace | SimpleNamespace):
+            return self._text(vars(value))
         if isinstance(value, re.Pattern):
             return spelling([value.pattern, value.flags])
         if isinstance(value, os.PathLike):
@@ -116,7 +123,6 @@ class _Walk:
             with suppress(ValueError):  # it is not set yet
                 variables[name] = cell.cell_contents
         local = {*code.co_varnames, *code.co_cellvars}
-        defaults = {*code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
         if tree:
             self.state |= set(_changed(tree, local))
             for name in _imported(tree):
@@ -129,10 +135,13 @@ class _Walk:
                 modules.add(id(value))
                 if _is_users(_file(value)):
                     pending += [(n, vars(value)[n]) for n in names if n in vars(value)]
-        # A default that the function changes is a cache too.
-        keeps_state = tree and defaults & set(_changed(tree, set()))
-        given = None if keeps_state else [function.__defaults__, function.__kwdefaults__]
-        return _code_text(code) + self._text(given)
+        caches = set(_changed(tree, set())) if tree else set()  # a default may be one too
+        defaults = [
+            each.default
+            for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
+            if not (name in caches and isinstance(each.default, list | dict | set))
+        ]
+        return _code_text(code) + self._text(defaults)
 
 
 def _file(value: object) -> object:
