@@ -61,6 +61,16 @@ def test_runs_that_trained_differently_compare_until_the_common_reward_is_edited
     assert "mended: " in follow("in what it uses: digits", "my c", save_again("my c", "d"))
 
 
+def test_a_run_compares_with_its_branch_on_a_mended_reward():
+    train(**QUICK, out="a")
+    edit("def noisy", f"{MENDED}\ndef noisy")
+    branch = {"steps": 3, "reward": "rewards.py:mended"}
+    invoke("train", "--from", "a", **branch, out="b")
+    assert f"  B      {after('b'):.3f}" in follow("The rewards are digits in a and mended in b")
+    invoke("train", "--from", "a", **branch, out="c", eval_reward="rewards.py:digits")
+    assert grpo.compare("a", "c").b == pytest.approx(after("c"))
+
+
 def save_again(run, out):
     return str(grpo.evaluate(config=f"{run}/config.toml", model=f"{run}/model", out=out).folder)
 
