@@ -147,8 +147,9 @@ def endings(tmp_path_factory):
         for name in ("one-tied-whole", "one-tied-sharded"):
             reward = {"reward": "faults.py:tied_on_the_first", "shard": "sharded" in name}
             runs[2][name] = ONE_TIED | reward
-        runs[2]["begun-by-2"] = {"steps": 2, "shard": True}
+        runs[2]["begun-by-2"] = {"steps": 2, "shard": True, "keep_checkpoints": 2}
         runs[3]["begun-by-2"] = runs[3]["begun-by-1"] = {"resume": True, "shard": True}
+        runs[3]["branched"] = {"from_": "begun-by-2@2", "shard": True}
         grpo.train(**BASE | {"out": "begun-by-1", "steps": 2})
 
         found = {}
@@ -230,7 +231,7 @@ def test_each_sharded_process_holds_a_third_of_the_weights_and_the_optimiser(end
     assert max(parts) < 0.36 * whole
 
 
-@pytest.mark.parametrize("run", ["begun-by-1", "begun-by-2"])
+@pytest.mark.parametrize("run", ["begun-by-1", "begun-by-2", "branched"])
 def test_three_sharded_processes_continue_the_checkpoint_of_another_count(endings, run):
     assert_same_run(run, alone("usual"))
 

@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 import grpo
+import scripted
 from commands import USUAL, invoke, metrics, outcome, train
 from grpo.evaluation.best import set_best
 from grpo.run.run import Run
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("workplace")
 ROW_COUNT = 40
 RUN = {"steps": 4, "lr": 1e-2, "save_every": 2, "eval_every": 2, "keep_checkpoints": 3}
 RUN |= {"prompts_per_step": 2, "group_size": 4}
+OBJECTS = {k: v for k, v in scripted.SETTINGS.items() if k in ("data", "eval_data")}
 STORED = Path(__file__).parents[1] / "stored"
 
 
@@ -181,7 +183,7 @@ def test_rows_that_the_parent_trained_on_are_not_held_out():
 
 
 def test_new_rows_begin_at_their_first():
-    parent(shuffle=None)
+    parent()
     data, other = rows("new.jsonl", range(100, 120)), rows("eval.jsonl", [7000])
     invoke("train", "--no-shuffle", from_="run@2", out="new", data=data, eval_data=other)
     prompts = [line["prompt"] for line in read_jsonl(Path("new/samples.jsonl"))]
@@ -312,6 +314,74 @@ def test_an_object_that_was_trained_in_place_branches_from_its_true_start():
     fresh = {"model": tiny_model(), "out": "fresh", "max_new_tokens": 6, "steps": 1}
     grpo.train(**USUAL | model | fresh)
     assert held_out("new") == held_out("fresh")
+
+
+def test_episodes_are_played_again_with_the_start(monkeypatch):
+    scripted.save_chat_model()
+    scripted.speak(monkeypatch, scripted.digit)
+
+    def look(key: str):
+        """Look.
+
+        Args:
+            key: It.
+        """
+
+    settings = {"reward": scripted.last_digit, "keep_checkpoints": 2, "save_every": 1}
+    scripted.train(**settings, steps=2)
+    grpo.train(from_="run@1", out="new", reward=scripted.last_digit, tools=look, **OBJECTS)
+    assert list(forks()[0]["changed"]) == ["tools"]
+    scripted.train(**settings, steps=1, tools=look, out="fresh")
+    assert held_out("new") == held_out("fresh")
+    weights = "checkpoint/reference/tensors.safetensors"
+    assert outcome("new")[weights] == outcome("fresh")[weights]
+    grpo.train(from_="new@1", out="same", reward=scripted.last_digit, tools=look, **OBJECTS)
+    assert results("same") == results("new")
+
+
+def test_another_function_for_the_held_out_rows_starts_their_curve_again():
+    def one(completions):
+        return [0.0] * len(completions)
+
+    def other(completions):
+        return [0] * len(completions)
+
+    grpo.train(**USUAL | RUN | {"steps": 2}, eval_reward=one)
+    grpo.train(from_="run", out="same", eval_reward=one, reward="rewards.py:noisy", steps=3)
+    grpo.train(from_="run", out="new", eval_reward=other)
+    for run, steps in (("same", [0, 2, 3]), ("new", [0, 0, 2])):
+        assert [line["step"] for line in read_jsonl(Path(run, "eval_steps.jsonl"))] == steps
+
+
+def test_a_harder_reward_is_not_taken_for_a_collapse(monkeypatch):
+    histories = []
+    monkeypatch.setattr("grpo.run.logger.collapse", lambda lines, _: histories.append(len(lines)))
+    parent(steps=2)
+    branch(steps=4, reward="rewards.py:constant")
+    assert histories == [1, 1]
+
+
+def test_doctor_tries_the_checkpoints_weights_and_leaves_an_object_alone():
+    def sampled(**settings):
+        seen = []
+
+        def spy(completion_ids):
+            seen.append(completion_ids)
+            return list(map(sum, completion_ids))
+
+        grpo.doctor(**settings, reward=spy)
+        return seen
+
+    model = tiny_model()
+    given = {"model": model, "tokenizer": tiny_tokenizer()}
+    grpo.train(**USUAL | RUN | given)
+    grpo.train(from_="run@2", out="new", steps=2, model=tiny_model(), tokenizer=tiny_tokenizer())
+    written, weights = contents("run"), [weight.clone() for weight in model.parameters()]
+    at_2 = sampled(from_="run@2", **given)
+    assert at_2 == sampled(config="run/config.toml", model="new/model")
+    assert at_2 != sampled(config="run/config.toml", **given)
+    assert all(old.equal(new) for old, new in zip(weights, model.parameters(), strict=True))
+    assert contents("run") == written
 
 
 @pytest.mark.parametrize("run", sorted(path.name for path in STORED.glob("format*")))

@@ -38,8 +38,7 @@ class _Sample:
     step_seconds: float
 
 
-def diagnose(setup: Setup) -> DoctorResult:
-    trainer = Trainer(setup)
+def diagnose(setup: Setup, trainer: Trainer) -> DoctorResult:
     with (
         emptied_at_error(*setup.tensor_owners, trainer.learner),
         setup.display.working("Sampling and scoring a few groups"),

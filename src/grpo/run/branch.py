@@ -4,8 +4,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpo.config.settings import FOR_JUDGE, Config, run_and_step
+from grpo.config.settings import Config, run_and_step
 from grpo.errors import UserError
+from grpo.evaluation.scoring import OWN_SOURCE
 from grpo.run.job import Job, Task
 from grpo.storage.changes import (
     FREE,
@@ -16,7 +17,7 @@ from grpo.storage.changes import (
 )
 from grpo.storage.folder import last_fork
 from grpo.storage.parent import Parent, find_parent, require_outside
-from grpo.storage.schema import BRANCHING, Fork, Progress
+from grpo.storage.schema import BRANCHING, Fork, Progress, Scoring
 
 EPISODES = {"tools", "mcp", "environment", "agent", "max_turns"}
 # The settings that make other answers to the held-out rows, or other scores for them.
@@ -24,9 +25,10 @@ ANSWERING = EPISODES | {
     *("eval_data", "chat", "system_prompt", "chat_template", "chat_template_kwargs"),
     *("image_column", "processor_kwargs", "stop", "max_new_tokens"),
 }
-JUDGING = {"eval_reward", "answer_column", "failure_reward", "judge_model", "judge_rubric"}
+JUDGE = {"judge_model", "judge_rubric"}
+JUDGING = JUDGE | {"eval_reward", "answer_column", "failure_reward"}
 REWARDS = {"reward", "reward_weight"}
-NOT_TRAINING = {*FREE, *ROUNDING_ONLY, "eval_data", "keep_best"} - {*FOR_JUDGE[1:3]}
+NOT_TRAINING = {*FREE, *ROUNDING_ONLY, "eval_data", "keep_best"} - JUDGE
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,15 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
     origin, step = progress.origin, progress.step
     code = task.reward_code, task.harness_code, task.method.code
     changed = branch_changes(origin, job.portable_config(), task.rows, task.held_out, *code)
+    if job.config.eval_reward and (stored := parent.header.scoring):
+        then, now = _sources(stored), _sources(task.scoring)
+        if then != now:  # which their specs need not show
+            changed.setdefault("eval_reward", (", ".join(then), f"{', '.join(now)} (other code)"))
     if "data" in changed:
         progress.cursor = 0
     if changed.keys() & {"data", "prompts_per_step"}:
         progress.epochs_from = step, progress.cursor
-    if changed.keys() & (REWARDS | EPISODES | {"data", "answer_column", *FOR_JUDGE[1:3]}):
+    if changed.keys() & (REWARDS | EPISODES | JUDGE | {"data", "answer_column"}):
         progress.task_from, progress.warned = step, {}
     if changed.keys() & (EPISODES | {"max_new_tokens", "prompts_per_step", "group_size"}):
         origin.memory_plan = None
@@ -116,6 +122,10 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
             "more."
         )
     return job, branch
+
+
+def _sources(scoring: Scoring) -> dict[str, str | None]:
+    return {name: hashes.get(OWN_SOURCE) for name, hashes in scoring.rewards.items()}
 
 
 def _require_branch_of(folder: Path, name: str) -> None:

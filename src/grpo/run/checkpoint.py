@@ -47,11 +47,12 @@ class Checkpointer:
             if folder and progress.has_trained:  # before that, the weights are those of --model
                 save_tensors(_training_state(self._learner), self._learner, folder)
 
-    def load(self, step: int) -> None:
-        self._learner.weights_change()
-        load_tensors(
-            _training_state(self._learner), self._learner, checkpoint_at(self.folder, step)
-        )
+    def load(self, step: int, only_weights: bool = False) -> None:
+        learner = self._learner
+        learner.weights_change()
+        weights = {f"weight/{key}": each for key, each in learner.policy.trainable().items()}
+        tensors = weights if only_weights else _training_state(learner)
+        load_tensors(tensors, learner, checkpoint_at(self.folder, step))
 
     def convert_moments(self, old_betas: Sequence[float]) -> None:
         """Keep AdamW's estimates as they were. Its bias correction assumes today's betas."""

@@ -22,8 +22,9 @@ from grpo.run.run import Run
 from grpo.run.setup import Setup
 from grpo.run.warm_start import warm_start
 from grpo.storage.changes import FREE, differences, refusal
-from grpo.storage.checkpoints import checkpoint_at, rewind_best
+from grpo.storage.checkpoints import checkpoint_at, require_intact, rewind_best
 from grpo.storage.folder import finish_branching
+from grpo.storage.parent import Parent
 from grpo.storage.schema import (
     BEST,
     REFERENCE,
@@ -138,9 +139,7 @@ def resume(
     if replanned:
         plan = describe_plan(setup.policy)
         run.warn([f"The memory plan is now {plan}. Rounding will differ from an unbroken run's."])
-    if changed := baseline.changed:
-        text = f"The rewards now give {changed} of the held-out answers from before training"
-        run.warn([f"{text} other scores. The verdict uses the new ones."])
+    _warn_of_new_scores(run)
     if baseline.shifted:
         run.restart_curve()
     return run
@@ -195,18 +194,44 @@ def fork(
     elif then.memory_plan != now.memory_plan:
         plan = describe_plan(setup.policy)
         run.warn([f"The memory plan is now {plan}. Rounding will differ from the parent's."])
+    if not edited:
+        _warn_of_new_scores(run)
     if (restarts := edited or baseline.shifted) and progress.step:
         run.restart_curve()
-    is_patient = branch.trains_otherwise and config.patience
-    if restarts or lacks_best or (is_patient and run.needs_evaluation()):
+    # Patience counts from the fork, so any evaluation that is due there comes first.
+    waits_anew = config.patience and (restarts or branch.trains_otherwise)
+    if restarts or lacks_best or (waits_anew and run.needs_evaluation()):
         run.evaluate()
-    if is_patient and progress.best:
+    if waits_anew and progress.best:
         progress.best.evaluations_since = 0
 
     setup.world.on_rank_zero(lambda: shutil.rmtree(checkpoint_at(folder, progress.step)))
     run.save_checkpoint()
     setup.world.on_rank_zero(lambda: finish_branching(folder, branch.parent.header, branch.fork))
     return run
+
+
+def preview(setup: Setup, task: Task, trainer: Trainer, parent: Parent) -> None:
+    """Give the trainer the weights that a branch would begin with. It writes nothing."""
+    progress, checkpointer = parent.progress, Checkpointer(setup, trainer.learner, parent.folder)
+    require_intact(parent.folder, progress)
+    is_object = setup.config.model == PYTHON_OBJECT
+    replaced = is_object and progress.origin.settings["model"] == PYTHON_OBJECT
+    now = fingerprint_of(setup, task)
+    _require_same_model(setup, progress.origin, now, replaced and progress.has_trained)
+    if progress.has_trained:
+        for weight in trainer.learner.parameters if is_object else ():
+            weight.data = weight.data.clone()  # until now, a view of the caller's own
+        checkpointer.load(progress.step, only_weights=True)
+    if trainer.learner.reference and checkpointer.has(REFERENCE):
+        checkpointer.load_reference()
+    setup.display.note(f"With the weights of {parent.folder} after step {progress.step}.")
+
+
+def _warn_of_new_scores(run: Run) -> None:
+    if changed := run.baseline.changed:
+        text = f"The rewards now give {changed} of the held-out answers from before training"
+        run.warn([f"{text} other scores. The verdict uses the new ones."])
 
 
 def _restore_start(

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpo.config.names import as_command
-from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, TABLES, Config, flag
+from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, PYTHON_OBJECT, TABLES, Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.records import Row
@@ -112,8 +112,8 @@ def branch_changes(
     if {*old.reward_weight, *config.reward_weight} <= {1}:
         changed.pop("reward_weight", None)  # only their number can differ
 
-    def note(key: str, then: Any, now: Any, edited: str) -> None:
-        changed[key] = then, (f"{now} ({edited})" if now == then else now)
+    def note(key: str, then: Any, now: Any, how: str = "other code") -> None:
+        changed[key] = then, (f"{now} ({how})" if now == then else now)
 
     def specs(of: Config, *keys: str) -> str:
         named = [getattr(of, key) for key in keys]
@@ -121,7 +121,11 @@ def branch_changes(
         return ", ".join(map(os.path.basename, each)) or "none"
 
     if "reward" in changed or [*origin.reward_code.items()] != [*reward_code.items()]:
-        note("reward", specs(old, "reward"), specs(config, "reward"), "edited")
+        named = (
+            ", ".join(code) if PYTHON_OBJECT in of.reward else specs(of, "reward")
+            for of, code in ((old, origin.reward_code), (config, reward_code))
+        )
+        note("reward", *named)
     for keys, then, now in (
         (BY_CODE[:4], origin.harness_code, harness_code),
         (BY_CODE[4:], origin.method_code, method_code),
@@ -129,7 +133,7 @@ def branch_changes(
         used = [key for key in keys if getattr(old, key) or getattr(config, key)]
         renamed = [key for key in used if specs(old, key) != specs(config, key)]
         for key in (renamed or used) if then != now else ():
-            note(key, specs(old, key), specs(config, key), "edited")
+            note(key, specs(old, key), specs(config, key))
     if fingerprint(rows) != origin.rows:
         note("data", old.data or "built in", config.data or "built in", "other rows")
     if fingerprint(held_out) != origin.held_out:

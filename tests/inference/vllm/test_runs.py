@@ -89,6 +89,18 @@ def test_a_resumed_run_equals_an_unbroken_one_and_may_change_its_engine(serve):
     assert trained_prompts() == in_order(10)
 
 
+def test_a_branch_has_the_server_answer_with_the_start_and_then_with_its_own_weights(serve):
+    server = serve()
+    run(server, keep_checkpoints=3, save_every=1, lr=0.02)
+    grpo.train(from_="run@1", out="same")
+    assert samples("same") == samples()
+    grpo.train(from_="run@2", out="longer", max_new_tokens=8)
+    run(server, out="fresh", steps=1, max_new_tokens=8)
+    ours, fresh = (read_jsonl(Path(name, "eval_samples.jsonl")) for name in ("longer", "fresh"))
+    assert ours[:2] == fresh[:2]
+    assert metrics("longer")[-1]["sampler_gap"] < 1e-4
+
+
 def test_a_warm_start_reaches_the_server_and_each_version_is_sent_once(serve):
     server = serve()
     run(server, warm_start_column="answer", warm_start_steps=2, eval_every=1, keep_best=False)
