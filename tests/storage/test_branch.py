@@ -105,6 +105,16 @@ def test_a_branch_needs_no_parent_and_branches_again():
     assert "starts from --model at step 0" in again.stderr
 
 
+def test_what_a_resume_changed_in_the_parent_is_no_change_of_the_branch():
+    parent(steps=2, reward=["rewards.py:digits", "rewards.py:constant"], reward_weight=[2, 1])
+    invoke("train", resume=True, out="run", steps=3, save_every=1)
+    branch()
+    assert forks()[0]["changed"] == {}
+    assert column("reward") == column("reward", "run")
+    branch(out="other", reward="rewards.py:digits")
+    assert forks("other")[0]["changed"]["reward_weight"] == [[2, 1], [1]]
+
+
 def test_each_setting_of_the_optimiser_takes_effect():
     parent(steps=3)
     changes = {"lr": 0.02, "weight_decay": 0.5, "adam_epsilon": 0.1, "adam_betas": "0.5,0.5"}
@@ -327,15 +337,15 @@ def test_episodes_are_played_again_with_the_start(monkeypatch):
             key: It.
         """
 
-    settings = {"reward": scripted.last_digit, "keep_checkpoints": 2, "save_every": 1}
+    settings = {"reward": "length:2", "keep_checkpoints": 2, "save_every": 1}
     scripted.train(**settings, steps=2)
-    grpo.train(from_="run@1", out="new", reward=scripted.last_digit, tools=look, **OBJECTS)
+    grpo.train(from_="run@1", out="new", reward="length:2", tools=look, **OBJECTS)
     assert list(forks()[0]["changed"]) == ["tools"]
     scripted.train(**settings, steps=1, tools=look, out="fresh")
     assert held_out("new") == held_out("fresh")
     weights = "checkpoint/reference/tensors.safetensors"
     assert outcome("new")[weights] == outcome("fresh")[weights]
-    grpo.train(from_="new@1", out="same", reward=scripted.last_digit, tools=look, **OBJECTS)
+    grpo.train(from_="new@1", out="same", reward="length:2", tools=look, **OBJECTS)
     assert results("same") == results("new")
 
 

@@ -107,6 +107,13 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
     config, lengths = job.config, (origin.settings["steps"], job.config.steps)
     changed = {key: pair for key, pair in changed.items() if key not in ("steps", "epochs")}
     changed |= {"steps": lengths} if lengths[0] != lengths[1] else {}
+    # The parent may have been resumed with others since that step, to no effect on its training.
+    harmless = set(FREE) - JUDGING - ({"steps"} if config.lr_schedule != "constant" else set())
+    changed = {
+        key: (old, new)
+        for key, (old, new) in changed.items()
+        if not (key in harmless and parent.settings.get(key) == new)
+    }
     changed |= {"restart_schedule": (False, True)} if config.restart_schedule else {}
     fork = Fork(
         parent=os.path.normpath(parent.folder),

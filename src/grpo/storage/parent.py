@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from grpo.config.settings import Config, flag, run_and_step
 from grpo.errors import UserError, describe
@@ -17,7 +18,7 @@ from grpo.storage.checkpoints import (
     require_intact,
 )
 from grpo.storage.files import PARTIAL, sync
-from grpo.storage.reading import read_record, require_run
+from grpo.storage.reading import read_record, read_settings, require_run
 from grpo.storage.schema import (
     BEST,
     BRANCHING,
@@ -41,6 +42,7 @@ BLOCK_BYTES = 1 << 20
 class Parent:
     folder: Path  # absolute
     header: Header
+    settings: dict[str, Any]  # as they are now, which a resume may have changed
     progress: Progress  # of the chosen checkpoint
 
 
@@ -61,7 +63,7 @@ def find_parent(name: str) -> Parent:
             "A run keeps more with --keep-checkpoints."
         )
     progress = progress_at(run, steps[-1] if step is None else int(step))
-    return Parent(run.absolute(), read_record(run / HEADER, Header), progress)
+    return Parent(run.absolute(), read_record(run / HEADER, Header), read_settings(run), progress)
 
 
 def require_outside(parent: Parent, config: Config) -> None:
