@@ -144,7 +144,8 @@ def _training_state(learner: Learner) -> dict[str, Tensor]:
         if not state:  # as AdamW would make it at its first step
             moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
             state.update(moments, step=torch.zeros((), device=weight.device))
-        tensors |= {f"{key}/{name}": value for key, value in {"weight": weight, **state}.items()}
+        own = [("weight", weight), *sorted(state.items())]  # the order decides each one's file
+        tensors |= {f"{key}/{name}": value for key, value in own}
     return tensors
 
 

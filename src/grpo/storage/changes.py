@@ -137,8 +137,8 @@ def branch_changes(
     if fingerprint(rows) != origin.rows:
         note("data", old.data or "built in", config.data or "built in", "other rows")
     if fingerprint(held_out) != origin.held_out:
-        then, now = (of.eval_data or "held out of the data" for of in (old, config))
-        note("eval_data", then, now, "other rows")
+        sources = [of.eval_data or "held out of the data" for of in (old, config)]
+        note("eval_data", sources[0], sources[1], "other rows")
     return changed
 
 
