@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, PreTrainedModel
 
+from grpo.models import rounding
 from grpo.models.hub import Source
-from grpo.models.layers import copy_with
+from grpo.models.layers import copy_with, replaced_forwards
 from grpo.models.memory import activation_bytes, default_budget
 from grpo.models.quantization import Copies, Dequantizer, quantised_data
 
@@ -117,6 +118,12 @@ class PolicyModel:
         return Dequantizer(self.model, self.dtype) or None
 
     @cached_property
+    def dithered_layers(self) -> set[nn.Module]:
+        """Those whose float32 weights are rounded stochastically for the matrix work."""
+        in_bf16 = self.dtype == torch.bfloat16
+        return rounding.dithered_layers(self.model, self.is_adapter) if in_bf16 else set()
+
+    @cached_property
     def weight_cache(self) -> WeightCache:
         return WeightCache()
 
@@ -125,7 +132,9 @@ class PolicyModel:
         """Within this, the model computes at the policy's precision, however it is stored."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
         dequantizing = self.dequantizer.applied(copies) if self.dequantizer else nullcontext()
-        with autocast, attention_kernels(self.device), dequantizing:
+        layers = self.dithered_layers
+        dithering = replaced_forwards(rounding.dithering(layers)) if layers else nullcontext()
+        with autocast, attention_kernels(self.device), dequantizing, dithering:
             yield
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> torch.Tensor:

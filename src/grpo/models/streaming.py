@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.models.hub import INDEX, WEIGHTS_FILE, StartingFolder
 from grpo.models.policy import PolicyModel
+from grpo.models.rounding import dithered
 
 SHARD_BYTES = 2**26  # a file ends with the layer that takes it past this
 
@@ -48,7 +49,7 @@ def checkpoint_shards(
     stored = {name for shard in start.shards.values() for name in shard} if start else set()
     shard, size = dict[str, Tensor](), 0
     for _, members in groupby(_with_the_rest(policy, weights), lambda pair: _layer_of(pair[0])):
-        layer = dict(members)
+        layer = {name: _rounded(weight, dtype) for name, weight in members}
         # transformers renames and fuses older checkpoints as it loads, and may forget if it did.
         reverted = revert_weight_conversion(policy.model, layer)
         layer = layer if layer.keys() <= stored and not reverted.keys() <= stored else reverted
@@ -62,6 +63,12 @@ def checkpoint_shards(
             shard, size = {}, 0
     if shard:
         yield shard
+
+
+def _rounded(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """As the learner rounds it, so before any change of layout."""
+    is_matrix = weight.dtype == torch.float32 and weight.ndim > 1
+    return dithered(weight) if is_matrix and dtype == torch.bfloat16 else weight
 
 
 def write_shards(shards: Iterable[dict[str, Tensor]], folder: Path) -> None:

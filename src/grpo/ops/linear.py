@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from grpo.models import lora
+from grpo.models import lora, rounding
 from grpo.models.families import LINEAR_LAYERS
 from grpo.models.policy import PolicyModel
 from grpo.models.quantization import Linear, dequantizing, is_4bit, project, project_back
@@ -41,7 +41,10 @@ class Head:
             centre = centre.to(dtype) if centre is not None and weight.dtype == dtype else None
             return cls(backend, weight, centre, cap, in_place=True)
         if centre is None:
-            return cls(backend, weight.to(dtype), None, cap)
+            return cls(
+                backend, weight if dtype == weight.dtype else rounding.dithered(weight), None, cap
+            )
+        # Less the centre, the weights lie anywhere between bfloat16's values, so no update is lost.
         copy, rows = torch.empty_like(weight, dtype=dtype), max(1, CACHED_VALUES // weight.shape[1])
         for piece, target in zip(weight.split(rows), copy.split(rows), strict=True):
             torch.sub(piece, centre, out=target)
@@ -97,7 +100,7 @@ class Linears:
         """
         if all(map(self._is_copied, layers)):
             if self._dtype != torch.float32:  # so none is adapted
-                weight = self._cast(layers) if self._shares_casts else _cast(layers, self._dtype)
+                weight = self._cast(layers) if self._shares_casts else self._new_cast(layers)
                 return self._backend.prepared_linear(weight, _joined_bias(_parts(layers)), False)
             parts = [lora.merged(x) if x in self._adapted else _parts([x])[0] for x in layers]
             weight = torch.cat([weight for weight, _ in parts]) if parts[1:] else parts[0][0]
@@ -138,7 +141,21 @@ class Linears:
         return outputs
 
     def _cast(self, layers: tuple[Any, ...]) -> Tensor:
-        return self._policy.weight_cache.get(layers, partial(_cast, layers, self._dtype))
+        return self._policy.weight_cache.get(layers, partial(self._new_cast, layers))
+
+    def _new_cast(self, layers: Sequence[Any]) -> Tensor:
+        """[the layers' outputs, in]"""
+        weights = [weight for weight, _ in _parts(layers)]
+        sizes = list(map(len, weights))
+        whole = weights[0].new_empty((sum(sizes), weights[0].shape[1]), dtype=self._dtype)
+        for target, layer, weight in zip(whole.split(sizes), layers, weights, strict=True):
+            if layer not in self._policy.dithered_layers:
+                target.copy_(weight)
+            elif weight is layer.weight:
+                rounding.dithered(weight, out=target)
+            else:
+                target.copy_(rounding.dithered(layer.weight).T)
+        return whole
 
     def _cast_product(self, layers: tuple[Any, ...], inputs: Tensor) -> Tensor:
         bias = _joined_bias(_parts(layers))
@@ -172,16 +189,6 @@ class Linears:
 def _parts(layers: Sequence[Any]) -> list[tuple[Tensor, Tensor | None]]:
     """Each one's [out, in] weight and bias. GPT-2's layers store the weight transposed."""
     return [(x.weight if type(x) is nn.Linear else x.weight.T, x.bias) for x in layers]
-
-
-def _cast(layers: Sequence[Any], dtype: torch.dtype) -> Tensor:
-    """[the layers' outputs, in]"""
-    weights = [weight for weight, _ in _parts(layers)]
-    sizes = list(map(len, weights))
-    whole = weights[0].new_empty((sum(sizes), weights[0].shape[1]), dtype=dtype)
-    for target, weight in zip(whole.split(sizes), weights, strict=True):
-        target.copy_(weight)
-    return whole
 
 
 def _joined_bias(parts: Sequence[tuple[Tensor, Any]]) -> Tensor | None:
