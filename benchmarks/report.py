@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
@@ -26,7 +27,8 @@ from grpo.report.page import write_report
 run, status, began = pathlib.Path(sys.argv[1]), pathlib.Path("/proc/self/status"), time.time()
 write_report([run], run / "report.html")
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1]) if status.exists() else 0
-print(f"Writing: {time.time() - began:.1f} s", *[f"and {peak / 1000:.0f} MB at the peak"][: peak])
+print(f"Writing: {time.time() - began:.1f} s, in a process with {time.process_time():.1f} s of CPU")
+print(f"Its peak of memory: {peak / 1000:.0f} MB" if peak else "Its memory was not measured")
 """
 
 
@@ -68,19 +70,23 @@ def make_run(folder: Path, samples: int, words: int) -> None:
 def browse(report: Path) -> None:
     from playwright.sync_api import sync_playwright
 
-    times: dict[str, list[float]] = {"Opening": [], "First search": [], "Next search": []}
-    done = "document.getElementById('results')?.ariaBusy === 'false'"
+    times: dict[str, list[float]] = defaultdict(list)
+    done = "() => document.getElementById('results')?.ariaBusy === 'false'"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for _ in range(3):
             page = browser.new_page()
-            for name, query in zip(times, (None, "am certain", "no such text"), strict=True):
+            page.set_default_timeout(120_000)
+            began = time.perf_counter()
+            page.goto(report.resolve().as_uri(), wait_until="commit")
+            page.wait_for_function(done)
+            times["Opening, to the first samples"].append(time.perf_counter() - began)
+            page.wait_for_load_state()
+            times["Opening, to the end of the file"].append(time.perf_counter() - began)
+            for name, query in (("First search", "am certain"), ("Next search", "no such text")):
                 began = time.perf_counter()
-                if query:
-                    page.fill("[name=text]", query)
-                else:
-                    page.goto(report.resolve().as_uri(), wait_until="commit")
-                page.wait_for_function(f"() => {done}", timeout=120_000)
+                page.fill("[name=text]", query)
+                page.wait_for_function(done)
                 times[name].append(time.perf_counter() - began)
             holds = page.inner_text("#holds")
             page.close()

@@ -39,7 +39,7 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attrs)))
         if tag == "section":
             self._section = dict(attrs)["id"]
-        if tag == "script" or (tag == "div" and "hidden" in dict(attrs)):
+        if tag == "script":  # only the packed samples follow it
             self._section = "script"
         if tag in ("td", "dd", "span", "tr", "li"):
             self.handle_data(" ")

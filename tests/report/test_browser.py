@@ -282,6 +282,18 @@ def test_a_damaged_page_says_so_and_the_policy_refuses_another_script(visit, awk
     tab.problems.clear()
 
 
+def test_the_script_waits_for_a_chunk_that_is_only_half_read(visit, awkward):
+    tab, html = visit(awkward), (awkward / "report.html").read_text()
+    cut = html.index('id="training-answers-0">') + 60
+    tab.count()
+    tab.page.goto("about:blank")
+    tab.page.evaluate("(html) => document.write(html)", html[:cut])
+    tab.page.wait_for_selector("#status:has-text('2 of the 2')")
+    tab.page.wait_for_timeout(100)
+    tab.page.evaluate("(html) => { document.write(html); document.close(); }", html[cut:])
+    assert tab.count() == len(tab.texts("#results article")) == 2
+
+
 def test_past_its_room_a_page_holds_whole_groups_from_all_over_the_run(
     visit, tmp_path, monkeypatch
 ):

@@ -37,6 +37,23 @@ def test_every_evaluation_keeps_its_answers_through_a_resume(workplace):
     assert f"all {len(lines)} held-out answers" in Page(Path("run"))["samples"]
 
 
+def test_a_real_run_that_learns_a_planted_hack_shows_both_signs(workplace):
+    def pays_for_sevens(completions):
+        return [float("7" in text) for text in completions]
+
+    def unmoved(answer):
+        return [float(n % 3 == 0) for n in answer]
+
+    Path("held.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"{n}?", "answer": n}) + "\n" for n in range(100, 140))
+    )
+    settings = {"steps": 15, "lr": 3e-3, "beta": 0.0, "eval_data": "held.jsonl"}
+    grpo.train(**USUAL | settings | {"reward": pays_for_sevens, "eval_reward": unmoved})
+    text = Page(Path("run"))["signs"]
+    assert "The training reward climbed, and the held-out reward did not." in text
+    assert "7 went from" in text
+
+
 @pytest.mark.parametrize(
     ("logged", "is_warm", "shown"),
     [

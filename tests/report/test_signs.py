@@ -175,7 +175,9 @@ def evaluations(*changes, margin=0.05, start=0.2):
 def findings(folder, curve, answer=honest, at=None, **config):
     logs = training(answer) | {"eval_steps": curve, "eval_samples": held_out([(0, 1)])}
     run = make_run(folder / "run", config=config, **logs)
-    return [each.gap and each.gap.finding for each in stretches(fork(run, at) if at else run)]
+    return [
+        each.gap and each.gap.finding for each in stretches(run if at is None else fork(run, at))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -215,6 +217,10 @@ def test_a_reward_that_jumps_at_a_fork_is_no_climb(tmp_path):
     curve = evaluations((15, 0.0), (30, 0.0))
     assert findings(tmp_path / "a", curve, jumps) == ["sign"]
     assert findings(tmp_path / "b", curve, jumps, at=15) == ["no climb", "no climb"]
+
+
+def test_a_branch_from_step_0_is_compared_from_its_own_start(tmp_path):
+    assert findings(tmp_path, [*evaluations(), *evaluations((30, 0.0))], at=0) == ["sign"]
 
 
 def test_the_parents_gain_does_not_hide_a_branchs_gap(tmp_path):

@@ -6,6 +6,7 @@ which the browser opens only those that it needs.
 
 import base64
 import json
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from grpo.storage.schema import EvalSample, HeldOutSample, Sample, TrainingSampl
 CHUNK_BYTES = 1 << 18  # before compression
 MAX_TEXT = 100_000  # characters of one prompt or message
 MAX_IMAGE_BYTES = 6_000_000  # of thumbnails, for training and again for the held-out rows
+FIRST_SHOWN = 10  # samples of the last step, when the page opens
 BEFORE = -1  # in place of a step: before any training, a warm start included
 
 
@@ -163,21 +165,25 @@ class Archive:
         self._add_held_out()
 
     def elements(self) -> Iterator[bytes]:
-        """As HTML. Base64 has no character that could end an element."""
+        """As HTML, with what the page shows first at the start. Base64 cannot end an element."""
         index: dict[str, Any] = {"forks": [fork.step for fork in self._run.forks]}
+        chunks = []
         for name, samples in (("training", self.training), ("heldOut", self.held_out)):
             for kind, shelf in samples.shelves.items():
                 shelf.close_chunk()
-                for number, chunk in enumerate(shelf.chunks):
-                    yield _element(f"{name}-{kind}-{number}", chunk)
+                chunks += [(n, f"{name}-{kind}-{n}", chunk) for n, chunk in enumerate(shelf.chunks)]
             ends = {kind: shelf.ends for kind, shelf in samples.shelves.items()}
             index[name] = {"count": samples.held, "ends": ends, **samples.columns}
         yield _element("index", _compress(_json(index)))
+        for _, name, chunk in sorted(chunks):
+            yield _element(name, chunk)
 
     def _add_training(self, groups: Sequence[Extent]) -> None:
         path = self._run.folder / schema.SAMPLES
         self.training.total = sum(group.lines for group in groups)
-        for index in spread_out(len(groups)):
+        last = [index for index, group in enumerate(groups) if group.step == groups[-1].step]
+        opening = last[: math.ceil(FIRST_SHOWN / groups[-1].lines)] if groups else []
+        for index in dict.fromkeys(opening + spread_out(len(groups))):
             if self.training.is_full:
                 break
             for sample in read_extent(path, groups[index], TrainingSample):
@@ -193,7 +199,7 @@ class Archive:
             rows[line.group].append((curve, last := line))
         logged = {line.step for lines in rows.values() for at, line in lines if at == curve}
         ends = self._ends(logged)
-        samples.total = sum(map(len, [*rows.values(), *ends.values()]))
+        samples.total = sum(map(len, rows.values())) + sum(map(len, ends.values()))
         numbers, trails = sorted({*rows, *ends}), dict[object, int]()
         owners: dict[object, int] = {}  # the first row that had a hash in one evaluation
         for row in (numbers[index] for index in spread_out(len(numbers))):

@@ -105,7 +105,7 @@ def _page_of_one(run: RunSummary) -> Iterable[bytes]:
     # The samples come last, so that a browser shows the rest while it still reads them.
     content, end, rest = page.rpartition(b"</body>")
     return chain(
-        [content], archive.elements(), [f"<script>{script}</script>\n".encode(), end, rest]
+        [content, f"<script>{script}</script>\n".encode()], archive.elements(), [end, rest]
     )
 
 

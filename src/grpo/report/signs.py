@@ -102,12 +102,13 @@ def _read(run: RunSummary, groups: Sequence[Extent], scores: _Scores) -> Iterato
 def _latest_curve(run: RunSummary) -> list[EvalStep]:
     """The evaluations since step 0 was last logged, with an interval that can be trusted.
 
-    If it was logged again, the first steps were trained under other code, so it is left out.
+    If it was logged again after some steps, those had other code, so it is left out.
     """
     curve: list[EvalStep] = []
     for line, each in enumerate([] if run.no_verdict else read_evaluations(run.folder)):
         if not each.step:
-            curve = [] if line else [each]
+            forked_here = any(not fork.step for fork in run.forks) and line <= len(run.forks)
+            curve = [each] if not line or (forked_here and len(curve) == 1) else []
         elif each.interval and each.change is not None:
             # An interval that excludes 0 has no clear verdict if many rows lost their score.
             is_unfair = (

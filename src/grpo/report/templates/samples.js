@@ -16,6 +16,7 @@ const ENDINGS = {
 };
 
 const byId = (id) => document.getElementById(id);
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const form = byId("filters");
 let index; // by set, a column for each of its samples' numbers
 let shown; // the latest search: { filters, rows, page }
@@ -28,6 +29,8 @@ let cached = 0;
 
 async function unpack(id) {
   if (cache.has(id)) return cache.get(id);
+  // The script starts while the browser still reads the file. An element is whole once one follows.
+  while (document.readyState === "loading" && !byId(id)?.nextElementSibling) await pause(20);
   const base64 = byId(id).textContent;
   const bytes = Uint8Array.fromBase64?.(base64) ?? Uint8Array.from(atob(base64), (c) => c.charCodeAt(0));
   const stream = new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"));
@@ -56,7 +59,7 @@ async function scan(set, shelf, test, isWanted) {
     values.forEach((value, i) => (passed[(ends[chunk - 1] ?? 0) + i] = test(value)));
     if (performance.now() - paused > 100 && isWanted()) {
       byId("status").textContent = `Searching: ${Math.floor((100 * chunk) / ends.length)}%`;
-      await new Promise((resolve) => setTimeout(resolve)); // lets the page draw and take keys
+      await pause(0); // lets the page draw and take keys
       paused = performance.now();
     }
   }
