@@ -1,10 +1,12 @@
-"""The docs' links lead somewhere, and the option table is whole."""
+"""The docs' links lead somewhere, and their lists of options, extras and names are whole."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
 
+import grpo
 from grpo.commands.cli import TRAINING_KEYS
 from grpo.config.settings import flag
 
@@ -28,3 +30,14 @@ def test_every_link_within_the_project_leads_somewhere(page):
 def test_every_option_is_documented():
     text = (ROOT / "docs/train.md").read_text(encoding="utf-8")
     assert [key for key in TRAINING_KEYS if f"| `{flag(key)}`" not in text] == []
+
+
+def test_every_extra_is_on_the_install_page():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    rows = re.findall(r"^\| (.+?) \|", (ROOT / "docs/install.md").read_text("utf-8"), re.MULTILINE)
+    assert set(re.findall(r"`(.+?)`", "".join(rows))) == set(project["optional-dependencies"])
+
+
+def test_every_public_name_is_on_the_api_page():
+    text = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert set(re.findall(r"^::: grpo\.(\w+)$", text, re.MULTILINE)) == set(grpo.__all__)
