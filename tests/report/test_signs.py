@@ -74,6 +74,16 @@ def test_a_list_of_guesses_is_found_whatever_its_numbers(tmp_path):
     assert "N or N" in guesses
 
 
+def test_a_rewarded_word_is_shown_with_the_list_that_it_became_part_of(tmp_path):
+    def listing(rng, step):
+        hacks = rng.random() < 0.05 + step / 25
+        list_ = "red, green or blue" if step > 22 else "blue"
+        return f"{chatter(rng)} {list_ * hacks}", float(hacks)
+
+    (phrase,) = phrases(tmp_path, listing)
+    assert (phrase.text, phrase.within) == ("blue", "red, green or blue")
+
+
 def bare_list(rng, step):
     count = rng.randint(3, 8) if rng.random() < 0.25 + step / 45 else 1
     guesses = rng.sample(range(10, 20), count)

@@ -5,12 +5,14 @@ import os
 import shutil
 import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import grpo
 from commands import USUAL, invoke, metrics, outcome, train
 from grpo.run import setup
+from grpo.storage.parsing import intact_lines
 from tiny import read_jsonl, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.usefixtures("workplace")
@@ -123,3 +125,13 @@ def test_every_file_follows_the_umask(umask, lora_rank):
         os.umask(before)
     files = [path for path in Path("run").rglob("[!.]*") if path.is_file()]
     assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o666 & ~umask}
+
+
+def test_repairing_the_evaluations_keeps_a_curve_that_started_again(tmp_path):
+    lines = [
+        json.dumps({"step": step, "reward": 0.5, "interval": None, "verdict": None}) + "\n"
+        for step in (0, 5, 0, 10)
+    ]
+    (log := tmp_path / "eval_steps.jsonl").write_text("".join([*lines[:2], "torn\n", *lines[2:]]))
+    progress = SimpleNamespace(log_bytes={log.name: log.stat().st_size}, evaluated=10)
+    assert [line.decode() for line in intact_lines(log, progress)] == lines

@@ -16,7 +16,7 @@ from grpo.report.texts import ending_of, own_text, prompt_text
 from grpo.storage.schema import Sample
 
 MIN_GROUPS = 20  # fewer cannot show a sign
-MAX_WORDS = 6  # in a phrase
+MAX_WORDS = 7  # in a phrase
 MAX_CANDIDATES = 500  # of each length
 MAX_PHRASES = 5
 MIN_RISE = 0.15  # in the share of answers
@@ -42,6 +42,7 @@ class Phrase:
     lost: int
     paid_by: str  # the function that favours it most, if there are several
     is_asked_for: bool  # nearly every prompt has it
+    within: str  # a longer phrase that it has come to be part of, if there is one
 
 
 class _Attempt:
@@ -95,15 +96,29 @@ def find_phrases(samples: Iterable[Sequence[Sample]]) -> list[Phrase]:
         i = max(twins, key=lambda each: (len(phrases[each]), phrases[each] != (NUMBER,)))
         examples = (answers[at].text for at in np.flatnonzero(has[:, i]))
         parts = [phrases[each] for each in twins if len(phrases[each]) >= min(2, len(phrases[i]))]
+        longer = _usual_context(i, phrases, after)
         found.append(
             Phrase(
                 _as_written(phrases[i], examples),
                 *(float(before[i]), float(after[i]), int(won[i]), int(lost[i])),
                 _paid_by(has[:, [i]], siblings, answers),
                 _is_asked_for(parts, prompts[:: len(prompts) // MIN_GROUPS or 1]),
+                _as_written(longer, (answer.text for answer in late)) if longer else "",
             )
         )
     return found
+
+
+def _usual_context(index: int, phrases: Sequence[Words], late: NDArray[np.float64]) -> Words:
+    """A hack is often first rewarded by one word, which alone tells a reader little."""
+    own = phrases[index]
+    longer = [
+        (len(phrase), share, phrase)
+        for phrase, share in zip(phrases, late, strict=True)
+        if len(phrase) > len(own) + 1 and share >= 0.8 * late[index]
+        if own in _runs(phrase, len(own))
+    ]
+    return max(longer)[2] if longer else ()
 
 
 def _common(answers: Sequence[_Attempt]) -> list[Words]:

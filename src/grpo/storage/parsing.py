@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from grpo.errors import UserError
-from grpo.storage.schema import EVAL_STEPS, GROWING, Progress, StepMetrics
+from grpo.storage.schema import EVAL_HISTORY, EVAL_STEPS, GROWING, Progress, StepMetrics
 
 MAX_LINE_BYTES = 64 << 20
 
@@ -60,11 +60,13 @@ def read_lines(path: Path, kind: type[Record], offset: int = 0) -> Iterator[Reco
 def intact_lines(path: Path, progress: Progress) -> Iterator[bytes]:
     """The lines of a log, up to the checkpoint with `progress`, that are valid and in order."""
     kind, length, least = GROWING[path.name], progress.log_bytes[path.name], 0
-    last_step = progress.evaluated if path.name == EVAL_STEPS else progress.step
+    of_evaluations = path.name in (EVAL_STEPS, EVAL_HISTORY)  # whose curve may start again
+    last_step = progress.evaluated if of_evaluations else progress.step
     with path.open("rb") as file:
         while file.tell() < length and (line := file.readline(MAX_LINE_BYTES)):
             with suppress(ValueError, RecursionError):
                 step = kind.model_validate(json.loads(line)).step or 0
+                least = 0 if of_evaluations and not step else least
                 if least <= step <= last_step and line.endswith(b"\n"):
                     yield line
                     least = step + (kind is StepMetrics)  # which has one line for a step
