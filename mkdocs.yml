@@ -67,6 +67,7 @@ nav:
   - Reference:
       - train.md
       - built-in-rewards.md
+      - metrics.md
       - runs.md
       - methods.md
       - core.md
