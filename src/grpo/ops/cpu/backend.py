@@ -1,4 +1,4 @@
-"""The CPU's backends: oneDNN's packed weights, and the kernels in c/block.c and c/decode.c.
+"""The CPU's backends: oneDNN's packed weights, and the kernels of SOURCES.
 
 Between a step's matrix products lie thousands of small operators, each with a fixed cost and a
 pass over memory. A kernel does the work of several.
@@ -19,7 +19,7 @@ from grpo.ops.attention import Rule, SlotTable
 from grpo.ops.backend import Backend
 from grpo.ops.cpu.build import build
 
-SOURCES = "block.c", "decode.c"
+SOURCES = "block.c", "decode.c", "panels.c"
 NORM_GRAIN = 64  # as in the C
 TYPICAL_ROWS = 16  # a hint for oneDNN's layout; any number of rows works
 SMALL_BLOCK_SCORES = 2**21
@@ -81,6 +81,13 @@ class KernelBackend(CpuBackend):
     @classmethod
     def is_available(cls, device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cpu" and build(SOURCES, dtype) is not None
+
+    def prepared_linear(self, weight: Tensor, bias: Tensor | None, in_place: bool) -> Linear:
+        """Against oneDNN, the panels have been timed only with AVX2."""
+        suits = self.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        if suits and not in_place:
+            return in_panels(weight, bias)
+        return super().prepared_linear(weight, bias, in_place)
 
     def paged_attention(
         self, rule: Rule, query: Tensor, key: Tensor, value: Tensor, cache: Tensor, table: SlotTable
@@ -184,6 +191,22 @@ def _packed(dtype: torch.dtype, weight: Tensor, bias: Tensor | None) -> Linear:
         inputs = inputs if inputs.dtype == dtype else inputs.to(dtype)
         outputs: Tensor = linear(inputs, packed, bias, "none", [], "")
         return outputs
+
+    return product
+
+
+def in_panels(weight: Tensor, bias: Tensor | None) -> Linear:
+    """A float32 linear layer for a few rows, by c/panels.c."""
+    library, (outputs, inputs) = build(SOURCES, torch.float32), weight.shape
+    width = call(library, "panel_width")
+    panels = torch.empty(-(-outputs // width), inputs, width, dtype=torch.float32)
+    call(library, "pack_panels", outputs, inputs, weight.detach().float().contiguous(), panels)
+
+    def product(values: Tensor) -> Tensor:
+        rows = values.reshape(-1, inputs).float().contiguous()
+        result = rows.new_empty(len(rows), outputs)
+        call(library, "panel_product", len(rows), outputs, inputs, rows, panels, result)
+        return (result if bias is None else result.add_(bias)).view(*values.shape[:-1], outputs)
 
     return product
 

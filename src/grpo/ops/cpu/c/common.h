@@ -20,14 +20,22 @@ typedef union { float value; uint32_t bits; } word;
 
 /* Attention names its vectors, since compilers make scalar code of its loops. */
 #define VECTOR(type, count) type __attribute__((vector_size(count * sizeof(type)), aligned(1), may_alias))
-typedef VECTOR(float, 16) lanes;
-typedef VECTOR(float, 8) half_lanes;
+/* No wider than a register: GCC keeps a wider vector in memory, at a tenth of the speed. */
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#define PAIR (2 * LANES)
+typedef VECTOR(float, LANES) lanes;
 typedef VECTOR(float, 4) quarter_lanes;
 
 #ifdef BFLOAT16
 typedef uint16_t real;
-typedef VECTOR(uint32_t, 16) word_lanes;
-/* Of 32 values, half 0 is the even ones and half 1 the odd ones, which takes no shuffle. */
+typedef VECTOR(uint32_t, LANES) word_lanes;
+/* Of PAIR values, half 0 is the even ones and half 1 the odd ones, which takes no shuffle. */
 #define HALF(x, half) ((lanes)(*(word_lanes *)(x) << (16 - 16 * half) & 0xffff0000))
 #define PLACE(half, lane) (2 * lane + half)
 INLINE float wide(real x) { return (word){.bits = (uint32_t)x << 16}.value; }
@@ -37,8 +45,8 @@ INLINE real narrow(float x) { /* to the nearest, and ties to even */
 }
 #else
 typedef float real;
-#define HALF(x, half) (*(lanes *)((x) + 16 * half))
-#define PLACE(half, lane) (16 * half + lane)
+#define HALF(x, half) (*(lanes *)((x) + LANES * half))
+#define PLACE(half, lane) (LANES * half + lane)
 INLINE float wide(real x) { return x; }
 INLINE real narrow(float x) { return x; }
 #endif

@@ -7,12 +7,26 @@ typedef struct { const real *key, *value; } entry;
 enum { MOST_HEADS = 4 }; /* that go through the keys together */
 enum { AHEAD = 6 };      /* keys */
 
-/* From four partial sums for each key, and the values past the last whole 32, to weights. */
+/* Four partial sums of the lanes. */
+INLINE quarter_lanes folded(lanes all) {
+#if LANES == 16
+    union { lanes all; VECTOR(float, 8) halves[2]; } sixteen = {all};
+    union { VECTOR(float, 8) all; quarter_lanes halves[2]; } eight = {sixteen.halves[0] + sixteen.halves[1]};
+    return eight.halves[0] + eight.halves[1];
+#elif LANES == 8
+    union { lanes all; quarter_lanes halves[2]; } eight = {all};
+    return eight.halves[0] + eight.halves[1];
+#else
+    return all;
+#endif
+}
+
+/* From four partial sums for each key, and the values past the last whole PAIR, to weights. */
 static void finish_scores(int heads, int64_t size, const real *query, float scale, float cap,
                           const entry *seen, int64_t count, const float *four, float *scores) {
     for (int h = 0; h < heads; h++, query += size, four += 4 * count, scores += count) {
         EACH(j, count) scores[j] = (four[4 * j] + four[4 * j + 2] + four[4 * j + 1] + four[4 * j + 3]) * scale;
-        for (int64_t i = size / 32 * 32; i < size; i++)
+        for (int64_t i = size / PAIR * PAIR; i < size; i++)
             SUM(j, count) scores[j] += wide(query[i]) * wide(seen[j].key[i]) * scale;
         if (cap) SUM(j, count) scores[j] = cap * tanhf(scores[j] / cap);
         softmax(scores, count);
@@ -22,31 +36,28 @@ static void finish_scores(int heads, int64_t size, const real *query, float scal
 /* `heads` queries on the same keys. `room` holds 5 * `count` + `size` numbers for each. */
 INLINE void attend(int heads, int64_t size, const real *query, float scale, float cap,
                    const entry *seen, int64_t count, float *room, real *out) {
-    const int64_t whole = size / 32 * 32;
+    const int64_t whole = size / PAIR * PAIR;
     float *scores = room + 4 * heads * count, *q = scores + heads * count;
     for (int h = 0; h < heads; h++)
-        for (int64_t i = h * size; i < h * size + whole; i += 32)
-            *(lanes *)(q + i) = HALF(query + i, 0), *(lanes *)(q + i + 16) = HALF(query + i, 1);
+        for (int64_t i = h * size; i < h * size + whole; i += PAIR)
+            *(lanes *)(q + i) = HALF(query + i, 0), *(lanes *)(q + i + LANES) = HALF(query + i, 1);
     for (int64_t j = 0; j < count; j++) {
-        union { lanes all; half_lanes halves[2]; } sums[MOST_HEADS] = {0};
-        for (int64_t i = 0; i < whole; i += 32) {
+        lanes sums[MOST_HEADS] = {0};
+        for (int64_t i = 0; i < whole; i += PAIR) {
             /* A row's tokens are scattered over the cache, so the CPU cannot foresee them. */
             const entry next = seen[MIN(j + AHEAD, count - 1)];
-            for (size_t byte = 0; byte < 32 * sizeof(real); byte += 64) {
+            for (size_t byte = 0; byte < PAIR * sizeof(real); byte += 64) {
                 __builtin_prefetch((const char *)(next.key + i) + byte);
                 __builtin_prefetch((const char *)(next.value + i) + byte, 0, 2);
             }
             lanes first = HALF(seen[j].key + i, 0), second = HALF(seen[j].key + i, 1);
             for (int h = 0; h < heads; h++)
-                sums[h].all += *(lanes *)(q + h * size + i) * first + *(lanes *)(q + h * size + i + 16) * second;
+                sums[h] += *(lanes *)(q + h * size + i) * first + *(lanes *)(q + h * size + i + LANES) * second;
         }
-        for (int h = 0; h < heads; h++) {
-            union { half_lanes all; quarter_lanes halves[2]; } eight = {sums[h].halves[0] + sums[h].halves[1]};
-            *(quarter_lanes *)(room + 4 * (h * count + j)) = eight.halves[0] + eight.halves[1];
-        }
+        for (int h = 0; h < heads; h++) *(quarter_lanes *)(room + 4 * (h * count + j)) = folded(sums[h]);
     }
     finish_scores(heads, size, query, scale, cap, seen, count, room, scores);
-    for (int64_t i = 0; i < whole; i += 32) {
+    for (int64_t i = 0; i < whole; i += PAIR) {
         lanes sums[MOST_HEADS][2] = {0};
         for (int64_t j = 0; j < count; j++) {
             lanes first = HALF(seen[j].value + i, 0), second = HALF(seen[j].value + i, 1);
@@ -55,7 +66,7 @@ INLINE void attend(int heads, int64_t size, const real *query, float scale, floa
         }
         for (int h = 0; h < heads; h++) {
             lanes first = sums[h][0], second = sums[h][1];
-            EACH(lane, 16) {
+            EACH(lane, LANES) {
                 out[h * size + i + PLACE(0, lane)] = narrow(first[lane]);
                 out[h * size + i + PLACE(1, lane)] = narrow(second[lane]);
             }
