@@ -105,6 +105,7 @@ TECHNIQUES: dict[str, dict[str, Switch]] = {
         "AMX": off(forward, "backend_for", without_amx),
         "block in C": off(AmxBackend, "fused_blocks", Backend.fused_blocks),
         "prepacking": off(cpu, "packing_works", lambda _: False),
+        "panels": off(cpu.KernelBackend, "has_panels", False),
         "merged adapter": no_merging,
     },
     "gradient": {

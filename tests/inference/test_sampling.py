@@ -73,6 +73,8 @@ def test_an_offset_shared_by_all_logits_costs_bfloat16_no_digits():
 def test_sampling_is_the_same_if_torch_drops_its_private_operators(monkeypatch):
     policy = tiny_policy("qwen2")
     expected = answers(PagedRunner(policy))
+    monkeypatch.setattr(backend.KernelBackend, "has_panels", False)
+    assert answers(PagedRunner(policy)) == expected
     monkeypatch.setattr(torch.ops, "mkldnn", object())
     monkeypatch.setattr(backend, "packing_works", backend.packing_works.__wrapped__)
     assert not backend.packing_works(torch.float32)

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from grpo.inference.runner import PagedRunner
 from grpo.ops import backend_for
 from grpo.ops.cpu import amx, build
-from grpo.ops.cpu.backend import SOURCES, CpuBackend, KernelBackend
+from grpo.ops.cpu.backend import SOURCES, CpuBackend, KernelBackend, in_panels
 from grpo.ops.forward import Block
 from grpo.trainer.logprobs import TreeLogprobs, sampler_gap
 from tiny import BOS, nudge, padded_logp, ragged_episodes, sample, tiny_policy
@@ -109,6 +109,27 @@ def test_decoding_with_heads_of_real_sizes(size, fold, dtype, gap):
     policy = tiny_policy("mistral", dtype=dtype, device="cpu", **sizes)
     episodes = sample(PagedRunner(policy), [(BOS, 4), (BOS, *range(3, 20))], 3, 40)
     assert sampler_gap(padded_logp(policy, episodes), episodes).mean() < gap
+
+
+@given(st.integers(0, 200), st.integers(1, 70), st.integers(1, 140), st.booleans())
+def test_a_product_in_panels_is_torch_s(rows, outputs, inputs, has_bias):
+    generator = torch.Generator().manual_seed(rows)
+    x, weight = (torch.randn(inputs, n, generator=generator).T for n in (rows, outputs))
+    bias = torch.arange(float(outputs)) if has_bias else None
+    expected = torch.nn.functional.linear(x[None], weight, bias)
+    assert_close(in_panels(weight, bias)(x[None]), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "dtype", "gap"), [(4, torch.bfloat16, 0.03), (16, torch.float32, 1e-4)]
+)
+def test_decoding_with_the_vectors_of_other_cpus(lanes, dtype, gap, monkeypatch):
+    assert KernelBackend.is_available(CPU, dtype)
+    monkeypatch.setenv("CC", f"cc -DLANES={lanes}")
+    library = build.build.__wrapped__(SOURCES, dtype)
+    assert library.panel_width(1) == 2 * lanes
+    monkeypatch.setattr("grpo.ops.cpu.backend.build", lambda *_: library)
+    test_decoding_with_heads_of_real_sizes(40, 3, dtype, gap)
 
 
 @pytest.mark.parametrize(

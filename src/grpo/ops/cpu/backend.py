@@ -77,15 +77,14 @@ class CpuBackend(Backend):
 
 class KernelBackend(CpuBackend):
     has_kernels = True
+    has_panels = torch.backends.cpu.get_cpu_capability() == "AVX2"  # not timed on other CPUs
 
     @classmethod
     def is_available(cls, device: torch.device, dtype: torch.dtype) -> bool:
         return device.type == "cpu" and build(SOURCES, dtype) is not None
 
     def prepared_linear(self, weight: Tensor, bias: Tensor | None, in_place: bool) -> Linear:
-        """Against oneDNN, the panels have been timed only with AVX2."""
-        suits = self.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        if suits and not in_place:
+        if self.has_panels and self.dtype == torch.float32 and not in_place:
             return in_panels(weight, bias)
         return super().prepared_linear(weight, bias, in_place)
 

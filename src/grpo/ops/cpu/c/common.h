@@ -20,8 +20,9 @@ typedef union { float value; uint32_t bits; } word;
 
 /* Attention names its vectors, since compilers make scalar code of its loops. */
 #define VECTOR(type, count) type __attribute__((vector_size(count * sizeof(type)), aligned(1), may_alias))
-/* No wider than a register: GCC keeps a wider vector in memory, at a tenth of the speed. */
-#if defined(__AVX512F__)
+/* No wider than a register: GCC keeps a wider vector in memory, at a quarter of the speed. */
+#if defined(LANES) /* a test sets it */
+#elif defined(__AVX512F__)
 #define LANES 16
 #elif defined(__AVX__)
 #define LANES 8
