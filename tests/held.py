@@ -6,13 +6,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from grpo.models.rounding import _noise
+
 
 class Held(TorchDispatchMode):
     """The bytes of the tensors that were made within it and are still alive, and their `peak`."""
 
     def __init__(self, policy):
         super().__init__()
-        self._known = {id(p.untyped_storage()) for p in policy.model.parameters()}
+        earlier = *policy.model.parameters(), _noise(policy.device)  # a view is not a new tensor
+        self._known = {id(tensor.untyped_storage()) for tensor in earlier}
         self._alive = self.peak = 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

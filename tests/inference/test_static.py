@@ -160,3 +160,13 @@ def test_all_that_a_graph_reads_outlives_it(family, options, tmp_path, monkeypat
 
 def test_stop_strings_end_answers():
     assert_samples_as_the_plain_path(tiny_policy(), stop=("a", "12"), tokenizer=tiny_tokenizer())
+
+
+def test_the_rounded_weights_of_a_layer_that_is_called_outlive_a_graph(monkeypatch):
+    monkeypatch.setattr(AddressesOnly, "pooled", [], raising=False)
+    monkeypatch.setattr(ImitationGraphs, "new_graph", AddressesOnly)
+    adapter = tiny_adapter(tiny_model(), target_modules=["q_proj"], modules_to_save=["down_proj"])
+    policy, graphs = load_tiny(adapter, dtype=torch.bfloat16), ImitationGraphs()
+    sample(static_runner(replace(policy, end_ids=()), graphs), PROMPTS, 2, 4)
+    assert graphs.sizes
+    assert not graphs.failure

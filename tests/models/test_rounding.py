@@ -5,12 +5,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import AutoModelForCausalLM
 
+import grpo
 from grpo.models.policy import PolicyModel
 from grpo.models.rounding import PERIOD, dithered
 from grpo.models.streaming import checkpoint_shards
 from grpo.run.self_test import FAST_PATH, PLAIN_PATH
-from tiny import EOS, episode, sample, tiny_model
+from tiny import EOS, episode, sample, tiny_adapter, tiny_model, tiny_tokenizer
+
+ROW_COUNT = 1
 
 
 @given(st.lists(st.floats(width=32, min_value=-(2.0**120), max_value=2.0**120), min_size=1))
@@ -79,3 +85,64 @@ def test_both_engines_sample_with_the_weights_that_the_learner_rounds(family, pa
     assert (
         sample(path.runner(PolicyModel(model, (EOS,), torch.bfloat16)), [(5, 6, 7)], 2, 6) == found
     )
+
+
+class Transposing(nn.Linear):
+    def forward(self, inputs):  # as Falcon's
+        return inputs @ self.weight.T
+
+
+@pytest.mark.parametrize("kind", ["subclass", "patched", "patched later"])
+def test_a_layer_with_a_forward_of_its_own_runs_it_on_the_rounded_weight(kind):
+    policy = PolicyModel(tiny_model(), (EOS,), torch.bfloat16)
+    layer = policy.model.model.layers[0].mlp.up_proj
+    if kind == "patched later":
+        assert layer in policy.dithered_layers
+    if kind == "subclass":
+        layer.__class__ = Transposing
+    else:
+        layer.forward = lambda inputs, own=layer.forward: 2 * own(inputs)
+    with policy.computing(), policy.computing():
+        found = layer(torch.eye(layer.in_features)) / (1 if kind == "subclass" else 2)
+    assert torch.equal(found.T, dithered(layer.weight))
+    found.sum().backward()
+    assert (layer.weight.grad == 1).all()
+
+
+@torch.no_grad()
+def test_a_pass_without_a_gradient_holds_one_rounded_weight_at_a_time(monkeypatch):
+    made, alive = [], []
+
+    def noting(weight):
+        alive.append(sum(not each.expired() for each in made))
+        made.append(StorageWeakRef((rounded := dithered(weight)).untyped_storage()))
+        return rounded
+
+    monkeypatch.setattr("grpo.models.rounding.dithered", noting)
+    policy = PolicyModel(tiny_model().eval(), (EOS,), torch.bfloat16).frozen_copy()
+    PLAIN_PATH.logprobs(policy)([episode((5, 6), (7, 8))])
+    assert alive == [0] * len(policy.dithered_layers)
+    sample(PLAIN_PATH.runner(policy), [(5, 6, 7)], 2, 6)  # but decoding rounds each only once
+    assert len(made) == 2 * len(policy.dithered_layers)
+
+
+@pytest.mark.usefixtures("workplace")
+@pytest.mark.parametrize("kind", ["llama", "stablelm", "adapter"])
+def test_a_saved_model_computes_as_it_did_in_training(kind):
+    model = tiny_model("llama" if kind == "adapter" else kind).bfloat16()
+    model.save_pretrained("start")
+    tiny_tokenizer().save_pretrained("start")
+    usual = {"device": "cpu", "precision": "bfloat16", "max_new_tokens": 4}
+    if kind == "adapter":
+        base = AutoModelForCausalLM.from_pretrained("start")
+        adapter = tiny_adapter(base, target_modules=["q_proj"], modules_to_save=["down_proj"])
+        policy = grpo.Policy(adapter, **usual)
+    else:
+        policy = grpo.Policy("start", **usual)
+    groups = policy.sample(["1?"], 2)
+    policy.forward_backward(groups, [[1, -1]])
+    policy.optim_step(2e-5)
+    loaded = grpo.Policy(str(policy.save("out")), frozen=True, **usual)  # as `grpo eval` loads it
+    found, expected = (np.concatenate(each.logprobs(groups)[0]) for each in (loaded, policy))
+    assert (found == expected).all()
+    assert (found != np.concatenate(policy.logprobs(groups, reference=True)[0])).any()

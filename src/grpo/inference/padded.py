@@ -101,7 +101,7 @@ class PaddedRunner:
         model: Any = policy.model
         width = self._pass_width(inputs["input_ids"].shape[1], new_tokens)
         # A model's own defaults, such as a repetition penalty, would bend the distribution.
-        with blank_generation_config(model), plain_pass(policy, width):
+        with blank_generation_config(model), plain_pass(policy, width, copies={}):
             model.generate(
                 **inputs,
                 logits_processor=LogitsProcessorList([force_our_tokens]),

@@ -132,8 +132,7 @@ class PolicyModel:
         """Within this, the model computes at the policy's precision, however it is stored."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
         dequantizing = self.dequantizer.applied(copies) if self.dequantizer else nullcontext()
-        layers = self.dithered_layers
-        dithering = replaced_forwards(rounding.dithering(layers)) if layers else nullcontext()
+        dithering = replaced_forwards(rounding.dithering(self.dithered_layers, copies))
         with autocast, attention_kernels(self.device), dequantizing, dithering:
             yield
 

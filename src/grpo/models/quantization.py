@@ -20,7 +20,7 @@ from grpo.models.families import LINEAR_LAYERS, linear_weight
 from grpo.models.layers import Forwards, replaced_forwards
 
 Linear = Callable[[Tensor], Tensor]
-Copies = dict[nn.Parameter, nn.Parameter]  # in float32, by their 16-bit weight
+Copies = dict[nn.Parameter, nn.Parameter]  # of weights, in another precision
 
 PIECE_VALUES = 2**21  # small enough for the allocator to reuse
 

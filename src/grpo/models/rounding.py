@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from grpo.models import families
-from grpo.models.layers import Forwards
+from grpo.models.layers import Forwards, replaced_forwards
+from grpo.models.quantization import Copies, is_4bit
 
 PERIOD = 2**17 - 1  # of the random numbers: a prime, and small enough for the CPU's cache
 PERIODS_AT_ONCE = {"cpu": 2}  # elsewhere 128, since each piece costs launches
@@ -46,32 +47,44 @@ def _noise(device: torch.device) -> Tensor:
         return torch.from_numpy(np.tile(numbers, PERIODS_AT_ONCE.get(device.type, 128))).to(device)
 
 
-def dithered_layers(model: nn.Module, is_adapter: bool) -> set[nn.Module]:
+def dithered_layers(model: Any, is_adapter: bool) -> set[nn.Module]:
     """The linear layers that training may have moved. An adapter's factors start on no grid."""
-    unused = set(families.unused_by_text(model))
+    unused, head = set(families.unused_by_text(model)), model.get_output_embeddings()
     return {
         layer
         for name, layer in model.named_modules()
-        if type(layer) in families.LINEAR_LAYERS and "forward" not in vars(layer)
-        if isinstance(weight := layer.weight, Tensor) and weight.dtype == torch.float32
+        if isinstance(layer, families.LINEAR_LAYERS) and not is_4bit(layer)
+        if layer is not head or _is_plain(layer)  # that one is patched to keep its precision
+        if (weight := dict(layer.named_parameters(recurse=False)).get("weight")) is not None
+        if weight.dtype == torch.float32
         if weight not in unused and (not is_adapter or "modules_to_save" in name)
     }
 
 
-def dithering(layers: Iterable[Any]) -> Forwards:
-    """In place of autocast's own cast. As that does, they keep the copies while they last."""
-    copies: dict[Any, Tensor] = {}
+def dithering(layers: Iterable[Any], copies: Copies | None) -> Forwards:
+    """In place of autocast's own cast. Only `copies` keeps the rounded weights, for decoding."""
+    return {
+        layer: partial(_forward, layer, layer.forward, _is_plain(layer), copies)
+        for layer in layers
+        if getattr(layer.forward, "func", None) is not _forward  # as in a nested context
+    }
 
-    def forward(layer: Any, inputs: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(inputs.device.type):  # the model wants float32 here
-            return type(layer).forward(layer, inputs)  # type: ignore[no-any-return]
-        if (weight := copies.get(key := (layer, torch.is_grad_enabled()))) is None:
-            weight = copies[key] = _Dithered.apply(layer.weight)  # type: ignore[no-untyped-call]
-        return nn.functional.linear(
-            inputs, weight if type(layer) is nn.Linear else weight.T, layer.bias
-        )
 
-    return {layer: partial(forward, layer) for layer in layers}
+def _is_plain(layer: nn.Module) -> bool:
+    return type(layer) in families.LINEAR_LAYERS and "forward" not in vars(layer)
+
+
+def _forward(
+    layer: Any, own: Any, is_plain: bool, copies: Copies | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    weight, kept = layer.weight, {} if copies is None else copies
+    if not torch.is_autocast_enabled(weight.device.type):  # the model wants float32 here
+        return own(*args, **kwargs)
+    if weight not in kept:
+        kept[weight] = _Dithered.apply(weight)  # type: ignore[no-untyped-call]
+    rounded: Any = kept[weight] if is_plain else kept[weight].float()  # others may rely on that
+    with replaced_forwards({layer: rounded}, "weight"):
+        return own(*args, **kwargs)
 
 
 class _Dithered(torch.autograd.Function):

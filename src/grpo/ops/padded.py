@@ -20,6 +20,7 @@ from grpo.models.layers import replaced_attention
 from grpo.models.memory import pair_bytes
 from grpo.models.policy import PolicyModel, attention_kernels
 from grpo.models.processor import TOKEN_TABLES
+from grpo.models.quantization import Copies
 from grpo.ops.attention import recomputed
 from grpo.records import TokenIds
 
@@ -27,9 +28,9 @@ BLOCK_QUERIES = 256
 
 
 @contextmanager
-def plain_pass(policy: PolicyModel, width: int) -> Iterator[None]:
+def plain_pass(policy: PolicyModel, width: int, copies: Copies | None = None) -> Iterator[None]:
     """Within this, the model's own `forward` can run on rows of `width` tokens."""
-    with policy.computing(), blockwise_attention(policy, width):
+    with policy.computing(copies), blockwise_attention(policy, width):
         yield
 
 
