@@ -1,6 +1,8 @@
 """`grpo.Policy` in a user's own loop. Its oracles are `grpo.train` and the model's own forward."""
 
+import copy
 import gc
+import pickle
 import re
 import runpy
 import subprocess
@@ -92,7 +94,7 @@ def test_train_runs_on_the_same_class(monkeypatch):
         grpo.train(**USUAL)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "lfm2", "stablelm"])
 def test_uneven_groups_with_advantages_for_tokens_give_the_plain_gradient(family):
     save_tiny("other", family)
     policy = make("other", beta=0, temperature=0.8, memory_budget=1e-6)
@@ -314,3 +316,102 @@ def test_without_the_train_extra_every_name_imports_and_policy_says_what_to_inst
     code = "import sys; sys.modules['torch'] = None; from grpo import *; Policy('gpt2')"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "UserError: This needs the `train` extra (missing: torch)" in result.stderr
+
+
+def learn_once(policy, groups=None):
+    groups = groups or policy.sample(PROMPTS)
+    return policy.forward_backward(groups, [[1, -1, 0.5]] * 2) | policy.optim_step(0.05)
+
+
+def assert_samples_from_its_model(policy, atol=1e-4):
+    for sample in policy.sample(PROMPTS)[0]:
+        expected = own_logp(policy.model, sample).detach()
+        np.testing.assert_allclose(sample.logprobs, expected, atol=atol)
+
+
+def test_copies_of_samples_keep_the_ratio_to_the_weights_that_drew_them():
+    policy = make()
+    groups = policy.sample(PROMPTS)
+    learn_once(policy, groups)
+    copies = [copy.deepcopy(groups), pickle.loads(pickle.dumps(groups))]
+    expected, *found = (policy.forward_backward(each, ones(groups)) for each in [groups, *copies])
+    assert expected["clip_fraction"] > 0
+    assert found == [expected] * 2
+    with pytest.raises(grpo.UserError, match="cannot be copied"):
+        copy.deepcopy(policy)
+
+
+def test_a_sample_that_a_loss_left_out_keeps_its_old_log_probabilities():
+    policy = make()
+    groups = policy.sample(PROMPTS)
+    assert any(each.truncated for each in groups[0])
+    masking = {"objective": {"mask_truncated": True}, "loss_fn": lambda logp, *_: logp.sum()}
+    policy.forward_backward(groups, ones(groups), **masking)
+    policy.optim_step(0)
+    assert policy.forward_backward(groups, ones(groups))["ratio_min"] == pytest.approx(1, abs=1e-4)
+
+
+def test_advantages_may_be_a_tensor_padded_with_zeros():
+    policy = make()
+    groups, table = policy.encode(PROMPTS, ["1", "234"]), torch.zeros(2, 1, 6, dtype=torch.bfloat16)
+    table[0, 0, :2], table[1, 0, :4] = 1, -2
+    table.requires_grad_()
+    assert policy.forward_backward(groups, table) == policy.forward_backward(groups, [[1], [-2]])
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_torch_mode_changes_nothing(mode):
+    def loop():
+        policy = make()
+        return [learn_once(policy) for _ in range(2)]
+
+    expected = loop()
+    with mode():
+        assert loop() == expected
+
+
+def test_train_mode_turns_no_dropout_on():
+    policy = make(save_tiny("other", "gpt2"))
+    policy.model.train()
+    assert learn_once(policy)["sampler_gap"] < 1e-4
+
+
+def test_an_edit_of_a_few_values_through_data_reaches_the_engine():
+    policy = make(precision="bfloat16")
+    head = policy.model.lm_head.weight
+    groups = policy.sample(PROMPTS)
+    head.data[groups[0][0].token_ids[0], 1:20] += 1
+    assert abs(policy.logprobs(groups)[0][0] - groups[0][0].logprobs).max() > 0.3
+    assert_samples_from_its_model(policy, atol=0.2)
+
+
+@pytest.mark.parametrize(("precision", "atol"), [("float32", 1e-4), ("bfloat16", 0.2)])
+def test_sampling_follows_an_adapter_that_is_disabled_or_merged(precision, atol):
+    policy = make(lora_rank=2, precision=precision)
+    learn_once(policy)
+    with policy.model.disable_adapter():
+        assert_samples_from_its_model(policy, atol)
+        of_the_base = policy.sample(PROMPTS)
+    assert learn_once(policy, of_the_base)["clip_fraction"] > 0
+    policy.model.merge_adapter()
+    assert_samples_from_its_model(policy, atol)
+    with pytest.raises(grpo.UserError, match="merge_adapter"):
+        learn_once(policy)
+
+
+def test_weights_that_the_optimiser_does_not_have_are_refused():
+    policy = make(lora_rank=2)
+    policy.model.get_input_embeddings().requires_grad_(True)
+    with pytest.raises(grpo.UserError, match="make a new Policy"):
+        learn_once(policy)
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_frozen_policy_from_a_model_object_is_a_snapshot(lora_rank):
+    model, tokenizer = tiny_model(), make().tokenizer
+    earlier = make(model, tokenizer=tokenizer, frozen=True)
+    student = make(model, tokenizer=tokenizer, lora_rank=lora_rank)
+    later = make(student.model, tokenizer=tokenizer, frozen=True)
+    learn_once(student, groups := student.sample(PROMPTS))
+    for teacher in (earlier, later):
+        np.testing.assert_allclose(teacher.logprobs(groups)[0][0], groups[0][0].logprobs, atol=1e-4)

@@ -390,9 +390,15 @@ def adapted_linears(model: nn.Module) -> set[nn.Module]:
     return {layer for layer in layers if type(layer) is Linear or is_4bit(layer.get_base_layer())}
 
 
+def _added(layer: Any) -> set[str]:
+    """The adapters that it adds to its base. A user's loop may have disabled or merged them."""
+    is_off = layer.disable_adapters or layer.merged
+    return set() if is_off else set(layer.active_adapters) & set(layer.lora_A)
+
+
 def factors(layer: Any) -> tuple[Tensor, Tensor] | None:
     """([rank, in], [out, rank] with the scale in it), if their product is all that it adds."""
-    names = set(layer.active_adapters) & set(layer.lora_A)
+    names = _added(layer)
     if len(names) != 1 or layer.use_dora[name := names.pop()] or layer.lora_bias[name]:
         return None
     return layer.lora_A[name].weight, layer.scaling[name] * layer.lora_B[name].weight
@@ -403,7 +409,7 @@ def merged(layer: Any) -> tuple[Tensor, Tensor | None]:
     """The [out, in] weight and the bias of one linear layer that equals this adapted one."""
     base = layer.get_base_layer()
     weight, bias = families.linear_weight(base), base.bias
-    for name in set(layer.active_adapters) & set(layer.lora_A):  # one at most
+    for name in _added(layer):  # one at most
         down, up, scale = layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
         weight = torch.addmm(weight, up.weight, down.weight, alpha=scale)
         if layer.use_dora[name]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from grpo.config.settings import Config
 from grpo.core.arrays import to_numpy
@@ -24,7 +25,9 @@ class Completion:
     tokenizer: Any = field(repr=False)
     max_new_tokens: int = field(repr=False)
     # (which policy drew it, the changes to its weights until then), or None for given text.
-    origin: tuple[object, int] | None = field(repr=False)
+    origin: tuple[str, int] | None = field(repr=False)
+    # The learner's log-probabilities under those weights, once it has them.
+    scored: list[float] = field(default_factory=list, repr=False)
 
     @property
     def text(self) -> str:
@@ -50,6 +53,9 @@ class Completion:
     def prompt_ids(self) -> list[int]:
         """The prompt's tokens, with the chat template's."""
         return list(self.episode.turns[0].context_ids)
+
+    def __deepcopy__(self, _: object) -> Self:
+        return self  # nothing in it is for the caller to change, and a tokenizer is slow to copy
 
     def __repr__(self) -> str:
         return f"Completion({self.text!r}, truncated={self.truncated})"
@@ -125,14 +131,18 @@ def read_advantages(advantages: Any, groups: Groups) -> NDArray[np.float64]:
 
 
 def _advantage(name: str, value: Any, tokens: int) -> NDArray[np.float64]:
+    if isinstance(value, Tensor):  # of any dtype and device. An advantage is a constant.
+        value = value.detach().cpu().double()
     try:
         found = to_numpy(name, value).astype(np.float64)
     except (TypeError, ValueError) as error:
         raise UserError(f"{str(error).rstrip('.')}.") from None
+    if found.ndim == 1 and not found[tokens:].any():
+        found = found[:tokens]  # without its padding
     if found.shape not in ((), (tokens,)):
         raise UserError(
             f"{name} has the shape {found.shape}. Give one number, or one for each of that "
-            f"sample's {tokens} token_ids."
+            f"sample's {tokens} token_ids, with only zeros after them."
         )
     if not np.isfinite(found).all():
         raise UserError(f"{name} is not finite. Give 0 for a sample that should teach nothing.")

@@ -2,14 +2,15 @@
 
 import math
 import os
+import secrets
 import shutil
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from itertools import count, islice
+from itertools import compress, count, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
@@ -52,6 +53,18 @@ from grpo.utils.distributed import World
 
 Logprobs = list[list[NDArray[np.float64]]]
 NO_REFERENCE = "This Policy keeps no reference, since its beta is 0. Make it with beta= above 0."
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
+
+
+@contextmanager
+def _usual_modes() -> Iterator[None]:
+    """The caller's autocast would change the precision, and its inference mode stop gradients."""
+    with ExitStack() as modes:
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            modes.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 class Policy:
@@ -63,6 +76,7 @@ class Policy:
     """
 
     @naming_keywords()
+    @_usual_modes()
     def __init__(self, model: Any = None, *, frozen: bool = False, **settings: Any) -> None:
         job, task = policy_job(settings | {"model": model}, frozen)
         with torch_session(), ExitStack() as at_error:
@@ -71,8 +85,8 @@ class Policy:
             self._start(setup)
             self._close = weakref.finalize(self, at_error.pop_all().close)
         self._settings, self._frozen = settings, frozen
-        self._identity = object()  # for its samples, which must not keep the model alive
-        self._old_logp = weakref.WeakKeyDictionary[Completion, torch.Tensor]()
+        self._identity = secrets.token_hex(8)  # in its samples, and in any copy of them
+        self._is_shared = isinstance(model, torch.nn.Module)  # the caller holds the weights
         self._mark, self._warned, self._saved_in = self._weights_mark(), set[str](), set[Path]()
         self._warn(setup.warnings)
 
@@ -97,6 +111,10 @@ class Policy:
     @property
     def model(self) -> Any:
         """The transformers model, or with LoRA the peft model."""
+        if self._mark and not self._is_shared:
+            self._notice_edits()
+            self._is_shared = True
+            self._mark = self._weights_mark()
         return self._setup.policy.adapter or self._setup.policy.model
 
     @property
@@ -105,6 +123,7 @@ class Policy:
         return self._setup.collector.renderer.tokenizer
 
     @naming_keywords()
+    @_usual_modes()
     def sample(
         self,
         prompts: Sequence[Any],
@@ -133,14 +152,22 @@ class Policy:
         state, size = TrainerState(self.steps, 0, 0.0), config.group_size
         options = RolloutOptions(size, state, self._prompts_drawn, greedy)
         self._notice_edits()
+        if self._setup.engine_check:  # the server gets only the weights that are trained
+            self._require_same_trained()
         with self.sampling(self.steps):
             playing = replace(collector, params=params).play(encoded, options, range(len(encoded)))
             episodes = iter(aio.run(playing))
         self._prompts_drawn += 0 if greedy else len(encoded)
         shared = self.tokenizer, config.max_new_tokens, (self._identity, self.learner.changes)
-        return [[Completion(e, p.row, *shared) for e in islice(episodes, size)] for p in encoded]
+        groups = [[Completion(e, p.row, *shared) for e in islice(episodes, size)] for p in encoded]
+        # Under top-k or top-p, a server's log-probabilities cannot serve for a later ratio.
+        cut = [each for own in groups for each in own if each.episode.turns[0].renormalised]
+        for each, logp in zip(cut, self.logprobs([cut])[0] if cut else (), strict=True):
+            each.scored[:] = logp.tolist()
+        return groups
 
     @naming_keywords()
+    @_usual_modes()
     def encode(
         self, prompts: Sequence[Any], completions: Sequence[Any], *, end: bool = True
     ) -> list[list[Completion]]:
@@ -165,6 +192,7 @@ class Policy:
         return [[as_sample(prompt, text) for text in texts] for prompt, texts in pairs]
 
     @naming_keywords()
+    @_usual_modes()
     def logprobs(
         self, groups: Any, completions: Sequence[Any] | None = None, *, reference: bool = False
     ) -> Logprobs:
@@ -202,6 +230,7 @@ class Policy:
         metrics = update_metrics([self.last_update], bool(self.learner.reference))
         return {k: v for k, v in metrics.items() if k not in ("lr", "grad_norm", "skipped_updates")}
 
+    @_usual_modes()
     def optim_step(self, lr: float | None = None, *, bounded: bool | None = None) -> Metrics:
         """Clip the gradient, take a step of AdamW unless it is not finite, and clear it.
 
@@ -248,6 +277,12 @@ class Policy:
         """Stop any vLLM server that it started. The end of the program, or of `with`, does too."""
         self._close()
 
+    def __reduce__(self) -> NoReturn:
+        raise UserError(
+            "A Policy cannot be copied or pickled. For a snapshot, use "
+            "grpo.Policy(policy.model, tokenizer=policy.tokenizer, frozen=True), or save()."
+        )
+
     def __enter__(self) -> Self:
         return self
 
@@ -267,10 +302,12 @@ class Policy:
             yield
 
     @naming_keywords()
+    @_usual_modes()
     def _learn(self, given: Any, advantages: Any, objective: Any, loss_fn: Any) -> UpdateStats:
         if self._frozen:
             raise UserError("This Policy only samples and scores. To train, leave out frozen=True.")
         found = self._read(given)
+        self._require_same_trained()
         table = read_advantages(advantages, found)  # [B] or [B, T]
         if not (samples := [sample for own in found for sample in own]):
             return UpdateStats(0)
@@ -296,13 +333,25 @@ class Policy:
             self._has_gradient = False
             error.add_note("The gradient since the last optim_step is cleared.")
             raise
-        for row, sample in zip(batch.old_logp, samples, strict=True):
-            if not (own := row[: sample.episode.length]).isnan().any():
-                self._old_logp[sample] = own.clone()
+        was_scored = ~batch.latest_logp[:, 0].isnan()
+        for row, sample in compress(zip(batch.old_logp, samples, strict=True), was_scored):
+            if self._is_own(sample):
+                sample.scored[:] = row[: sample.episode.length].tolist()
         return stats
 
+    def _require_same_trained(self) -> None:
+        """The optimiser has the weights that wanted a gradient when the policy was made."""
+        policy = self._setup.policy
+        is_merged = any(getattr(layer, "merged", False) for layer in policy.model.modules())
+        if is_merged or set(policy.trainable().values()) != set(self.learner.parameters):
+            raise UserError(
+                "The model no longer trains the weights that it did when this Policy was made. "
+                "Undo any requires_grad_, disable_adapter, set_adapter or merge_adapter. To train "
+                "other weights, make a new Policy from the model as it should be."
+            )
+
     def _is_own(self, sample: Completion) -> bool:
-        return bool(sample.origin and sample.origin[0] is self._identity)
+        return bool(sample.origin and sample.origin[0] == self._identity)
 
     def _episode(self, sample: Completion, reward: float) -> Episode:
         """What this policy did not draw is a demonstration, with no sampler to correct for."""
@@ -316,10 +365,7 @@ class Policy:
         """Clipping is relative to the weights that drew a sample. NaN stands for the present."""
         if not self._is_own(sample) or sample.origin == (self._identity, self.learner.changes):
             return math.nan
-        if sample in self._old_logp:
-            return self._old_logp[sample]
-        is_cut = sample.episode.turns[0].renormalised
-        return math.nan if is_cut else torch.from_numpy(sample.logprobs)
+        return torch.tensor(sample.scored or sample.episode.sampler_logp, dtype=torch.float64)
 
     def _read(self, groups: Any) -> list[list[Completion]]:
         found, model = read_groups(groups, self.tokenizer), self._setup.policy
@@ -341,13 +387,22 @@ class Policy:
         return encoded
 
     def _weights_mark(self) -> bytes:
-        """torch counts no edit through `.data`, so it has a few of each weight's values too."""
+        """torch counts no edit through `.data`, so it has a few of each weight's values too.
+
+        If the caller holds the model, it has a sum over all their bits, which costs a pass.
+        """
         weights = list(self._setup.policy.model.parameters())
-        values = torch.cat([w.detach().flatten()[:: 1 + w.numel() // 8].float() for w in weights])
-        return values.cpu().numpy().tobytes() + b"%d" % sum(w._version for w in weights)
+        parts = [w.detach().flatten()[:: 1 + w.numel() // 8].float() for w in weights]
+        if self._is_shared:
+            bits = (w.detach().view(INTEGERS[w.itemsize]) for w in weights)
+            parts += [each.sum(dtype=each.dtype)[None].view(torch.uint8).float() for each in bits]
+        counts = sum(w._version for w in weights), sum(w.requires_grad for w in weights)
+        return torch.cat(parts).cpu().numpy().tobytes() + b"%d %d" % counts
 
     def _notice_edits(self) -> None:
         """The caller can reach the weights, and the engine's copies of them must follow."""
+        if self._is_shared:
+            self.model.eval()  # with dropout, the learner would not score what the engine drew
         if (mark := self._weights_mark()) != self._mark:
             self._mark = mark
             self.learner.weights_change()

@@ -5,11 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from grpo.check.subject import loss_in, positional
 from grpo.config.names import as_keywords, meant_by
 from grpo.config.settings import Config
 from grpo.core.objective import Objective
 from grpo.errors import UserError
+from grpo.models.policy import with_views
 from grpo.records import Row
 from grpo.rewards.calling import Rewards
 from grpo.run.job import Job, Task, make_job
@@ -43,10 +46,20 @@ def policy_job(settings: Mapping[str, Any], frozen: bool) -> tuple[Job, Task]:
             meant = key not in Config.model_fields and meant_by(key, FOR_ANY_POLICY + FOR_TRAINING)
             fix = f"Use {meant}=." if meant else "It has only the model's settings of grpo.train."
             raise UserError(f"Policy takes no {key}=. {fix}")
+    if frozen and isinstance(model := settings["model"], nn.Module):
+        settings = {**settings, "model": _snapshot(model)}
     job = job_with(settings)
     method = Method(Objective(beta=0), job.config.max_new_tokens) if frozen else method_of(job)
     rows, held_out = ([], [STAND_IN]) if frozen else ([STAND_IN], [])
     return job, Task(rows, held_out, Rewards({}), None, {}, Scoring(rewards={}), method, {})
+
+
+def _snapshot(model: nn.Module) -> nn.Module:
+    """Another policy may go on to train the object. Weights that are frozen are shared."""
+    own = with_views(model, model)
+    for weight in (weight for weight in own.parameters() if weight.requires_grad):
+        weight.data = weight.data.clone()
+    return own
 
 
 def job_with(settings: Mapping[str, Any]) -> Job:

@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -18,6 +19,7 @@ import grpo
 from commands import USUAL, invoke, metrics, train
 from grpo.config.settings import resolve
 from grpo.inference.vllm import weights as snapshots
+from grpo.models.rounding import dithered
 from grpo.run.loop import row_order
 from tiny import chat_tokenizer, read_jsonl, save_tiny
 
@@ -49,6 +51,10 @@ def in_order(count):
 
 def saved(run="run"):
     return {k: x for f in Path(run, "model").glob("*.safetensors") for k, x in load_file(f).items()}
+
+
+def in_bf16(weight):
+    return dithered(weight) if weight.ndim > 1 else weight.bfloat16()
 
 
 def after_step(step, action):
@@ -117,12 +123,12 @@ def test_a_bf16_server_with_a_transfer_engine_gets_patches(serve, monkeypatch):
     assert Counter(server.calls)["/collective_rpc"] == 1
     assert Counter(server.calls)["/update_weights"] == 5
     for name, weight in saved().items():
-        assert torch.equal(server.model.get_parameter(name), weight.bfloat16())
+        assert torch.equal(server.model.get_parameter(name), in_bf16(weight))
     assert left[-1] == left[-2]
     monkeypatch.setattr(snapshots.time, "time", lambda: 5.0)
     run(server, out="second", steps=2)  # which it can take only as files
     for name, weight in saved("second").items():
-        assert torch.equal(server.model.get_parameter(name), weight.bfloat16())
+        assert torch.equal(server.model.get_parameter(name), in_bf16(weight))
 
 
 def test_the_gap_is_corrected_by_default_and_is_null_under_top_p(serve):
@@ -479,3 +485,17 @@ def test_a_users_own_loop_gives_the_weights_of_train(serve, lora_rank):
     torch.testing.assert_close(saved("own"), saved(), atol=1e-5, rtol=0)
     with pytest.raises(grpo.UserError, match="is closed"):
         policy.sample(["1?"])
+
+
+def test_a_loop_clips_late_samples_under_top_k_and_cannot_switch_a_served_adapter_off(serve):
+    settings = {"device": "cpu", "precision": "float32", "lora_rank": 2, "top_k": 5}
+    with grpo.Policy("tiny", engine="vllm", engine_url=[serve().url], **settings) as policy:
+        first, late = policy.sample(["1?", "2?"], 2, 4)
+        before = np.concatenate(policy.logprobs([late])[0])
+        policy.forward_backward([first], [[1, -1]])
+        policy.optim_step(0.05)
+        ratio = np.exp(np.concatenate(policy.logprobs([late])[0]) - before)
+        found = policy.forward_backward([late], [[1, -1]])
+        assert (found["ratio_min"], found["ratio_max"]) == pytest.approx((min(ratio), max(ratio)))
+        with policy.model.disable_adapter(), pytest.raises(grpo.UserError, match="disable_adapter"):
+            policy.sample(["1?"], 2, 4)
