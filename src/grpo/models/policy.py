@@ -132,7 +132,8 @@ class PolicyModel:
         """Within this, the model computes at the policy's precision, however it is stored."""
         autocast = torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16)
         dequantizing = self.dequantizer.applied(copies) if self.dequantizer else nullcontext()
-        dithering = replaced_forwards(rounding.dithering(self.dithered_layers, copies))
+        forwards = rounding.dithering(layers, copies) if (layers := self.dithered_layers) else None
+        dithering = replaced_forwards(forwards) if forwards else nullcontext()
         with autocast, attention_kernels(self.device), dequantizing, dithering:
             yield
 
