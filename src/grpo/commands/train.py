@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,11 +82,13 @@ def _task(
     if parent:
         trained_on = of_parent(parent, folder)
     load = partial(training_task, job, earlier_code, world.size, trained_on)
-    return world.everywhere(lambda: cleanup.enter_context(closing(load())))
+    task = world.everywhere(lambda: cleanup.enter_context(closing(load())))
+    # A constant may hold the rank, and all must agree on whether the code has changed.
+    return replace(task, used_code=world.on_rank_zero(lambda: task.used_code))
 
 
 def _changes(progress: Progress, job: Job, task: Task) -> list[str]:
-    code = task.reward_code, task.harness_code, task.method.code
+    code = task.reward_code, task.harness_code, task.method.code, task.used_code
     return check_resume(progress, job.config, task.rows, task.held_out, *code, job.given)
 
 

@@ -1,10 +1,10 @@
 """Record the code that scores the held-out rows, so that `grpo compare` can hold others to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from grpo.config.settings import flag
-from grpo.evaluation.code import code_hashes
+from grpo.evaluation.code import code_hashes, short_hash
 from grpo.rewards.loading import MODEL, BuiltIn, RewardFunction, fingerprint
 from grpo.rollout.harness import Harness
 from grpo.storage.schema import Scoring
@@ -12,6 +12,15 @@ from grpo.storage.schema import Scoring
 # Beside the hashes of users' code. No Python name is like these.
 BUILT_IN = "<built-in>"  # its spec, or the hash of a reward model
 OWN_SOURCE = "<source>"  # as in a checkpoint, which is all that earlier runs have
+
+
+def used_code(given: Mapping[str, Collection[Any]]) -> dict[str, str]:
+    """As in a `Fingerprint`, from the objects of each setting."""
+    return {
+        key: short_hash([code_hashes(one) for one in each if not isinstance(one, BuiltIn)])
+        for key, each in given.items()
+        if each
+    }
 
 
 def scoring_of(

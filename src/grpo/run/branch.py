@@ -6,7 +6,6 @@ from pathlib import Path
 
 from grpo.config.settings import Config, run_and_step
 from grpo.errors import UserError
-from grpo.evaluation.scoring import OWN_SOURCE
 from grpo.run.job import Job, Task
 from grpo.storage.changes import (
     FREE,
@@ -17,7 +16,7 @@ from grpo.storage.changes import (
 )
 from grpo.storage.folder import last_fork
 from grpo.storage.parent import Parent, find_parent, require_outside
-from grpo.storage.schema import BRANCHING, Fork, Progress, Scoring
+from grpo.storage.schema import BRANCHING, Fork, Progress
 
 EPISODES = {"tools", "mcp", "environment", "agent", "max_turns"}
 # The settings that make other answers to the held-out rows, or other scores for them.
@@ -87,12 +86,8 @@ def chosen_parent(config: Config) -> Parent | None:
 def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tuple[Job, Branch]:
     """The job with its number of steps, and the branch. `progress` becomes the branch's."""
     origin, step = progress.origin, progress.step
-    code = task.reward_code, task.harness_code, task.method.code
+    code = task.reward_code, task.harness_code, task.method.code, task.used_code
     changed = branch_changes(origin, job.portable_config(), task.rows, task.held_out, *code)
-    if job.config.eval_reward and (stored := parent.header.scoring):
-        then, now = _sources(stored), _sources(task.scoring)
-        if then != now:  # which their specs need not show
-            changed.setdefault("eval_reward", (", ".join(then), f"{', '.join(now)} (other code)"))
     if "data" in changed:
         progress.cursor = 0
     if changed.keys() & {"data", "prompts_per_step"}:
@@ -129,10 +124,6 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
             "more."
         )
     return job, branch
-
-
-def _sources(scoring: Scoring) -> dict[str, str | None]:
-    return {name: hashes.get(OWN_SOURCE) for name, hashes in scoring.rewards.items()}
 
 
 def _require_branch_of(folder: Path, name: str) -> None:

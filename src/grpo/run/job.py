@@ -35,7 +35,7 @@ from grpo.data.sums import sum_rows
 from grpo.errors import UserError
 from grpo.evaluation.best import require_halves
 from grpo.evaluation.comparison import require_columns
-from grpo.evaluation.scoring import scoring_of
+from grpo.evaluation.scoring import scoring_of, used_code
 from grpo.records import Messages, Metrics, Row
 from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, BuiltIn, absolute_spec, fingerprint, load_rewards
@@ -122,6 +122,7 @@ class Task:
     eval_rewards: Rewards | None  # if the held-out rows have their own
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
     scoring: Scoring
+    used_code: dict[str, str]  # as in a Fingerprint
     method: Method
     demonstrations: dict[int, str | Messages]  # by the index of their row
     harness: Harness | None = None  # for episodes of several turns
@@ -303,8 +304,10 @@ def _with_rewards(
     eval_rewards = make(eval_functions, held_out) if eval_functions else None
     require_answer_read(config.answer_column, rewards, eval_rewards or rewards)
     method = _method(job, len(functions), bool(own), trains=bool(rows))
-    scoring = scoring_of(eval_functions or functions, eval_specs or specs, harness, _players(job))
-    loaded = rewards, eval_rewards, code, scoring, method
+    players = _players(job)
+    scoring = scoring_of(eval_functions or functions, eval_specs or specs, harness, players)
+    judges = {"reward": list(functions.values()), "eval_reward": list(eval_functions.values())}
+    loaded = rewards, eval_rewards, code, scoring, used_code(judges | players), method
     return Task(rows, held_out, *loaded, demonstrations, harness)
 
 

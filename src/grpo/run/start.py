@@ -21,7 +21,7 @@ from grpo.run.planner import describe_plan
 from grpo.run.run import Run
 from grpo.run.setup import Setup
 from grpo.run.warm_start import warm_start
-from grpo.storage.changes import FREE, differences, refusal
+from grpo.storage.changes import FREE, differences, edited_code, refusal
 from grpo.storage.checkpoints import checkpoint_at, require_intact, rewind_best
 from grpo.storage.folder import finish_branching
 from grpo.storage.parent import Parent
@@ -45,6 +45,7 @@ def fingerprint_of(setup: Setup, task: Task) -> Fingerprint:
         reward_code=task.reward_code,
         harness_code=task.harness_code,
         method_code=task.method.code,
+        used_code=task.used_code,
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,
@@ -121,8 +122,11 @@ def resume(
     _restore_start(setup, trainer, checkpointer, now, progress)
     setup.world.all_gather(lambda: _require_same_tokens(setup, progress.origin, now))
     setup.world.on_rank_zero(lambda: rewind_best(folder))
-    same_rewards = _judges(progress.origin) == _judges(now)
-    edited = not same_rewards or progress.origin.harness_code != now.harness_code
+    then, mended = progress.origin, set(edited_code(progress.origin, now.used_code))
+    same_rewards = _judges(then) == _judges(now) and not mended & {"reward", "eval_reward"}
+    edited = bool(mended) or not same_rewards or then.harness_code != now.harness_code
+    has_other_curve = "eval_reward" in mended | (then.used_code.keys() ^ now.used_code.keys())
+    has_other_curve &= bool(then.used_code)  # earlier releases stored none
     replanned = progress.origin.memory_plan != now.memory_plan
     _update_origin(progress.origin, now)
     if not same_rewards:
@@ -140,7 +144,7 @@ def resume(
         plan = describe_plan(setup.policy)
         run.warn([f"The memory plan is now {plan}. Rounding will differ from an unbroken run's."])
     _warn_of_new_scores(run)
-    if baseline.shifted:
+    if baseline.shifted or has_other_curve:
         run.restart_curve()
     return run
 
@@ -275,6 +279,7 @@ def _update_origin(origin: Fingerprint, now: Fingerprint) -> None:
         origin.settings.pop(key, None)
     origin.settings |= {key: value for key, value in now.settings.items() if key in FREE}
     origin.reward_code, origin.harness_code = now.reward_code, now.harness_code
+    origin.used_code = now.used_code
     origin.template_time, origin.memory_plan = now.template_time, now.memory_plan
 
 

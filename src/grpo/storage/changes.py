@@ -40,6 +40,7 @@ def check_resume(
     reward_code: Mapping[str, str],
     harness_code: Mapping[str, str],
     method_code: Mapping[str, str],
+    used_code: Mapping[str, str],
     given: Mapping[str, Any],
 ) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences.
@@ -62,6 +63,10 @@ def check_resume(
             was, is_now = (", ".join(names) or "not set" for names in (then, now))
             changes[key] = f"{label} was {was}, and is now {is_now}."
         edited += [prefix + name for name, code in now.items() if then.get(name, code) != code]
+    named = {"eval_reward": False, "reward": origin.reward_code != reward_code}
+    for key in edited_code(origin, used_code):
+        if not named.get(key, origin.harness_code != harness_code):
+            edited.append(f"{flag(key)}, or of what it uses,")
     models = {name: code for name, code in origin.reward_code.items() if code.startswith(MODEL)}
     if other := [name for name, code in models.items() if reward_code.get(name, code) != code]:
         changes["reward"] = f"The reward model {other[0]} has other weights or another tokenizer."
@@ -91,6 +96,11 @@ def check_resume(
     ]
 
 
+def edited_code(origin: Fingerprint, used_code: Mapping[str, str]) -> list[str]:
+    """The settings whose functions differ, if only in a helper or a constant."""
+    return [key for key, code in used_code.items() if origin.used_code.get(key, code) != code]
+
+
 def require_fixed(origin: Fingerprint, config: Config) -> None:
     """Refuse the settings with which a branch could not carry on."""
     changed = _changed_settings(origin, config)
@@ -106,6 +116,7 @@ def branch_changes(
     reward_code: Mapping[str, str],
     harness_code: Mapping[str, str],
     method_code: Mapping[str, str],
+    used_code: Mapping[str, str],
 ) -> dict[str, tuple[Any, Any]]:
     """As `Fork.changed`. A file that has only moved is no change."""
     changed, old = _changed_settings(origin, config), Config.model_construct(**origin.settings)
@@ -133,6 +144,9 @@ def branch_changes(
         used = [key for key in keys if getattr(old, key) or getattr(config, key)]
         renamed = [key for key in used if specs(old, key) != specs(config, key)]
         for key in (renamed or used) if then != now else ():
+            note(key, specs(old, key), specs(config, key))
+    for key in edited_code(origin, used_code):
+        if key not in changed:
             note(key, specs(old, key), specs(config, key))
     if fingerprint(rows) != origin.rows:
         note("data", old.data or "built in", config.data or "built in", "other rows")

@@ -286,6 +286,7 @@ class Fingerprint(BaseModel):
     reward_code: dict[str, str]
     harness_code: dict[str, str] = {}  # of the tools, the environments or the agent
     method_code: dict[str, str] = {}  # as in the Header
+    used_code: dict[str, str] = {}  # by setting: of its functions, with their helpers and constants
     frozen_weights: str
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
