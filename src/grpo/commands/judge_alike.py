@@ -5,8 +5,7 @@ import shlex
 from itertools import count
 from pathlib import Path
 
-from grpo.config.settings import JUDGE, PYTHON_OBJECT, TABLES, flag
-from grpo.evaluation.fairness import PROMPTING
+from grpo.config.settings import JUDGE, PROMPTING, PYTHON_OBJECT, TABLES, flag
 from grpo.evaluation.sides import Side
 from grpo.storage.schema import CONFIG, MODEL
 

@@ -53,6 +53,11 @@ FOR_JUDGE = (
     *("judge_url", "judge_model", "judge_rubric"),
     *("judge_concurrency", "judge_rate", "judge_timeout"),
 )
+# Beside users' code, the judge and the rows: what a held-out score depends on.
+SCORING = ("answer_column", "failure_reward")
+LIMITS = ("max_new_tokens", "stop", "max_turns", "tool_timeout")
+PROMPTING = ("system_prompt", "chat", "chat_template", "chat_template_kwargs", "processor_kwargs")
+JUDGE_CODE = ("judge_model", "judge_rubric")
 # For an engine whose probabilities are not the learner's: truncated importance sampling.
 VLLM_CORRECTION = {"correction": "token_truncate", "correction_max": 2.0}
 ONE_COMMAND = ("resume", "from_", "restart_schedule")  # they describe no run, and are never stored

@@ -3,15 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from grpo.config.settings import JUDGE, TABLES, flag
+from grpo.config.settings import JUDGE, JUDGE_CODE, LIMITS, PROMPTING, SCORING, TABLES, flag
 from grpo.evaluation.scoring import BUILT_IN, OWN_SOURCE
 from grpo.evaluation.sides import Answer, Side
 from grpo.rewards.loading import MODEL
 
-JUDGING = ("answer_column", "failure_reward", "max_new_tokens", "stop", "max_turns", "tool_timeout")
 SAMPLING = ("temperature", "top_p", "top_k")  # no greedy answer depends on these
-# These go with a model, which may have been trained on them, and may be what is being compared.
-PROMPTING = ("system_prompt", "chat", "chat_template", "chat_template_kwargs", "processor_kwargs")
 ROUNDING = 1e-4  # as a share of a score. A reward that runs a model rounds by its batch.
 
 Pairs = Sequence[tuple[int, int]]
@@ -19,9 +16,9 @@ Pairs = Sequence[tuple[int, int]]
 
 def differences(a: Side, b: Side) -> list[str]:
     """Those that the settings and the hashes of the code show."""
-    judge = ("judge_model", "judge_rubric") if a.has_judge and b.has_judge else ()
+    judge = JUDGE_CODE if a.has_judge and b.has_judge else ()
     found = [*_reward_differences(a, b), *_harness_differences(a, b)]
-    return found + other_settings(a, b, JUDGING + judge)
+    return found + other_settings(a, b, SCORING + LIMITS + judge)
 
 
 def other_settings(a: Side, b: Side, keys: Sequence[str]) -> list[str]:
@@ -56,6 +53,7 @@ def differences_in_answers(a: Side, b: Side, pairs: Pairs) -> list[str]:
 
 
 def caveats(a: Side, b: Side, pairs: Pairs) -> list[str]:
+    # Prompts go with a model, and may be what is being compared.
     notes = [f"The prompts differ: {text}" for text in other_settings(a, b, PROMPTING)]
     codes = [(name, side.scoring.rewards.get(name)) for side in (a, b) for name in side.weights]
     unseen = [n for n, code in codes if code is not None and not code.keys() & {"", BUILT_IN}]

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from grpo.config.settings import Config, run_and_step
+from grpo.config.settings import JUDGE_CODE, LIMITS, PROMPTING, SCORING, Config, run_and_step
 from grpo.errors import UserError
 from grpo.run.job import Job, Task
 from grpo.storage.changes import (
@@ -20,12 +20,9 @@ from grpo.storage.schema import BRANCHING, Fork, Progress
 
 EPISODES = {"tools", "mcp", "environment", "agent", "max_turns"}
 # The settings that make other answers to the held-out rows, or other scores for them.
-ANSWERING = EPISODES | {
-    *("eval_data", "chat", "system_prompt", "chat_template", "chat_template_kwargs"),
-    *("image_column", "processor_kwargs", "stop", "max_new_tokens"),
-}
-JUDGE = {"judge_model", "judge_rubric"}
-JUDGING = JUDGE | {"eval_reward", "answer_column", "failure_reward"}
+ANSWERING = EPISODES | {*PROMPTING, *LIMITS, "eval_data", "image_column"}
+JUDGE = set(JUDGE_CODE)
+JUDGING = JUDGE | {*SCORING, "eval_reward"}
 REWARDS = {"reward", "reward_weight"}
 NOT_TRAINING = {*FREE, *ROUNDING_ONLY, "eval_data", "keep_best"} - JUDGE
 
@@ -39,7 +36,7 @@ class Branch:
 
     @property
     def prompts_otherwise(self) -> bool:
-        return self._changes(ANSWERING - {"max_new_tokens", "max_turns"} | {"data"})
+        return self._changes(ANSWERING - set(LIMITS) | {"data", "stop"})
 
     @property
     def answers_otherwise(self) -> bool:
@@ -103,7 +100,7 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
     changed = {key: pair for key, pair in changed.items() if key not in ("steps", "epochs")}
     changed |= {"steps": lengths} if lengths[0] != lengths[1] else {}
     # The parent may have been resumed with others since that step, to no effect on its training.
-    harmless = set(FREE) - JUDGING - ({"steps"} if config.lr_schedule != "constant" else set())
+    harmless = set(FREE) - JUDGING - ANSWERING - ({"steps"} if config.lr_schedule != "constant" else set())
     changed = {
         key: (old, new)
         for key, (old, new) in changed.items()

@@ -6,7 +6,7 @@ from array import array
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from grpo.config.settings import FOR_JUDGE, PYTHON_OBJECT
+from grpo.config.settings import FOR_JUDGE, JUDGE_CODE, PYTHON_OBJECT
 from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
@@ -269,7 +269,7 @@ def _check_servers(setup: Setup, trainer: Trainer) -> None:
 
 
 def _judges(origin: Fingerprint) -> object:
-    judge = [origin.settings.get(key) for key in ("judge_model", "judge_rubric")]
+    judge = [origin.settings.get(key) for key in JUDGE_CODE]
     return origin.reward_code, origin.settings.get("eval_reward", []), judge
 
 
