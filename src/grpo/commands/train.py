@@ -54,7 +54,8 @@ def _train_in(world: World, job: Job, parent: Parent | None) -> TrainResult:
             job = job.for_task(task, progress.epochs_from if progress else (0, 0))
         if progress:
             changes = [] if branch else world.on_rank_zero(lambda: _changes(progress, job, task))
-            progress.schedule = world.on_rank_zero(lambda: resumed_schedule(progress, job.config))
+            resumed = world.on_rank_zero(lambda: resumed_schedule(progress, job.config))
+            progress.schedule, progress.courses = resumed
             changes += describe_schedule(job.config, progress)
             world.all_gather(lambda: require_intact(folder, progress))
         if progress and not branch:

@@ -7,6 +7,7 @@ from pathlib import Path
 from grpo.config.settings import JUDGE_CODE, LIMITS, PROMPTING, SCORING, Config, run_and_step
 from grpo.errors import UserError
 from grpo.run.job import Job, Task
+from grpo.run.schedule import follow_resumes
 from grpo.storage.changes import (
     FREE,
     ROUNDING_ONLY,
@@ -96,6 +97,8 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
     progress.pinned = []
 
     job = job.for_task(task, progress.epochs_from)
+    if not job.config.restart_schedule:
+        follow_resumes(progress, parent.latest, job.config)
     config, lengths = job.config, (origin.settings["steps"], job.config.steps)
     changed = {key: pair for key, pair in changed.items() if key not in ("steps", "epochs")}
     changed |= {"steps": lengths} if lengths[0] != lengths[1] else {}

@@ -20,7 +20,7 @@ from grpo.run.checkpoint import Checkpointer
 from grpo.run.evaluator import Evaluator
 from grpo.run.logger import RunLogger, step_metrics
 from grpo.run.loop import StepResult, Trainer
-from grpo.run.schedule import rate_schedule
+from grpo.run.schedule import rate_schedules
 from grpo.run.setup import Setup
 from grpo.storage.folder import update_header
 from grpo.storage.schema import Comparison, NoVerdict, Progress
@@ -44,10 +44,7 @@ class Run:
         self._world, self._interrupts = setup.world, setup.interrupts
         self._model_saved, self._first_step = False, progress.step
         self.evaluator, self.untested = evaluator, evaluator.untested
-        self._peak_lr, self._schedule = (
-            setup.peak_lr,
-            rate_schedule(setup.config, progress.schedule),
-        )
+        self._peak_lr, self._schedules = setup.peak_lr, rate_schedules(setup.config, progress)
         self._answers: tuple[int, list[Group]] = -1, []  # the latest, with its step
         self._world.on_rank_zero(self._open_logger)
         trainer.step, trainer.cursor = progress.step, progress.cursor
@@ -57,7 +54,8 @@ class Run:
         """One for each optimiser step of the next step."""
         each = self._setup.config.updates_per_batch * self._setup.config.mini_batches
         done = self.progress.step * each
-        return [self._peak_lr * self._schedule.share(done + n) for n in range(each)]
+        schedule = next(one for last, one in self._schedules if self.progress.step < last)
+        return [self._peak_lr * schedule.share(done + n) for n in range(each)]
 
     def record(self, result: StepResult) -> Metrics:
         """Count a step as finished, and log it."""

@@ -15,6 +15,7 @@ from grpo.storage.checkpoints import (
     checkpoint_at,
     kept_steps,
     progress_at,
+    read_progress,
     require_intact,
 )
 from grpo.storage.files import PARTIAL, sync
@@ -44,6 +45,7 @@ class Parent:
     header: Header
     settings: dict[str, Any]  # as they are now, which a resume may have changed
     progress: Progress  # of the chosen checkpoint
+    latest: Progress
 
 
 def find_parent(name: str) -> Parent:
@@ -62,8 +64,11 @@ def find_parent(name: str) -> Parent:
             f"{', '.join(map(str, steps))}. Name one, as in --from {run}@{steps[-1]}. "
             "A run keeps more with --keep-checkpoints."
         )
-    progress = progress_at(run, steps[-1] if step is None else int(step))
-    return Parent(run.absolute(), read_record(run / HEADER, Header), read_settings(run), progress)
+    progress = latest = progress_at(run, steps[-1] if step is None else int(step))
+    with suppress(UserError):  # its damage may be the reason to branch
+        latest = read_progress(run) or latest
+    header = read_record(run / HEADER, Header)
+    return Parent(run.absolute(), header, read_settings(run), progress, latest)
 
 
 def require_outside(parent: Parent, config: Config) -> None:

@@ -326,6 +326,14 @@ class Schedule(BaseModel):
     top: float  # the share of the peak at `falls_from`
 
 
+class Course(BaseModel):
+    """A length and a schedule that a resume replaced. A branch from before that follows them."""
+
+    until: Count  # its last step
+    steps: Count
+    schedule: Schedule | None
+
+
 class Progress(BaseModel):
     """All of a checkpoint but its tensors."""
 
@@ -337,6 +345,7 @@ class Progress(BaseModel):
     peak: Evaluation | None = None  # the highest after step 0
     relative: dict[str, bool] = {}  # by reward, once tested: whether it compares a group's answers
     schedule: Schedule | None = None  # if it is no longer the one that the settings give
+    courses: list[Course] = []  # the oldest first
     lr_scale: float = 1.0  # without --lr: the share of the default rate that the policy can take
     step: int = 0  # finished steps
     cursor: int = 0  # prompts drawn, which resampling makes more than the steps imply
