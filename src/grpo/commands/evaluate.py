@@ -74,6 +74,7 @@ def evaluate(settings: Mapping[str, Any], pass_reward: float | None) -> EvalResu
         group_size=job.config.group_size,
         held_out=fingerprint(task.held_out),
         scoring=task.scoring,
+        not_held_out=task.not_held_out,
     )
     config = job.portable_config()
     if whole_data:  # so that its config.toml gives the same rows again

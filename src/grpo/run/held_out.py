@@ -10,9 +10,12 @@ from grpo.config.settings import Config
 from grpo.data import fingerprint, prompt_key
 from grpo.errors import UserError
 from grpo.records import Row
+from grpo.storage.evaluations import EVALUATION, read_evaluation
+from grpo.storage.folder import last_fork
 from grpo.storage.parent import Parent
 from grpo.storage.parsing import intact_lines
-from grpo.storage.schema import SAMPLES, Fork, TrainingSample
+from grpo.storage.reading import read_record
+from grpo.storage.schema import SAMPLES, WARM_PROMPTS, Fork, Prompts, TrainingSample
 
 CLEAN = "For a clean verdict, give --eval-data rows that it never saw."
 
@@ -21,15 +24,26 @@ CLEAN = "For a clean verdict, give --eval-data rows that it never saw."
 class Seen:
     prompts: set[str]  # their hashes
     is_news: bool = False  # to the user
-    with_warm_start: bool = False  # whose rows are in no log
+    with_warm_start: bool = False  # from a release that did not note its rows
 
 
 TrainedOn = Callable[[list[Row]], Seen]  # from the rows that would be held out
 
 
+def prompts_of(rows: Iterable[Row]) -> Prompts:
+    return Prompts(hashes=sorted(set(map(_hash, rows))))
+
+
 def named_by(fork: Fork | None) -> TrainedOn:
     """As it was found when the branch began."""
     return lambda held_out: Seen(set(fork.not_held_out if fork else ()))
+
+
+def noted_in(folder: Path) -> TrainedOn:
+    """A branch, or an evaluation that was saved with the settings of one."""
+    if (folder / EVALUATION).is_file():
+        return lambda held_out: Seen(set(read_evaluation(folder).not_held_out))
+    return named_by(last_fork(folder))
 
 
 def of_parent(parent: Parent, folder: Path) -> TrainedOn:
@@ -43,7 +57,10 @@ def of_parent(parent: Parent, folder: Path) -> TrainedOn:
             return known
         has_samples = SAMPLES in progress.log_bytes and (folder / SAMPLES).is_file()
         lines = intact_lines(folder / SAMPLES, progress) if has_samples else ()
-        return Seen(_prompts_of(lines, held_out[0]), True, bool(progress.warm))
+        sampled = _sampled_prompts(lines, held_out[0])
+        if (folder / WARM_PROMPTS).is_file():
+            return Seen(sampled | set(read_record(folder / WARM_PROMPTS, Prompts).hashes), True)
+        return Seen(sampled, True, bool(progress.warm))
 
     return trained_on
 
@@ -66,7 +83,7 @@ def without_trained(
         raise UserError(f"{count}, so none is left to judge the branch by. {CLEAN}")
     rest = [row for row in held_out if _hash(row) not in seen.prompts]
     warnings += [f"{count}, so the branch trains on those, and holds out the rest."] * seen.is_news
-    return rows + found, rest, sorted(set(map(_hash, found))), warnings
+    return rows + found, rest, prompts_of(found).hashes, warnings
 
 
 def _prompts_tell_apart(rows: list[Row]) -> bool:
@@ -74,7 +91,7 @@ def _prompts_tell_apart(rows: list[Row]) -> bool:
     return len(set(map(_hash, rows))) == len(set(map(prompt_key, rows)))
 
 
-def _prompts_of(lines: Iterable[bytes], blank: Row) -> set[str]:
+def _sampled_prompts(lines: Iterable[bytes], blank: Row) -> set[str]:
     samples = (TrainingSample.model_validate(json.loads(line)) for line in lines)
     return {_hash(replace(blank, prompt=sample.prompt), sample.images) for sample in samples}
 

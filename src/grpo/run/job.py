@@ -41,7 +41,7 @@ from grpo.rewards.calling import Rewards, require_answer_read
 from grpo.rewards.loading import MODEL, BuiltIn, absolute_spec, fingerprint, load_rewards
 from grpo.rollout.harness import Harness, as_tasks
 from grpo.rollout.loading import load_harness, openenv_address
-from grpo.run.held_out import TrainedOn, named_by, without_trained
+from grpo.run.held_out import TrainedOn, noted_in, without_trained
 from grpo.run.images import with_their_images
 from grpo.storage.folder import last_fork
 from grpo.storage.schema import CONFIG, Progress, Scoring
@@ -214,13 +214,14 @@ def evaluation_task(job: Job, whole_data: bool) -> Task:
             "--from is not for grpo eval, which takes a run's model/ as --model. To get that of "
             "an earlier checkpoint, and its verdict, branch from it with --steps at its step."
         )
+    moved: list[str] = []
     if whole_data or job.config.eval_data is not None:
         tables, warnings = _read(job, "data" if whole_data else "eval_data", evaluates=True)
         (rows,) = _as_tasks(job, *tables)
     else:
         (others, rows), warnings = _split(job)
         if (file := job.given.get("config")) and file.name == CONFIG:  # it may be a branch's
-            rows = without_trained(job.config, others, rows, named_by(last_fork(file.parent)))[1]
+            _, rows, moved, _ = without_trained(job.config, others, rows, noted_in(file.parent))
     task = _task(job, [], rows, {JUDGE: BuiltIn(_no_scores)})
     if JUDGE in (used := job.config.eval_reward or job.config.reward):
         reason = "The reward judge compares answers, and grpo eval has those of only one model"
@@ -228,7 +229,7 @@ def evaluation_task(job: Job, whole_data: bool) -> Task:
             task.close()
             raise UserError(f"{reason}. Give --eval-reward a reward that scores an answer alone.")
         warnings = [*warnings, f"{reason}, so it is left out."]
-    return replace(task, data_warnings=warnings)
+    return replace(task, data_warnings=warnings, not_held_out=moved)
 
 
 def _working_judge(config: Config, processes: int) -> BuiltIn:

@@ -21,6 +21,7 @@ from grpo.records import (
     Group,
     Metrics,
     Rollouts,
+    Row,
     Stop,
     episodes_of,
     finite,
@@ -32,6 +33,7 @@ from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.rewards.failures import describe_failures
 from grpo.run.health import STREAK, collapse, episode_problems, lasting_problems, problems_after
+from grpo.run.held_out import prompts_of
 from grpo.run.loop import StepResult
 from grpo.storage.folder import write_config
 from grpo.storage.log import LogWriter
@@ -99,8 +101,8 @@ class RunLogger:
     def collapse(self) -> str | None:
         return collapse(self._history, self._config.prompts_per_step)
 
-    def warm_start(self, lines: Sequence[Metrics]) -> None:
-        self._log.write_warm_start(lines)
+    def warm_start(self, lines: Sequence[Metrics], rows: Sequence[Row]) -> None:
+        self._log.write_warm_start(lines, prompts_of(rows))
 
     def evaluation(self, step: int, start: list[Group], answers: list[Group]) -> None:
         """`start` is of step 0, which comes after any warm start."""

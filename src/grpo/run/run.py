@@ -12,7 +12,7 @@ from grpo.errors import UserError
 from grpo.evaluation.best import note_evaluation, set_best
 from grpo.evaluation.comparison import change_between
 from grpo.evaluation.pairwise import count_outcomes
-from grpo.records import Group, Metrics, Stop
+from grpo.records import Group, Metrics, Row, Stop
 from grpo.rewards.errors import describe_error
 from grpo.rewards.relative import describe_relative
 from grpo.run.baseline import Baseline, judge_again
@@ -100,8 +100,8 @@ class Run:
         self.warn([message])
         return True
 
-    def record_warm_start(self, lines: Sequence[Metrics]) -> None:
-        self._with_logger(lambda logger: logger.warm_start(lines))
+    def record_warm_start(self, lines: Sequence[Metrics], rows: Sequence[Row]) -> None:
+        self._with_logger(lambda logger: logger.warm_start(lines, rows))
 
     def record_evaluation(self, answers: list[Group]) -> None:
         self._interrupts.hold()

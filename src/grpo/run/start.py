@@ -82,7 +82,7 @@ def require_shared(setup: Setup, folder: Path) -> None:
 def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> Run:
     """Evaluate the model as it is, do any warm start, and save the checkpoint of step 0."""
     checkpointer = Checkpointer(setup, trainer.learner, folder)
-    progress, warm, lines = Progress(origin=origin, before=[]), None, []
+    progress, warm, learned = Progress(origin=origin, before=[]), None, None
     evaluator = Evaluator(setup, progress.relative, trainer.sampling)
     if setup.config.eval_reward:
         evaluator.test_rewards()
@@ -96,7 +96,7 @@ def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> 
     if setup.demonstrations:
         if replays or is_object:
             checkpointer.save_weights(START)
-        lines = warm_start(trainer, setup.demonstrations, setup.display)
+        learned = warm_start(trainer, setup.demonstrations, setup.display)
         warm = evaluator.against(before, evaluator.answer())
     progress.note_start(before, warm)
     if replays or warm or is_object:  # even at beta 0, which a branch may raise
@@ -106,8 +106,8 @@ def begin(setup: Setup, trainer: Trainer, folder: Path, origin: Fingerprint) -> 
     run.warn(setup.warnings + ([describe_relative(left_out)] if left_out else []))
     if evaluator.has_judge:
         setup.display.note("The judge compares held-out answers with the first, which have 0.5.")
-    if lines:
-        run.record_warm_start(lines)
+    if learned:
+        run.record_warm_start(*learned)
     run.record_evaluation(warm or before)
     run.save_checkpoint()
     return run

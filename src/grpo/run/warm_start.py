@@ -7,7 +7,7 @@ import numpy as np
 
 from grpo.core.objective import Objective
 from grpo.errors import UserError
-from grpo.records import Group, Metrics
+from grpo.records import Group, Metrics, Row
 from grpo.run.loop import Trainer, row_order
 from grpo.utils.display import Display
 
@@ -15,8 +15,10 @@ from grpo.utils.display import Display
 SUPERVISED = Objective(surrogate="reinforce", aggregation="token_mean", beta=0)
 
 
-def warm_start(trainer: Trainer, shown: Sequence[Group], display: Display) -> list[Metrics]:
-    """Train the policy, and make the reference equal to it. The result has a line for each step."""
+def warm_start(
+    trainer: Trainer, shown: Sequence[Group], display: Display
+) -> tuple[list[Metrics], list[Row]]:
+    """Train the policy, and make the reference equal to it. (each step's line, the rows)"""
     learner, config, lines = trainer.learner, trainer.config, list[Metrics]()
     size = min(len(shown), config.prompts_per_step * config.group_size)
     steps = config.warm_start_steps or math.ceil(len(shown) / size)
@@ -36,4 +38,5 @@ def warm_start(trainer: Trainer, shown: Sequence[Group], display: Display) -> li
             display.step(lines[-1], steps)
             trainer.interrupts.check()
     learner.start_afresh()
-    return lines
+    learned = row_order(len(shown), config.seed, range(min(steps * size, len(shown))))
+    return lines, [shown[index].row for index in learned]

@@ -37,6 +37,7 @@ class SavedEvaluation(_Versioned):
     group_size: Count
     held_out: str  # a hash of all the rows, as in a run's checkpoint
     scoring: Scoring
+    not_held_out: list[str] = []  # as in the Fork of the branch whose rows these are
 
 
 class SavedSample(Sample):

@@ -31,6 +31,7 @@ from grpo.storage.schema import (
     METRICS,
     MODEL,
     THUMBNAILS,
+    WARM_PROMPTS,
     WARM_START,
     Fork,
     Header,
@@ -40,7 +41,7 @@ from grpo.storage.schema import (
 
 LOCK = ".lock"
 # What a run may write before its first step. Its marks are the last to be removed.
-_OWN_FILES = (*GROWING, WARM_START, EVAL_SAMPLES, CONFIG, HEADER, BRANCHING)
+_OWN_FILES = (*GROWING, WARM_START, WARM_PROMPTS, EVAL_SAMPLES, CONFIG, HEADER, BRANCHING)
 _OWN_FOLDERS = (CHECKPOINTS, BEST, THUMBNAILS, ENGINE, ENGINE_LOGS, *TRACKERS)
 
 

@@ -80,7 +80,8 @@ class LogWriter:
     def write_result(self, result: Comparison | NoVerdict) -> None:
         write_whole(self.folder / schema.RESULT, _lines([result.model_dump()]))
 
-    def write_warm_start(self, lines: Sequence[Metrics]) -> None:
+    def write_warm_start(self, lines: Sequence[Metrics], prompts: schema.Prompts) -> None:
+        write_whole(self.folder / schema.WARM_PROMPTS, prompts.model_dump_json())
         write_whole(self.folder / schema.WARM_START, _lines(lines))
 
     def _write_thumbnails(self, groups: Sequence[Group]) -> None:

@@ -30,6 +30,7 @@ from grpo.storage.schema import (
     REFERENCE,
     START,
     THUMBNAILS,
+    WARM_PROMPTS,
     WARM_START,
     Header,
     Progress,
@@ -129,7 +130,8 @@ def _copy_all(parent: Parent, folder: Path, with_best: bool) -> None:
     checkpoint = checkpoint_at(run, progress.step)
     files = [path for path in checkpoint.iterdir() if path.is_file()]
     files += [path for name in (REFERENCE, START, THUMBNAILS) for path in _files_in(run / name)]
-    for path in files + [run / WARM_START] * (run / WARM_START).is_file():
+    files += [run / name for name in (WARM_START, WARM_PROMPTS) if (run / name).is_file()]
+    for path in files:
         _copy(path, folder / path.relative_to(run))
     if with_best and (best := best_at(run, progress.step)):
         for path in _files_in(best):

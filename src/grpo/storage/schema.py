@@ -37,6 +37,7 @@ REPORT = "report.html"
 MODEL = "model"
 BEST = "best"  # like it. A checkpoint may hold the one that was best at its own step.
 WARM_START = "warm_start.jsonl"  # StepMetrics
+WARM_PROMPTS = "warm_start_prompts.json"  # Prompts
 ENGINE = "engine"  # while a run lasts: weights for vLLM
 ENGINE_LOGS = "vllm"  # of the servers that the run has started
 THUMBNAILS = "thumbnails"  # a JPEG file for each image that a sample names
@@ -69,6 +70,10 @@ class Fork(BaseModel):
     step: Count
     changed: dict[str, tuple[Any, Any]] = {}  # by setting: the parent's value, and the branch's
     not_held_out: list[str] = []  # hashes of prompts that would be, but were trained on before
+
+
+class Prompts(BaseModel):
+    hashes: list[str]  # as in a Fork
 
 
 class Scoring(BaseModel):
