@@ -67,9 +67,14 @@ class RunLogger:
                 f"{name} was damaged or changed. Its readable lines are kept, and the report may "
                 "have gaps. The training itself is not affected."
             )
-        self._trackers = Trackers(
-            config.log_to, folder, config.stored(), progress.step + 1, display.warn
-        )
+        self._trackers = Trackers([], folder, {})
+        if not config.begins_branch:
+            self.open_trackers()
+
+    def open_trackers(self) -> None:
+        """A tracker cannot take values back, so a branch waits until its held-out curve is final."""
+        config, first, warn = self._config, self._progress.step + 1, self._display.warn
+        self._trackers = Trackers(config.log_to, self._log.folder, config.stored(), first, warn)
 
     def close(self) -> None:
         self._trackers.close()

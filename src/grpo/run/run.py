@@ -123,6 +123,9 @@ class Run:
         if self.evaluator.has_a_reward:
             self._with_logger(lambda logger: logger.evaluation(0, start, start))
 
+    def open_trackers(self) -> None:
+        self._with_logger(RunLogger.open_trackers)
+
     def warn(self, warnings: list[str]) -> None:
         self._with_logger(lambda logger: list(map(logger.warn, warnings)))
 

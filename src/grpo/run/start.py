@@ -211,6 +211,7 @@ def fork(
 
     setup.world.on_rank_zero(lambda: shutil.rmtree(checkpoint_at(folder, progress.step)))
     run.save_checkpoint()
+    run.open_trackers()
     setup.world.on_rank_zero(lambda: finish_branching(folder, branch.parent.header, branch.fork))
     return run
 
