@@ -4,11 +4,11 @@ import json
 import re
 import shutil
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from grpo.errors import UserError
-from grpo.storage.files import crc32, whole_folder, writing
+from grpo.storage.files import PARTIAL, crc32, whole_folder, writing
 from grpo.storage.reading import read_record
 from grpo.storage.schema import (
     BEST,
@@ -145,4 +145,5 @@ def _prune(run: Path, keep: int, pinned: Collection[int]) -> None:
         if earlier and best_at(run, earlier[-1]) == checkpoint / BEST:
             with writing(checkpoint):
                 (checkpoint / BEST).rename(checkpoint_at(run, earlier[-1]) / BEST)
-        shutil.rmtree(checkpoint, ignore_errors=True)
+        with suppress(OSError):  # renamed first, so that a kill leaves no half of a checkpoint
+            shutil.rmtree(checkpoint.rename(checkpoint.with_suffix(PARTIAL)), ignore_errors=True)

@@ -143,12 +143,7 @@ def _require_free(folder: Path) -> None:
 
 
 def _require_resumable(folder: Path) -> None:
-    if (folder / BRANCHING).exists():
-        raise UserError(
-            f"{folder} is a branch that was stopped before it began. Repeat the command with "
-            "--from, and leave out --resume."
-        )
-    if not (folder / HEADER).is_file():
+    if not any((folder / mark).is_file() for mark in (HEADER, BRANCHING)):
         raise UserError(
             f"There is no checkpoint to resume: {folder} holds no run. "
             "Check --out, or leave out --resume to start one."

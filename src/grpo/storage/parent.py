@@ -22,7 +22,6 @@ from grpo.storage.files import PARTIAL, sync
 from grpo.storage.reading import read_record, read_settings, require_run
 from grpo.storage.schema import (
     BEST,
-    BRANCHING,
     CHECKPOINTS,
     GROWING,
     HEADER,
@@ -53,7 +52,7 @@ def find_parent(name: str) -> Parent:
     """`name` is RUN or RUN@STEP."""
     run, step = run_and_step(name)
     require_run(run)
-    steps = [] if (run / BRANCHING).exists() else kept_steps(run)
+    steps = kept_steps(run)
     if not steps:
         fix = "Wait for its first one, or start it again."
         if (run / MODEL).is_dir():

@@ -22,6 +22,7 @@ from grpo.storage.parsing import (
     validated,
 )
 from grpo.storage.schema import (
+    BRANCHING,
     CONFIG,
     EVAL_STEPS,
     FORMAT_VERSION,
@@ -61,6 +62,11 @@ def read_record(path: Path, kind: type[Record]) -> Record:
 
 
 def require_run(folder: Path) -> None:
+    if (folder / BRANCHING).exists():
+        raise UserError(
+            f"{folder} is a branch that is still starting, or was stopped before it began. Wait "
+            "for it, or repeat its command with --from and without --resume."
+        )
     if not (folder / HEADER).is_file():
         inside = min(folder.glob(f"*/{HEADER}"), default=None)
         raise UserError(
