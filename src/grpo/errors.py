@@ -4,6 +4,8 @@
 class UserError(Exception):
     """Something the user can mend. The message names the cause and the fix."""
 
+    call = ""  # if it ends with a command: the same in Python
+
 
 class WriteError(UserError):
     """A run's file could not be written. What was written before can be resumed."""

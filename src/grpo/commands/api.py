@@ -90,7 +90,7 @@ def _from_python(keywords: Collection[str]) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, UserError):
             known = {*Config.model_fields, *keywords, "config", "pass_reward", "gpu_memory"}
-            error.args = (as_keywords(str(error), known),)
+            error.args = (as_keywords(str(error), known, error.call),)
         _clear_own_frames(error)
         raise
     finally:

@@ -1,10 +1,9 @@
 """The names of the settings, as each kind of caller writes them and as other trainers do."""
 
-import ast
+import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -52,6 +51,7 @@ KNOWN_AS = {
 }
 # Flags that are spelled unlike their settings. A file or a keyword may have either spelling.
 SPELLED = {"tool": "tools", "from": "from_"}
+PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
 _COMMAND = "\n  grpo train "  # the last line of a message
 TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")  # each has a folder in the run directory
 
@@ -72,6 +72,13 @@ def as_command(settings: Mapping[str, Any]) -> str:
     return _COMMAND + " ".join(words)
 
 
+def as_call(settings: Mapping[str, Any]) -> str:
+    """The same for Python, with ... for each object."""
+    plain = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}
+    arguments = ", ".join(f"{key}={value!r}" for key, value in plain.items())
+    return f"\n  grpo.train({arguments.replace(repr(PYTHON_OBJECT), '...')})"
+
+
 def meant_by(name: str, keys: Collection[str]) -> str | None:
     """Which of `keys` a caller probably wanted. The cutoff is strict: a bad guess misleads."""
     name = name.lstrip("-").replace("-", "_").lower()
@@ -80,8 +87,11 @@ def meant_by(name: str, keys: Collection[str]) -> str | None:
     return others.get(close[0], close[0]) if close else None
 
 
-def as_keywords(message: str, keys: Collection[str]) -> str:
-    """Messages name flags. For a caller in Python, --lora-rank 16 becomes lora_rank=16."""
+def as_keywords(message: str, keys: Collection[str], call: str = "") -> str:
+    """Messages name flags. For a caller in Python, --lora-rank 16 becomes lora_rank=16.
+
+    `call` takes the place of the command at its end.
+    """
 
     def keyword(found: re.Match[str]) -> str:
         key, value = found[1].replace("-", "_"), found[2] or ""
@@ -90,30 +100,6 @@ def as_keywords(message: str, keys: Collection[str]) -> str:
             return f"{key[3:]}=False{value}"
         return f"{key}={value.strip().replace('none', repr('none'))}" if key in keys else found[0]
 
-    message, _, flags = message.partition(_COMMAND)
+    message, start, flags = message.partition(_COMMAND)
     message = re.sub(r"(?<![^\s(])--(\w[\w-]*)( \d+\b| none\b)?", keyword, message)
-    return f"{message}\n  grpo.train({_as_arguments(flags)})" if flags else message
-
-
-def _as_arguments(flags: str) -> str:
-    """The reverse of `as_command`."""
-    given: dict[str, list[str]] = {}
-    values: list[str] = []
-    for word in shlex.split(flags):
-        if word.startswith("--"):
-            key = word[2:].replace("-", "_")
-            values = given.setdefault(SPELLED.get(key, key), [])
-        else:
-            values.append(_literal(word))
-    arguments = []
-    for key, values in given.items():
-        text = f"[{', '.join(values)}]" if len(values) > 1 else "".join(values)
-        arguments.append(f"{key.removeprefix('no_')}={text or not key.startswith('no_')}")
-    return ", ".join(arguments)
-
-
-def _literal(word: str) -> str:
-    with suppress(ValueError, SyntaxError):
-        if isinstance(ast.literal_eval(word), int | float | dict):
-            return word
-    return "..." if word == "<Python object>" else repr(word)
+    return message + (call or start + flags)

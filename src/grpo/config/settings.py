@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
+from grpo.config.names import PYTHON_OBJECT as PYTHON_OBJECT
 from grpo.config.names import SPELLED, meant_by
 from grpo.config.names import flag as flag
 from grpo.config.trl import is_recipe, read_recipe
@@ -26,7 +27,6 @@ BasePrecision = Literal["auto", "float32", "bfloat16", "nf4"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
 RUN_CONFIG = "config.toml"  # in a run directory, where --resume finds its settings
-PYTHON_OBJECT = "<Python object>"  # stands for a model, rows or a function that has no name
 NO_IMAGES = "none"  # as --image-column
 JUDGE, JUDGE_KEY = "judge", "JUDGE_API_KEY"  # the reward; the environment variable with its key
 GYM = "reasoning-gym"  # a source of rows, before a colon; and the reward for those

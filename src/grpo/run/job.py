@@ -175,6 +175,10 @@ def make_job(keywords: Mapping[str, Any]) -> Job:
         settings["objective"] = changed | {"beta": objective.beta}
     path = Path(file).expanduser() if file else None
     config, given = resolve(settings, path), settings | ({"config": path} if path else {})
+    for key in objects.keys() & {"callbacks", "tokenizer", "objective_class"}:
+        given.pop(key, None)
+        given[key.removesuffix("_class")] = PYTHON_OBJECT
+    given |= {k: PYTHON_OBJECT for k in LISTS if given.get(k) == [PYTHON_OBJECT]}
     return Job(config, objects, _left_over(config, settings, path), given=given)
 
 

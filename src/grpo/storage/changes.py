@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from grpo.config.names import as_command
+from grpo.config.names import as_call, as_command
 from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, PYTHON_OBJECT, TABLES, Config, flag
 from grpo.data import fingerprint
 from grpo.errors import UserError
@@ -79,7 +79,7 @@ def check_resume(
         text for key, text in changes.items() if key not in ROUNDING_ONLY + OTHER_SAMPLES
     ]:
         can_branch = not changes.keys() & FIXED
-        raise refusal(config, refused, _branch_command(config, progress, given) * can_branch)
+        raise refusal(config, refused, _branch_settings(config, progress, given) if can_branch else {})
     if config.steps < progress.step:
         raise UserError(
             f"{config.out} is at step {progress.step}, past --steps {config.steps}. "
@@ -170,19 +170,21 @@ def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
     return [key for key in first if first[key] != second[key] and key not in (*MOVABLE, "out")]
 
 
-def refusal(config: Config, reasons: list[str], command: str = "") -> UserError:
-    """`command` would make a branch with these changes."""
+def refusal(config: Config, reasons: list[str], branch: Mapping[str, Any] = {}) -> UserError:
+    """`branch` has the settings that would make one with these changes."""
     cause = f"Cannot resume {config.out}, since this is not the same run:"
     fix = "Undo that, or start a new run with another --out."
     if config.begins_branch:
         cause = f"Cannot branch from {config.from_}, since its checkpoint cannot carry on:"
         fix = "Undo that, or start a new run without --from. Its --model may be a run's model/."
-    elif command:
-        fix = f"Undo that, or go on with the change in a branch:{command}"
-    return UserError("\n".join([cause, *(f"  {reason}" for reason in reasons), fix]))
+    elif branch:
+        fix = f"Undo that, or go on with the change in a branch:{as_command(branch)}"
+    error = UserError("\n".join([cause, *(f"  {reason}" for reason in reasons), fix]))
+    error.call = as_call(branch) if branch else ""
+    return error
 
 
-def _branch_command(config: Config, progress: Progress, given: Mapping[str, Any]) -> str:
+def _branch_settings(config: Config, progress: Progress, given: Mapping[str, Any]) -> dict[str, Any]:
     run = os.path.normpath(str(config.out))
     run = os.path.abspath(run) if os.path.basename(run) in (".", "..") else run
     names = (f"{run}-branch{f'-{n}' * (n > 1)}" for n in itertools.count(1))
@@ -195,7 +197,7 @@ def _branch_command(config: Config, progress: Progress, given: Mapping[str, Any]
         settings.pop("epochs", None)
         settings["steps"] = 2 * progress.step
         settings |= {"restart_schedule": True} if config.lr_schedule != "constant" else {}
-    return as_command(settings)
+    return settings
 
 
 def _changed_settings(origin: Fingerprint, config: Config) -> dict[str, tuple[Any, Any]]:
