@@ -13,8 +13,8 @@ CODE = "FILE.py:NAME"
 
 
 def how_to_judge_alike(a: Side, b: Side) -> str:
-    """Both get one side's settings. The second's come first, since it is often the mended one."""
-    basis = min((b, a), key=lambda side: len(_to_fill_in(side)))
+    """Both get one side's settings. A branch's or the second's, which is often the mended one."""
+    basis = min((b, a), key=lambda side: (len(_to_fill_in(side)), -side.forks))
     other, blanks = a if basis is b else b, _to_fill_in(basis)
     first = _unused(a.folder, None)
     outs = first, _unused(b.folder, first)
@@ -32,7 +32,8 @@ def how_to_judge_alike(a: Side, b: Side) -> str:
     if keys := [key for key in PROMPTING if getattr(ours, key) != getattr(theirs, key)]:
         names = ", ".join(key if key in TABLES else flag(key) for key in keys)
         lines.append(f"The model of {other.folder} then loses its own {names}.")
-    if other.is_run and (ours.data, ours.eval_data) != (theirs.data, theirs.eval_data):
+    sources = (ours.data, ours.eval_data), (theirs.data, theirs.eval_data)
+    if other.is_run and (sources[0] != sources[1] or len({a.held_out, b.held_out} - {None}) > 1):
         lines.append(
             f"If {other.folder} trained on those rows, give both an --eval-data with others."
         )

@@ -77,6 +77,7 @@ class Side:
     greedy: Sequence[Answer] = ()  # one for each row
     start: Sequence[Answer] = ()  # in a run: the same from before training
     sampled: Sequence[Sequence[Answer]] = ()  # in a saved evaluation: a group for each row
+    forks: int = 0
 
     @property
     def weights(self) -> dict[str, float]:
@@ -159,10 +160,11 @@ def _read_run(folder: Path) -> Side:
     origin = None
     with suppress(UserError):  # a checkpoint may be deleted, so a damaged one is no worse
         origin = progress.origin if (progress := read_progress(folder)) else None
-    stored = read_record(folder / schema.HEADER, Header).scoring
-    scoring = stored or _earlier_scoring(settings, greedy, origin)
+    header = read_record(folder / schema.HEADER, Header)
+    scoring = header.scoring or _earlier_scoring(settings, greedy, origin)
     held_out = origin.held_out if origin else None
-    return Side(folder, True, settings, None, scoring, bool(stored), held_out, greedy, start)
+    side = Side(folder, True, settings, None, scoring, bool(header.scoring), held_out)
+    return replace(side, greedy=greedy, start=start, forks=len(header.forks))
 
 
 def _settings(folder: Path) -> Conditions:
