@@ -112,6 +112,8 @@ def test_answers_and_optimiser_steps_become_prompts_and_batches():
     found = from_trl(GRPOConfig(**ON_CPU, **sizes, max_steps=60, warmup_steps=3, save_steps=12))
     wanted = {"prompts_per_step": 6, "mini_batches": 3, "updates_per_batch": 2, "steps": 10}
     assert found | wanted | {"warmup_steps": 0.05, "save_every": 2} == found
+    assert "keep_checkpoints" not in found
+    assert from_trl(GRPOConfig(**ON_CPU, save_total_limit=3))["keep_checkpoints"] == 3
 
 
 def test_a_recipe_trains_and_flags_win_over_it():

@@ -202,6 +202,7 @@ class _Conversion:
                 self.refuse("max_steps", f"use a multiple of {updates}, the steps on one batch")
         else:
             self.settings["epochs"] = self["num_train_epochs"]
+        self.settings["keep_checkpoints"] = max(0, self["save_total_limit"]) or None
         for ours, kind in (("eval_every", "eval"), ("save_every", "save")):
             every = self[f"{kind}_steps"] or self["logging_steps"]
             every *= max(self["max_steps"], 0) if every < 1 else 1

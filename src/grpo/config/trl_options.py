@@ -52,6 +52,7 @@ CONVERTED: dict[str, Any] = {
     "eval_steps": 0.0,
     "save_strategy": "steps",
     "save_steps": 500.0,
+    "save_total_limit": 0,
     "logging_steps": 10.0,  # the default of eval_steps
     "report_to": ["none"],
     "model_init_kwargs": {},
@@ -108,7 +109,7 @@ DROPPED = {
     *("per_device_eval_batch_size", "num_generations_eval", "prediction_loss_only"),
     *("eval_do_concat_batches", "eval_use_gather_object", "eval_accumulation_steps"),
     *("include_for_metrics", "batch_eval_metrics", "greater_is_better", "save_only_model"),
-    *("save_on_each_node", "save_total_limit", "enable_jit_checkpoint", "overwrite_output_dir"),
+    *("save_on_each_node", "enable_jit_checkpoint", "overwrite_output_dir"),
     *("ignore_data_skip", "restore_callback_states_from_checkpoint", "logging_dir"),
     # They tune something that is off, or that is refused or noted below.
     *("hub_token", "hub_private_repo", "hub_model_id", "hub_strategy", "hub_always_push"),
