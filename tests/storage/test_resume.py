@@ -286,13 +286,14 @@ def test_a_changed_run_is_refused_by_name_and_left_alone(change, words):
 
 
 def test_a_run_and_its_inputs_may_move():
+    whole = unbroken()
     train(**RUN | {"steps": 3})
     os.mkdir("moved")
     for name in ("run", "tiny", "rows.jsonl", "rewards.py"):
         os.rename(name, f"moved/{name}")
     places = {"model": "moved/tiny", "data": "moved/rows.jsonl", "reward": "moved/rewards.py:noisy"}
     assert "Warning" not in resume(out="moved/run", steps=6, **places).stderr.split("step 4/6")[0]
-    assert outcome("moved/run") == unbroken()
+    assert outcome("moved/run") == whole
 
 
 def test_a_mended_reward_goes_on_and_judges_both_ends_alike():
