@@ -13,6 +13,7 @@ import grpo
 import scripted
 from commands import USUAL, invoke, metrics, outcome, train
 from grpo.evaluation.best import set_best
+from grpo.report.sinks.tensorboard import TensorBoardSink
 from grpo.run.run import Run
 from grpo.storage import parent as parent_module
 from tiny import read_jsonl, save_tiny, tiny_model, tiny_tokenizer, write_jsonl
@@ -115,6 +116,51 @@ def test_what_a_resume_changed_in_the_parent_is_no_change_of_the_branch():
     assert forks("other")[0]["changed"]["reward_weight"] == [[2, 1], [1]]
 
 
+@pytest.mark.parametrize("restart", [True, None])
+def test_a_branch_follows_the_schedules_that_later_resumes_gave_its_parent(restart):
+    def stop_at(step):
+        return {"callbacks": lambda line: line["step"] == step}
+
+    settings = {"lr_schedule": "linear", "steps": 6, "save_every": 1, "keep_checkpoints": 9}
+    grpo.train(**USUAL | RUN | settings, **stop_at(2))
+    grpo.train(
+        resume=True, out="run", steps=6 if restart else 7, restart_schedule=restart, **stop_at(4)
+    )
+    grpo.train(resume=True, out="run", steps=8)
+    for step in (0, 2, 3):
+        grpo.train(from_=f"run@{step}", out=(out := f"at-{step}"), **stop_at(step + 1))
+        grpo.train(resume=True, out=out)
+        assert forks(out)[0]["changed"] == {}
+        assert column("lr", out) == column("lr", "run")
+        assert results(out)["model/model.safetensors"] == results("run")["model/model.safetensors"]
+    grpo.train(from_="run@1", out="new", **stop_at(2))
+    grpo.train(resume=True, out="new", steps=4)  # from the rate that it has, and not a later one
+    assert column("lr") == pytest.approx([0.01 * n / 6 for n in (6, 5, 5 * 2 / 3, 5 / 3)])
+
+
+@pytest.mark.parametrize("key", ["reward", "eval_reward"])
+@pytest.mark.parametrize("how", [{"from_": "run", "out": "new"}, {"resume": True, "out": "run"}])
+def test_a_mended_helper_is_seen_though_the_start_keeps_its_scores(key, how):
+    code = """
+def helper(text):
+    return {paid} * (text not in {start})
+
+def score(completions):
+    return list(map(helper, completions))
+"""
+    parent(steps=1, lr=0, out="start")
+    start = [line["completion"] for line in held_out("start")]
+    Path("own.py").write_text(code.format(paid=1.0, start=start))
+    parent(keep_best=True, lr=0.1, **{key: ["own.py:score", "rewards.py:digits"]})
+    assert json.loads(Path("run/eval.json").read_text())["best"]["step"] > 0
+    Path("own.py").write_text(code.format(paid="-10.0", start=start))
+    said = invoke("train", **how, steps=5).stderr
+    assert "or of what it uses, has changed" in said or "(other code)" in said
+    assert json.loads(Path(how["out"], "eval.json").read_text())["best"]["step"] == 0
+    steps = [line["step"] for line in read_jsonl(Path(how["out"], "eval_steps.jsonl"))]
+    assert steps.count(0) == 1 + ("from_" in how or key == "eval_reward")
+
+
 def test_each_setting_of_the_optimiser_takes_effect():
     parent(steps=3)
     changes = {"lr": 0.02, "weight_decay": 0.5, "adam_epsilon": 0.1, "adam_betas": "0.5,0.5"}
@@ -183,13 +229,59 @@ def test_rows_that_the_parent_trained_on_are_not_held_out():
     assert {line["prompt"] for line in held_out("new")} == usual - seen
     assert len(metrics("new")) == 2 + 2
     assert branch(resume=True, data=data, epochs=0.5).exit_code == 0
-    assert grpo.evaluate(config="new/config.toml").rows == len(usual - seen)
+    assert grpo.evaluate(config="new/config.toml", out="saved").rows == len(usual - seen)
+    assert grpo.evaluate(config="saved/config.toml").rows == len(usual - seen)
     assert (
         "may be only memory"
         in branch(out="given", eval_data=data, data=rows("a.jsonl", [99])).stderr
     )
     only_seen = rows("seen.jsonl", [int(prompt[:-1]) for prompt in seen])
     assert "none is left" in attempt(out="none", data=only_seen).stderr
+
+
+def test_rows_of_the_warm_start_are_not_held_out():
+    parent(steps=1, warm_start_column="answer")
+    branch("run", "middle")
+    shutil.rmtree("run")
+    unseen = {line["prompt"] for line in held_out("middle")}
+    data = rows("other.jsonl", [n for n in range(70) if f"{n}?" not in unseen])
+    train(data=data, out="fresh", steps=1)
+    usual = {line["prompt"] for line in held_out("fresh")}
+    assert "may have learned" not in branch("middle", data=data, steps=2).stderr
+    never = {prompt for prompt in usual if int(prompt[:-1]) >= 40}
+    assert {line["prompt"] for line in held_out("new")} == never != usual
+    os.remove("middle/warm_start_prompts.json")  # as an earlier release left it
+    assert "may have learned" in branch("middle", "old", data=data, steps=2).stderr
+
+
+def test_a_tracker_gets_only_the_held_out_scores_that_count(monkeypatch):
+    logged = []
+    monkeypatch.setattr(TensorBoardSink, "log", lambda _, *row: logged.append(row))
+    parent()
+    assert "trackers keep" not in branch(reward="rewards.py:constant", log_to="tensorboard").stderr
+    curve = [(step, values["eval/reward"]) for step, values in logged if "eval/reward" in values]
+    assert curve == [(step, pytest.approx(0.35)) for step in (0, 2, 4)]
+    assert [step for step, values in logged if "reward" in values] == [1, 2, 3, 4]
+
+
+def test_a_run_and_its_branch_are_judged_by_the_branchs_reward():
+    parent()
+    branch(reward="rewards.py:even_rows")
+    for sides in (("run", "new"), ("new", "run")):
+        assert "--config new/config.toml" in invoke("compare", *sides).stderr
+
+
+def test_a_kill_in_a_rotation_leaves_only_whole_checkpoints(monkeypatch):
+    def half(path, **options):
+        if Path(path, "progress.json").exists():
+            os.remove(Path(path, "progress.json"))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", half)
+        parent(keep_checkpoints=2)
+    assert "It has kept step 2, 4." in attempt("run@0").stderr
+    invoke("train", resume=True, out="run")
+    assert sorted(os.listdir("run/checkpoint")) == ["step-2", "step-4"]
 
 
 def test_new_rows_begin_at_their_first():
@@ -245,6 +337,18 @@ def test_a_refused_resume_gives_a_command_that_branches():
     assert eval(str(refusal.value).splitlines()[-1]).folder == Path("run-branch-2")
     assert results("run-branch-2") == results("run-branch")
     assert "--from" not in invoke("train", resume=True, out="run", lora_rank=2).stderr
+
+
+def test_the_call_that_branches_has_all_that_was_given():
+    parent(steps=1, stop="x")
+    given = {"stop": [], "system_prompt": "12", "chat_template": "--x", "eval_by": ["answer"]}
+    objects = {"callbacks": lambda line: None, "tokenizer": tiny_tokenizer()}
+    objects["reward"] = lambda completions: [0] * len(completions)
+    with pytest.raises(grpo.UserError) as refusal:
+        grpo.train(resume=True, out="run", **given, **objects)
+    call = eval(str(refusal.value).splitlines()[-1].replace("grpo.train", "dict"))
+    where = {"from_": "run@1", "out": "run-branch", "steps": 2}
+    assert call == where | given | dict.fromkeys(objects, ...)
 
 
 def test_from_has_every_spelling():
@@ -303,7 +407,9 @@ def test_a_branch_that_is_killed_as_it_begins_never_resumes_as_something_else(mo
         patch.setattr(Run, "save_checkpoint", killed)
         branch(lr=0.02)
     assert "stopped before it began" in invoke("train", resume=True, out="killed").stderr
-    assert "no checkpoint to branch from" in attempt("killed", "other").stderr
+    assert "stopped before it began" in attempt("killed", "other").stderr
+    for words in (["report"], ["compare", "run"], ["export", "--to=exported"]):
+        assert "stopped before it began" in invoke(*words, "killed").stderr
     branch(out="killed", lr=0.02)
     assert outcome("killed") == outcome("new")
 
@@ -347,6 +453,46 @@ def test_episodes_are_played_again_with_the_start(monkeypatch):
     assert outcome("new")[weights] == outcome("fresh")[weights]
     grpo.train(from_="new@1", out="same", reward="length:2", tools=look, **OBJECTS)
     assert results("same") == results("new")
+
+
+@pytest.mark.parametrize("key", ["tools", "environment", "agent"])
+def test_a_branch_with_episodes_compares_until_what_they_use_is_edited(monkeypatch, key):
+    code = '''
+import openai
+
+SAID = {!r}
+
+def tools():
+    """Look."""
+    return SAID
+
+class environment:
+    def reset(self, **row):
+        return "go"
+
+    def look(self):
+        """Look."""
+        return SAID
+
+def agent(prompt, base_url, model):
+    with openai.OpenAI(base_url=base_url, api_key="none") as api:
+        api.chat.completions.create(model=model, messages=[{{"role": "user", "content": prompt}}])
+    return len(SAID)
+'''
+    scripted.save_chat_model()
+    scripted.speak(monkeypatch, scripted.digit)
+    Path("own.py").write_text(code.format("a"))
+    scripted.train(reward="length:2", data=rows("few.jsonl", range(20)), **{key: f"own.py:{key}"})
+    branch("run", steps=2)
+    assert list(forks()[0]["changed"]) == ["steps"]
+    assert grpo.compare("run", "new").rows == len(held_out("run"))
+    Path("own.py").write_text(code.format("bb"))
+    branch("run", "edited", steps=2)
+    assert list(forks("edited")[0]["changed"]) == [key, "steps"]
+    refusal = invoke("compare", "run", "edited").stderr
+    assert "in what it uses: SAID" in refusal
+    for line in refusal.splitlines()[-3:]:
+        assert invoke(*shlex.split(line)[1:]).exit_code == 0
 
 
 def test_another_function_for_the_held_out_rows_starts_their_curve_again():

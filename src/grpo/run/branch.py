@@ -97,13 +97,14 @@ def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tup
     progress.pinned = []
 
     job = job.for_task(task, progress.epochs_from)
-    if not job.config.restart_schedule:
-        follow_resumes(progress, parent.latest, job.config)
+    follow_resumes(progress, parent.latest, job.config)
     config, lengths = job.config, (origin.settings["steps"], job.config.steps)
     changed = {key: pair for key, pair in changed.items() if key not in ("steps", "epochs")}
     changed |= {"steps": lengths} if lengths[0] != lengths[1] else {}
     # The parent may have been resumed with others since that step, to no effect on its training.
-    harmless = set(FREE) - JUDGING - ANSWERING - ({"steps"} if config.lr_schedule != "constant" else set())
+    harmless = (
+        set(FREE) - JUDGING - ANSWERING - ({"steps"} if config.lr_schedule != "constant" else set())
+    )
     changed = {
         key: (old, new)
         for key, (old, new) in changed.items()

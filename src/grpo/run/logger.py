@@ -72,7 +72,7 @@ class RunLogger:
             self.open_trackers()
 
     def open_trackers(self) -> None:
-        """A tracker cannot take values back, so a branch waits until its held-out curve is final."""
+        """They cannot take values back, so a branch waits until its held-out curve is final."""
         config, first, warn = self._config, self._progress.step + 1, self._display.warn
         self._trackers = Trackers(config.log_to, self._log.folder, config.stored(), first, warn)
 

@@ -29,9 +29,8 @@ def rate_schedules(config: Config, progress: Progress) -> list[tuple[float, Rate
 
 def follow_resumes(progress: Progress, latest: Progress, config: Config) -> None:
     """A branch that leaves the rates alone takes those that its parent went on to have."""
-    if any(course.until >= progress.step for course in latest.courses) and _same_rates(
-        latest, config
-    ):
+    was_resumed = any(course.until >= progress.step for course in latest.courses)
+    if was_resumed and _same_rates(latest, config) and not config.restart_schedule:
         progress.schedule, progress.courses = latest.schedule, latest.courses
         progress.origin.settings["steps"] = config.steps
 
@@ -63,7 +62,9 @@ def _same_rates(progress: Progress, config: Config) -> bool:
     return all(getattr(old, key) == getattr(config, key) for key in RATES)
 
 
-def _continued(old: Config, schedule: Schedule | None, config: Config, step: int) -> Schedule | None:
+def _continued(
+    old: Config, schedule: Schedule | None, config: Config, step: int
+) -> Schedule | None:
     """With another length or kind of schedule, the rate goes on from where it was."""
     was, each = _updates_per_step(old), _updates_per_step(config)
     if all(getattr(old, key) == getattr(config, key) for key in COURSE):

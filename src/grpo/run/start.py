@@ -125,8 +125,7 @@ def resume(
     then, mended = progress.origin, set(edited_code(progress.origin, now.used_code))
     same_rewards = _judges(then) == _judges(now) and not mended & {"reward", "eval_reward"}
     edited = bool(mended) or not same_rewards or then.harness_code != now.harness_code
-    has_other_curve = "eval_reward" in mended | (then.used_code.keys() ^ now.used_code.keys())
-    has_other_curve &= bool(then.used_code)  # earlier releases stored none
+    has_other_curve = "eval_reward" in mended or _eval_rewards(then) != _eval_rewards(now)
     replanned = progress.origin.memory_plan != now.memory_plan
     _update_origin(progress.origin, now)
     if not same_rewards:
@@ -272,6 +271,11 @@ def _check_servers(setup: Setup, trainer: Trainer) -> None:
 def _judges(origin: Fingerprint) -> object:
     judge = [origin.settings.get(key) for key in JUDGE_CODE]
     return origin.reward_code, origin.settings.get("eval_reward", []), judge
+
+
+def _eval_rewards(origin: Fingerprint) -> list[str]:
+    """Wherever their files lie."""
+    return [Path(spec).name for spec in origin.settings.get("eval_reward", [])]
 
 
 def _update_origin(origin: Fingerprint, now: Fingerprint) -> None:

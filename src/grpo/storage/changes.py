@@ -63,10 +63,12 @@ def check_resume(
             was, is_now = (", ".join(names) or "not set" for names in (then, now))
             changes[key] = f"{label} was {was}, and is now {is_now}."
         edited += [prefix + name for name, code in now.items() if then.get(name, code) != code]
-    named = {"eval_reward": False, "reward": origin.reward_code != reward_code}
-    for key in edited_code(origin, used_code):
-        if not named.get(key, origin.harness_code != harness_code):
-            edited.append(f"{flag(key)}, or of what it uses,")
+    is_named = {"eval_reward": False, "reward": origin.reward_code != reward_code}
+    edited += [
+        f"{flag(key)}, or of what it uses,"
+        for key in edited_code(origin, used_code)
+        if not is_named.get(key, origin.harness_code != harness_code)
+    ]
     models = {name: code for name, code in origin.reward_code.items() if code.startswith(MODEL)}
     if other := [name for name, code in models.items() if reward_code.get(name, code) != code]:
         changes["reward"] = f"The reward model {other[0]} has other weights or another tokenizer."
@@ -78,8 +80,8 @@ def check_resume(
     if refused := [
         text for key, text in changes.items() if key not in ROUNDING_ONLY + OTHER_SAMPLES
     ]:
-        can_branch = not changes.keys() & FIXED
-        raise refusal(config, refused, _branch_settings(config, progress, given) if can_branch else {})
+        branch = None if changes.keys() & FIXED else _branch_settings(config, progress, given)
+        raise refusal(config, refused, branch)
     if config.steps < progress.step:
         raise UserError(
             f"{config.out} is at step {progress.step}, past --steps {config.steps}. "
@@ -170,7 +172,9 @@ def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
     return [key for key in first if first[key] != second[key] and key not in (*MOVABLE, "out")]
 
 
-def refusal(config: Config, reasons: list[str], branch: Mapping[str, Any] = {}) -> UserError:
+def refusal(
+    config: Config, reasons: list[str], branch: Mapping[str, Any] | None = None
+) -> UserError:
     """`branch` has the settings that would make one with these changes."""
     cause = f"Cannot resume {config.out}, since this is not the same run:"
     fix = "Undo that, or start a new run with another --out."
@@ -184,7 +188,9 @@ def refusal(config: Config, reasons: list[str], branch: Mapping[str, Any] = {}) 
     return error
 
 
-def _branch_settings(config: Config, progress: Progress, given: Mapping[str, Any]) -> dict[str, Any]:
+def _branch_settings(
+    config: Config, progress: Progress, given: Mapping[str, Any]
+) -> dict[str, Any]:
     run = os.path.normpath(str(config.out))
     run = os.path.abspath(run) if os.path.basename(run) in (".", "..") else run
     names = (f"{run}-branch{f'-{n}' * (n > 1)}" for n in itertools.count(1))
