@@ -142,8 +142,12 @@ def test_a_branch_follows_the_schedules_that_later_resumes_gave_its_parent(resta
 @pytest.mark.parametrize("how", [{"from_": "run", "out": "new"}, {"resume": True, "out": "run"}])
 def test_a_mended_helper_is_seen_though_the_start_keeps_its_scores(key, how):
     code = """
+import time
+
+LOADED, PAID = time.time(), {paid}
+
 def helper(text):
-    return {paid} * (text not in {start})
+    return LOADED and PAID * len(set(text)) * (text not in {start})
 
 def score(completions):
     return list(map(helper, completions))
@@ -151,12 +155,13 @@ def score(completions):
     parent(steps=1, lr=0, out="start")
     start = [line["completion"] for line in held_out("start")]
     Path("own.py").write_text(code.format(paid=1.0, start=start))
-    parent(keep_best=True, lr=0.1, **{key: ["own.py:score", "rewards.py:digits"]})
-    assert json.loads(Path("run/eval.json").read_text())["best"]["step"] > 0
+    parent(keep_best=True, lr=0.1, **{key: "own.py:score"})
+    assert json.loads(Path("run/eval.json").read_text())["best"]["choosing_reward"] > 0
+    assert "has changed" not in invoke("train", resume=True, out="run").stderr
     Path("own.py").write_text(code.format(paid="-10.0", start=start))
     said = invoke("train", **how, steps=5).stderr
     assert "or of what it uses, has changed" in said or "(other code)" in said
-    assert json.loads(Path(how["out"], "eval.json").read_text())["best"]["step"] == 0
+    assert json.loads(Path(how["out"], "eval.json").read_text())["best"]["choosing_reward"] <= 0
     steps = [line["step"] for line in read_jsonl(Path(how["out"], "eval_steps.jsonl"))]
     assert steps.count(0) == 1 + ("from_" in how or key == "eval_reward")
 

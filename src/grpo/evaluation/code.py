@@ -15,7 +15,7 @@ import sysconfig
 import textwrap
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -36,12 +36,27 @@ def code_hashes(value: object) -> dict[str, str]:
 
     Call it straight after loading, since source is read from the files as they are now.
     """
+    return {name: short_hash(texts) for name, texts in _walked(value).texts.items()}
+
+
+def used_hashes(values: Iterable[object]) -> tuple[str, str]:
+    """(of all that they reach, of the code and the whole files that this is written in)
+
+    If only the first changes, nothing was edited: a variable holds the time or a port, say.
+    """
+    walks = list(map(_walked, values))
+    texts = [sorted(walk.texts.items()) for walk in walks]
+    files = {file for walk in walks for file in walk.files if isinstance(file, str)}
+    written = sorted(Path(file).read_bytes() for file in files if os.path.isfile(file))
+    return short_hash(texts), short_hash([written, [walk.code for walk in walks]])
+
+
+def _walked(value: object) -> "_Walk":
     try:
         found = _Walk(value, set())
-        found = _Walk(value, found.state) if found.state else found
+        return _Walk(value, found.state) if found.state else found
     except Exception:  # users' objects can raise anything, and that must not stop a run
-        return {}
-    return {name: short_hash(texts) for name, texts in found.texts.items()}
+        return _Walk(None, {""})  # which notes nothing
 
 
 def short_hash(value: object) -> str:
@@ -53,6 +68,7 @@ class _Walk:
         self.texts: dict[str, list[str]] = defaultdict(list)
         # Variables that the code itself changes, such as a cache. Their values say nothing of it.
         self.state: set[str] = set()
+        self.files, self.code = set[object](), list[str]()  # of the user's own functions
         self._root, self._skipped, self._seen = root, skipped, dict[int, object]()
         self._note("", root)
 
@@ -134,6 +150,7 @@ class _Walk:
             if isinstance(value, ModuleType) and id(value) not in modules:
                 modules.add(id(value))
                 if _is_users(_file(value)):
+                    self.files.add(_file(value))
                     pending += [(n, vars(value)[n]) for n in names if n in vars(value)]
         caches = set(_changed(tree, set())) if tree else set()  # a default may be one too
         defaults = [
@@ -141,7 +158,9 @@ class _Walk:
             for name, each in inspect.signature(function, follow_wrapped=False).parameters.items()
             if not (name in caches and isinstance(each.default, list | dict | set))
         ]
-        return _code_text(code) + self._text(defaults)
+        self.files.add(_file(function))
+        self.code.append(text := _code_text(code))
+        return text + self._text(defaults)
 
 
 def _file(value: object) -> object:

@@ -4,20 +4,20 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from grpo.config.settings import flag
-from grpo.evaluation.code import code_hashes, short_hash
+from grpo.evaluation.code import code_hashes, used_hashes
 from grpo.rewards.loading import MODEL, BuiltIn, RewardFunction, fingerprint
 from grpo.rollout.harness import Harness
-from grpo.storage.schema import Scoring
+from grpo.storage.schema import Scoring, UsedCode
 
 # Beside the hashes of users' code. No Python name is like these.
 BUILT_IN = "<built-in>"  # its spec, or the hash of a reward model
 OWN_SOURCE = "<source>"  # as in a checkpoint, which is all that earlier runs have
 
 
-def used_code(given: Mapping[str, Collection[Any]]) -> dict[str, str]:
+def used_code(given: Mapping[str, Collection[Any]]) -> UsedCode:
     """As in a `Fingerprint`, from the objects of each setting."""
     return {
-        key: short_hash([code_hashes(one) for one in each if not isinstance(one, BuiltIn)])
+        key: used_hashes(one for one in each if not isinstance(one, BuiltIn))
         for key, each in given.items()
         if each
     }

@@ -44,7 +44,7 @@ from grpo.rollout.loading import load_harness, openenv_address
 from grpo.run.held_out import TrainedOn, noted_in, without_trained
 from grpo.run.images import with_their_images
 from grpo.storage.folder import last_fork
-from grpo.storage.schema import CONFIG, Progress, Scoring
+from grpo.storage.schema import CONFIG, Progress, Scoring, UsedCode
 from grpo.trainer.method import Method, load_method, own_members
 from grpo.utils.display import Display
 from grpo.utils.imports import absolute_target, is_target, load_object
@@ -122,12 +122,12 @@ class Task:
     eval_rewards: Rewards | None  # if the held-out rows have their own
     reward_code: dict[str, str]  # by name: a hash of the source, or "" if there is none
     scoring: Scoring
-    used_code: dict[str, str]  # as in a Fingerprint
     method: Method
     demonstrations: dict[int, str | Messages]  # by the index of their row
     harness: Harness | None = None  # for episodes of several turns
     data_warnings: list[str] = field(default_factory=list)
     not_held_out: list[str] = field(default_factory=list)  # as in a Fork
+    used_code: UsedCode = field(default_factory=dict)
 
     @property
     def harness_code(self) -> dict[str, str]:
@@ -312,8 +312,10 @@ def _with_rewards(
     players = _players(job)
     scoring = scoring_of(eval_functions or functions, eval_specs or specs, harness, players)
     judges = {"reward": list(functions.values()), "eval_reward": list(eval_functions.values())}
-    loaded = rewards, eval_rewards, code, scoring, used_code(judges | players), method
-    return Task(rows, held_out, *loaded, demonstrations, harness)
+    loaded = rewards, eval_rewards, code, scoring, method
+    return Task(
+        rows, held_out, *loaded, demonstrations, harness, used_code=used_code(judges | players)
+    )
 
 
 def _players(job: Job) -> dict[str, list[Any]]:

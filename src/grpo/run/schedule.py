@@ -47,7 +47,9 @@ def resumed_schedule(progress: Progress, config: Config) -> tuple[Schedule | Non
     if not step:
         return None, []
     last = ahead[0] if ahead else Course(until=step, steps=length, schedule=schedule)
-    old = Config.model_construct(**progress.origin.settings | {"steps": last.steps})
+    old = Config.model_construct(**progress.origin.settings).model_copy(
+        update={"steps": last.steps}
+    )
     if restarts or old.warmup_steps != config.warmup_steps:
         schedule = _from_step(config, step)
     else:

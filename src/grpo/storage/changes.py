@@ -11,7 +11,7 @@ from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.records import Row
 from grpo.rewards.loading import MODEL, form_of
-from grpo.storage.schema import Fingerprint, Progress
+from grpo.storage.schema import Fingerprint, Progress, UsedCode
 
 FREE = (
     *("out", "steps", "save_every", "eval_every", "eval_by", "patience", "log_to"),
@@ -40,7 +40,7 @@ def check_resume(
     reward_code: Mapping[str, str],
     harness_code: Mapping[str, str],
     method_code: Mapping[str, str],
-    used_code: Mapping[str, str],
+    used_code: UsedCode,
     given: Mapping[str, Any],
 ) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences.
@@ -98,9 +98,18 @@ def check_resume(
     ]
 
 
-def edited_code(origin: Fingerprint, used_code: Mapping[str, str]) -> list[str]:
-    """The settings whose functions differ, if only in a helper or a constant."""
-    return [key for key, code in used_code.items() if origin.used_code.get(key, code) != code]
+def edited_code(origin: Fingerprint, used_code: UsedCode) -> list[str]:
+    """The settings whose functions were edited, if only in a helper or a constant."""
+    return [
+        key
+        for key in _other_code(origin, used_code)
+        if origin.used_code[key][1] != used_code[key][1]
+    ]
+
+
+def _other_code(origin: Fingerprint, used_code: UsedCode) -> list[str]:
+    """Also those with a variable that has another value, which is how a sweep may set it."""
+    return [key for key, now in used_code.items() if origin.used_code.get(key, now)[0] != now[0]]
 
 
 def require_fixed(origin: Fingerprint, config: Config) -> None:
@@ -118,7 +127,7 @@ def branch_changes(
     reward_code: Mapping[str, str],
     harness_code: Mapping[str, str],
     method_code: Mapping[str, str],
-    used_code: Mapping[str, str],
+    used_code: UsedCode,
 ) -> dict[str, tuple[Any, Any]]:
     """As `Fork.changed`. A file that has only moved is no change."""
     changed, old = _changed_settings(origin, config), Config.model_construct(**origin.settings)
@@ -147,7 +156,7 @@ def branch_changes(
         renamed = [key for key in used if specs(old, key) != specs(config, key)]
         for key in (renamed or used) if then != now else ():
             note(key, specs(old, key), specs(config, key))
-    for key in edited_code(origin, used_code):
+    for key in _other_code(origin, used_code):
         if key not in changed:
             note(key, specs(old, key), specs(config, key))
     if fingerprint(rows) != origin.rows:

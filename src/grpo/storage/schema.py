@@ -60,6 +60,8 @@ Measure = Annotated[float | None, AfterValidator(_if_finite)]
 Number = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
 Count = Annotated[int, Field(ge=0, le=2**53)]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+# By setting: hashes of its functions with all that they use, and of the files that they are in.
+UsedCode = dict[str, tuple[str, str]]
 Verdict = Literal["better", "worse", "no clear change"]
 
 
@@ -291,7 +293,7 @@ class Fingerprint(BaseModel):
     reward_code: dict[str, str]
     harness_code: dict[str, str] = {}  # of the tools, the environments or the agent
     method_code: dict[str, str] = {}  # as in the Header
-    used_code: dict[str, str] = {}  # by setting: of its functions, with their helpers and constants
+    used_code: UsedCode = {}
     frozen_weights: str
     starting_weights: str  # of those that are trained
     template_time: str | None = None  # ISO 8601: what the chat template was told the time was
