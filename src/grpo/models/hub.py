@@ -13,7 +13,6 @@ from typing import Any, cast
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from peft import PeftConfig
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from transformers.modeling_utils import load_state_dict
@@ -106,6 +105,8 @@ class Source:
                 f"{name} holds both a whole model and an adapter, and either could be meant. "
                 "Move one of them to a folder of its own."
             )
+        from peft import PeftConfig
+
         with self.loading():
             config = PeftConfig.from_pretrained(name)
         base = config.base_model_name_or_path

@@ -3,10 +3,9 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import PeftModel
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
@@ -25,6 +24,9 @@ from grpo.models.options import BASE_FORMS, LoadOptions, quantisation, read_base
 from grpo.models.policy import PolicyModel, Published
 from grpo.models.stops import end_tokens
 from grpo.utils.process import trim_heap
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 
 def load_policy(
@@ -127,7 +129,7 @@ def _resize_embeddings(model: Any, rows: int) -> None:
             weight[before:] = weight[:before].mean(dim=0, dtype=torch.float64)
 
 
-def _carry_if_resized(adapter: PeftModel, start: Source) -> None:
+def _carry_if_resized(adapter: "PeftModel", start: Source) -> None:
     """Save resized embeddings with the adapter. peft does, but not for every model or target."""
     with suppress(UserError):
         configs: list[Any] = [start.config(), adapter.get_base_model().config]
@@ -190,7 +192,7 @@ def _release_checkpoint(model: PreTrainedModel) -> None:
 
 
 def _convert_object(
-    model: PreTrainedModel, options: LoadOptions, adapter: PeftModel | None
+    model: PreTrainedModel, options: LoadOptions, adapter: "PeftModel | None"
 ) -> None:
     """Cast a model object. Under an adapter, it keeps its dtype unless another is asked for."""
     form = options.storage(model.config, None, adapter is not None or bool(options.lora_rank))
@@ -210,7 +212,7 @@ def _convert_object(
 
 
 def _choose_trained(
-    model: PreTrainedModel, adapter: PeftModel | None, options: LoadOptions
+    model: PreTrainedModel, adapter: "PeftModel | None", options: LoadOptions
 ) -> None:
     if adapter is not None:
         lora.make_trainable(adapter)

@@ -1,18 +1,16 @@
 """Add, load, check and save LoRA adapters, through peft.
 
 peft puts its layers inside the model. We run that model, and keep the wrapper for saving.
+It is slow to import, so only what has an adapter in hand imports it.
 """
 
 import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, load_peft_weights
-from peft.tuners.lora import Embedding, Linear, LoraLayer
-from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -21,6 +19,9 @@ from grpo.errors import UserError, describe
 from grpo.models import families
 from grpo.models.layers import copy_with
 from grpo.models.quantization import is_4bit, is_16bit, is_foreign, quantised_data
+
+if TYPE_CHECKING:
+    from peft import PeftModel
 
 # The update is scaled by ALPHA / rank. With a fixed ALPHA, one learning rate suits most ranks.
 ALPHA = 32
@@ -41,11 +42,13 @@ def add_adapter(
     everywhere: bool = False,
     alpha: float | None = None,
     targets: Sequence[str] = (),
-) -> PeftModel:
+) -> "PeftModel":
     """A fresh adapter on the text model's linear layers, or on `targets`. It starts as no change.
 
     `everywhere` leaves the choice to peft, which adds vision towers and a mixture's experts.
     """
+    from peft import LoraConfig, get_peft_model
+
     number: Any = alpha or ALPHA
     config = LoraConfig(
         task_type="CAUSAL_LM",
@@ -112,8 +115,10 @@ def require_shape(adapter: Any, alpha: float | None, targets: Sequence[str]) -> 
         raise UserError("This adapter is on other layers. Leave out --lora-targets.")
 
 
-def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> PeftModel:
+def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> "PeftModel":
     """Without `initialises`, an initialisation such as PiSSA has changed the base already."""
+    from peft import PeftConfig, PeftModel
+
     try:
         config: Any = PeftConfig.from_pretrained(name)
         config.init_lora_weights = config.init_lora_weights if initialises else True
@@ -121,7 +126,7 @@ def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> 
         for weight in filter(is_16bit, own_weights(adapter)):  # peft used the base's dtype
             weight.data = weight.data.float()
         _load_weights(adapter, name)
-        _save_with(adapter, load_peft_weights(name, "cpu"))
+        _save_with(adapter, read_weights(name))
     except Exception as error:  # peft, safetensors and torch each raise their own kinds
         cause = " ".join(describe(error).split())
         raise UserError(
@@ -129,6 +134,13 @@ def load_adapter(base: PreTrainedModel, name: str, initialises: bool = True) -> 
             f"weights are complete and made for that model. {cause:.400}"
         ) from None
     return adapter
+
+
+def read_weights(name: str) -> dict[str, Tensor]:
+    """Those of the adapter in this folder, or with this Hub name."""
+    from peft import load_peft_weights
+
+    return load_peft_weights(name, "cpu")
 
 
 def _load_weights(adapter: Any, name: str) -> None:
@@ -146,7 +158,7 @@ def _load_weights(adapter: Any, name: str) -> None:
 
 def copy_of(adapter: Any, weights_from: str | None = None) -> Any:
     """A copy that shares the base weights, optionally loaded from the adapter `weights_from`."""
-    held = load_peft_weights(weights_from, "cpu").keys() if weights_from else ()
+    held = read_weights(weights_from).keys() if weights_from else ()
     named = adapter.named_parameters(remove_duplicate=False)
     own = {*own_weights(adapter), *(weight for name, weight in named if name in held)}
     other = copy_with(adapter, {id(w): w for w in adapter.parameters() if w not in own})
@@ -173,7 +185,7 @@ def saved_vocabulary(name: str, base: Any) -> int:
     layers = base.get_input_embeddings(), base.get_output_embeddings()
     paths = "|".join(re.escape(path) for path, layer in base.named_modules() if layer in layers)
     ends = r"(token_adapter\.)?(base_layer\.|lora_B\.)?weight|lora_embedding_A"
-    for key, weight in load_peft_weights(name, "cpu").items():
+    for key, weight in read_weights(name).items():
         if re.fullmatch(rf"base_model\.model\.({paths})\.({ends})", key):
             return int(weight.shape[key.endswith("lora_embedding_A")])
     return 0
@@ -211,14 +223,17 @@ def _initialisation(config: Any) -> str:
 def is_for_text_class(name: str, multimodal: PreTrainedModel) -> bool:
     """Whether this adapter was made on the text-only class of a multimodal model."""
     parts = tuple(f"base_model.model.{path}." for path, _ in multimodal.named_modules() if path)
-    layers = {key.partition(".lora_")[0] + "." for key in load_peft_weights(name, "cpu")}
+    layers = {key.partition(".lora_")[0] + "." for key in read_weights(name)}
     return layers.isdisjoint(parts)
 
 
-def adapter_of(model: nn.Module) -> PeftModel | None:
+def adapter_of(model: nn.Module) -> "PeftModel | None":
     """The wrapper of a model object that has an adapter."""
     if not hasattr(model, "peft_config"):
         return None
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
     if isinstance(model, PeftModel):
         return model
     if not any(isinstance(module, BaseTunerLayer) for module in model.modules()):
@@ -358,6 +373,9 @@ def save_weights(adapter: Any, weights: Mapping[str, Tensor], folder: Path) -> N
 
 def beyond_plain(adapter: Any) -> str | None:
     """What it has besides the two factors on linear layers, which are all that a server applies."""
+    from peft.tuners.lora import Linear
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
     config, model = adapter.active_peft_config, adapter.get_base_model()
     layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
     features = {
@@ -376,6 +394,9 @@ def unfamiliar_layer(model: nn.Module) -> str | None:
 
     The self-test cannot find these, since a fresh adapter changes nothing yet.
     """
+    from peft.tuners.lora import Embedding, Linear
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
     for name, module in model.named_modules():
         unknown = isinstance(module, BaseTunerLayer) and type(module) not in (Linear, Embedding)
         if unknown and not is_foreign(module.get_base_layer()):
@@ -386,6 +407,8 @@ def unfamiliar_layer(model: nn.Module) -> str | None:
 
 
 def adapted_linears(model: nn.Module) -> set[nn.Module]:
+    from peft.tuners.lora import Linear, LoraLayer
+
     layers: list[Any] = [module for module in model.modules() if isinstance(module, LoraLayer)]
     return {layer for layer in layers if type(layer) is Linear or is_4bit(layer.get_base_layer())}
 

@@ -15,7 +15,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import load_peft_weights, set_peft_model_state_dict
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -94,7 +93,9 @@ def save_streamed(
 def load_trained(policy: PolicyModel, folder: Path) -> None:
     """Put the weights that `save_policy` wrote back into the same policy."""
     if policy.adapter:
-        weights = load_peft_weights(str(folder), device="cpu")
+        from peft import set_peft_model_state_dict
+
+        weights = lora.read_weights(str(folder))
         set_peft_model_state_dict(policy.adapter, weights, policy.adapter.active_adapter)
         return
     # Through transformers, since a file may name and split its tensors otherwise than the model.

@@ -10,7 +10,6 @@ from grpo.evaluation.pairwise import with_outcomes
 from grpo.records import Episode, Group, Turn, episodes_of
 from grpo.rewards.calling import RewardError
 from grpo.rewards.failures import with_failure_rewards
-from grpo.rewards.judge import Judge
 from grpo.rewards.relative import WHAT_INSTEAD, describe_relative
 from grpo.rollout.collector import Collector, RolloutOptions
 from grpo.run.setup import Setup
@@ -33,7 +32,11 @@ class Evaluator:
         """
         self._setup, self._sampling, self._relative = setup, sampling, relative
         self._own_reward_scores = bool(setup.own_reward)  # until an agent is seen to return None
-        self._judge = setup.eval_collector.rewards.built_in(Judge)
+        self._judge = None
+        if setup.config.judge_url:
+            from grpo.rewards.judge import Judge  # aiohttp is slow to import
+
+            self._judge = setup.eval_collector.rewards.built_in(Judge)
 
     @property
     def has_judge(self) -> bool:
