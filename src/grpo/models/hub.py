@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hub: its config, tokenizer, processor and weights."""
 
+import copy
 import json
 import os
 import re
@@ -86,7 +87,16 @@ class Source:
         return Source(str(Path(path).parent.absolute()), self.trust_remote_code)
 
     def config(self) -> Any:
-        if self.has(ADAPTER_FILE):  # transformers would attach it, frozen
+        return copy.deepcopy(self._config)  # transformers changes the one that it is given
+
+    # These two are kept, since for a Hub name each takes a request, even if the model is cached.
+    @cached_property
+    def _is_adapter(self) -> bool:
+        return self.has(ADAPTER_FILE)
+
+    @cached_property
+    def _config(self) -> Any:
+        if self._is_adapter:  # transformers would attach it, frozen
             raise UserError(
                 f"{self.name} is a LoRA adapter. Merge it into its base model, and pass that."
             )
@@ -98,7 +108,7 @@ class Source:
         name = self.name
         if is_missing_folder(name):
             raise UserError(f"The model folder {name} does not exist. Check --model.")
-        if not self.has(ADAPTER_FILE):
+        if not self._is_adapter:
             return None
         if any(Path(name, file).exists() for file in _WEIGHT_FILES):
             raise UserError(
