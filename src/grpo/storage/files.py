@@ -2,17 +2,21 @@
 
 import os
 import shutil
+import sys
+import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
 from grpo.errors import UserError, WriteError, describe
+from grpo.utils.process import start_writeback
 
 PARTIAL = ".partial"
+LARGE_BYTES, WRITEBACK_SECONDS = 2**24, 0.05
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -43,7 +47,8 @@ def whole_folder(path: Path) -> Iterator[Path]:
         try:
             _remove(partial, old)
             partial.mkdir(parents=True)
-            yield partial
+            with _writing_back(partial):
+                yield partial
             _settle(partial)
             if path.exists():
                 path.rename(old)
@@ -68,7 +73,8 @@ def new_folder(path: Path) -> Iterator[Path]:
             with held:
                 _remove(partial := scratch / "new")
                 partial.mkdir()
-                yield partial
+                with _writing_back(partial):
+                    yield partial
                 _settle(partial)
                 if path.exists():
                     path.rmdir()  # which fails if it has been filled meanwhile
@@ -84,6 +90,31 @@ def lock(path: Path, refusal: str) -> AbstractContextManager[object]:
         return FileLock(path, blocking=False).acquire()
     except Timeout:
         raise UserError(refusal) from None
+
+
+@contextmanager
+def _writing_back(folder: Path) -> Iterator[None]:
+    """Within this, large files go to the disk as they grow, so `_settle` has little to wait for."""
+    filled, files = threading.Event(), dict[Path, BinaryIO]()
+
+    def follow() -> None:
+        with ExitStack() as opened:  # until the end: a network file system may upload at each close
+            while not filled.wait(WRITEBACK_SECONDS):
+                with suppress(OSError):  # the writer may have renamed its draft
+                    for path in set(folder.iterdir()) - files.keys():
+                        if path.stat().st_size >= LARGE_BYTES:
+                            files[path] = opened.enter_context(path.open("rb"))
+                for file in files.values():
+                    start_writeback(file.fileno())
+
+    if sys.platform != "linux":  # others lack the call, and Windows cannot rename an open file
+        filled.set()
+    (thread := threading.Thread(target=follow, daemon=True)).start()
+    try:
+        yield
+    finally:
+        filled.set()
+        thread.join()
 
 
 def _settle(folder: Path) -> None:

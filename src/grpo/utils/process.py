@@ -1,13 +1,16 @@
-"""What holds for the whole process: its signals, its working directory and its heap."""
+"""What holds for the whole process: its signals, its working directory, its heap and libc."""
 
 import ctypes
+import gc
 import os
 import platform
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, nullcontext, suppress
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 from grpo.utils.distributed import World
@@ -16,6 +19,7 @@ from grpo.utils.distributed import World
 STOPS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")]
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
+_SYNC_FILE_RANGE_WRITE = 2
 KEPT_BYTES = 2**25  # larger blocks still go back, since they would seldom fit a gap in the heap
 STEPS_BETWEEN_TRIMS = 4  # after a trim, the system clears every page again
 
@@ -150,6 +154,29 @@ def trim_heap_if_due(step: int) -> None:
 def trim_heap() -> None:
     if libc := _glibc():
         libc.malloc_trim(0)
+
+
+def import_large(name: str) -> None:
+    """Without collections, which would walk the new objects again and again, and free few."""
+    if name in sys.modules:
+        return
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        import_module(name)
+    finally:
+        if not gc.get_freeze_count():  # what the caller has frozen stays so
+            gc.freeze()
+            gc.unfreeze()  # which puts them in the oldest generation, without a look at them
+        if was_enabled:
+            gc.enable()
+
+
+def start_writeback(descriptor: int) -> None:
+    """Have Linux begin to write a file to the disk. Any error is still left for `fsync`."""
+    if libc := _glibc():
+        whole = ctypes.c_int64(0)
+        libc.sync_file_range(descriptor, whole, whole, _SYNC_FILE_RANGE_WRITE)
 
 
 @cache
