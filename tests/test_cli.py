@@ -1,6 +1,7 @@
 """`grpo train` from end to end, on tiny models."""
 
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -11,7 +12,7 @@ import torch
 from click.testing import CliRunner
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from commands import SMALL, invoke, train
+from commands import SMALL, USUAL, flags, invoke, train
 from grpo.commands.cli import cli
 from grpo.config.settings import Config, flag
 from grpo.run import loop, setup
@@ -178,6 +179,26 @@ def test_bad_input_gets_a_message_and_leaves_nothing(settings, words):
 def test_a_checkpoint_with_missing_weights_is_refused():
     tiny_model("qwen2").model.save_pretrained("tiny")  # no output layer
     assert "lacks weights such as lm_head.weight" in train().stderr
+
+
+def imported_by(*arguments):
+    """(the exit code, the packages that the command imports in a fresh process)"""
+    command = [sys.executable, "-X", "importtime", "-m", "grpo", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    return result.returncode, set(re.findall(r"import time:.*\| +(\w+)", result.stderr))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"), [(["--help"], 0), (flags(USUAL | {"data": "absent.jsonl"}), 1)]
+)
+def test_help_and_bad_input_need_no_torch(arguments, code):
+    found, packages = imported_by("train", *arguments)
+    assert (found, packages & {"click", "torch", "transformers"}) == (code, {"click"})
+
+
+def test_a_plain_run_imports_no_library_that_it_does_not_use():
+    code, packages = imported_by("train", *flags(USUAL | {"steps": 1}))
+    assert (code, packages & {"torch", "peft", "datasets", "aiohttp"}) == (0, {"torch"})
 
 
 def test_without_the_extra_the_command_says_how_to_install_it():

@@ -117,6 +117,9 @@ def policy_class() -> Any:
         require_train_extra()
     except UserError:
         return lambda *arguments, **settings: require_train_extra()
+    from grpo.utils.process import import_large
+
+    import_large("grpo.run.policy")
     from grpo.run.policy import Policy
 
     return Policy

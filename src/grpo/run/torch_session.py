@@ -5,11 +5,14 @@ from contextlib import ExitStack, contextmanager
 from logging import getLogger
 
 from grpo.errors import UserError
+from grpo.utils.process import import_large
 
 
 @contextmanager
 def torch_session() -> Iterator[None]:
     """Quieten transformers for a while, and explain running out of memory."""
+    import_large("torch")
+    import_large("transformers")
     from transformers.utils import logging
 
     from grpo.models.memory import is_out_of_memory
@@ -22,6 +25,7 @@ def torch_session() -> Iterator[None]:
         if logging.is_progress_bar_enabled():
             restore.callback(logging.enable_progress_bar)
             logging.disable_progress_bar()
+        import_large("transformers.modeling_utils")
         try:
             yield
         except (RuntimeError, MemoryError) as error:
