@@ -29,7 +29,7 @@ PHASES = {
     "load": "loading",
     "self_test": "self-test",
     "fingerprint_of": "hashing",
-    "make_learner": "learner",
+    "frozen_copy": "copying the reference",
     "answer_as_loaded": "evaluations",
     "save_checkpoint": "checkpoints",
     "save_model": "saving the model",
@@ -102,7 +102,8 @@ def measure(source: Path, flags: list[str], folder: Path) -> Seconds:
         sys.exit(f"This failed: {' '.join(command)}")
     seconds: Seconds = json.loads(result.read_text())
     wall, cpu = map(sum, zip(*seconds.values(), strict=True))
-    seconds["exit"], steps = (whole[0] - wall, whole[1] - cpu), seconds["steps"]
+    seconds["exit"] = whole[0] - wall, whole[1] - cpu
+    steps = seconds.get("steps", (0, 0))
     return seconds | {"outside the steps": (whole[0] - steps[0], whole[1] - steps[1])}
 
 

@@ -1,5 +1,6 @@
 """The benchmarks use private names, so a change to those must not break them unseen."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -30,3 +31,14 @@ def test_they_import_and_take_steps_with_each_technique_off(tmp_path):
     command = [sys.executable, "-c", SCRIPT, model]
     result = subprocess.run(command, cwd=FOLDER, capture_output=True, text=True)
     assert result.stdout.splitlines()[-2:] == ["[True, True]"] * 2, result.stderr
+
+
+def test_the_time_outside_the_steps_is_split_by_functions_that_exist(tmp_path):
+    save_tiny(model := str(tmp_path / "tiny"))
+    flags = ["--repeats=1", f"--model={model}", "--steps=1", "--max-new-tokens=4"]
+    command = [sys.executable, "overhead.py", *flags]
+    result = subprocess.run(command, cwd=FOLDER, capture_output=True, text=True)
+    assert "| outside the steps |" in result.stdout, result.stderr
+    phases = (FOLDER / "overhead.py").read_text().partition("PHASES = {")[2].partition("}")[0]
+    source = "".join(file.read_text("utf-8") for file in FOLDER.parent.glob("src/grpo/*/*.py"))
+    assert all(f"def {name}(" in source for name in re.findall(r'"(\w+)":', phases))
