@@ -53,6 +53,7 @@ nav:
           - compare.md
           - trackers.md
           - branches.md
+          - reward-hacking.md
           - own-method.md
           - own-loop.md
           - check.md
