@@ -67,3 +67,15 @@ def test_the_tutorial_leads_from_a_csv_file_to_an_exported_model(tmp_path, monke
     evaluate = next(text for _, text in BLOCKS if text.startswith("grpo eval"))
     Path("other.csv").write_text(dict(BLOCKS)["csv"])
     assert "on 2 rows" in grpo(f"{evaluate} --eval-data other.csv")
+
+
+def test_the_page_on_reward_hacking_leads_to_a_branch_and_a_comparison(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    save_stand_in(tomllib.loads(Path("examples/hack/config.toml").read_text())["model"])
+    page = (ROOT / "docs/reward-hacking.md").read_text(encoding="utf-8")
+    train, branch, compare = re.findall(r"^```sh\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    grpo(train)
+    grpo(branch)
+    assert "Forked from" in Path("runs/strict/report.html").read_text(encoding="utf-8")
+    assert re.search(r"on 100 held-out rows.*B - A", grpo(compare), re.DOTALL)
