@@ -10,8 +10,8 @@ from grpo.commands.summary import truncation_lines, with_interval
 from grpo.errors import UserError
 from grpo.evaluation import fairness
 from grpo.evaluation.comparison import MAX_SCORED_ONCE, NothingToJudge
-from grpo.evaluation.matching import match
-from grpo.evaluation.paired import Moved, Pairs, greedy_change, sampled_change
+from grpo.evaluation.matching import Pairs, match
+from grpo.evaluation.paired import Moved, greedy_change, sampled_change
 from grpo.evaluation.sides import Answer, Side, read_side
 from grpo.records import message_text, transcript_line
 from grpo.storage.checkpoints import latest_checkpoint

@@ -2,11 +2,11 @@
 
 import os
 import shlex
-from itertools import count
 from pathlib import Path
 
-from grpo.config.settings import JUDGE, PROMPTING, PYTHON_OBJECT, TABLES, flag
+from grpo.config.settings import JUDGE, PROMPTING, PYTHON_OBJECT, flag, setting_name
 from grpo.evaluation.sides import Side
+from grpo.storage.files import unused_name
 from grpo.storage.schema import CONFIG, MODEL
 
 CODE = "FILE.py:NAME"
@@ -30,7 +30,7 @@ def how_to_judge_alike(a: Side, b: Side) -> str:
         lines.append("The reward must score an answer on its own.")
     ours, theirs = basis.settings, other.settings
     if keys := [key for key in PROMPTING if getattr(ours, key) != getattr(theirs, key)]:
-        names = ", ".join(key if key in TABLES else flag(key) for key in keys)
+        names = ", ".join(setting_name(key) for key in keys)
         lines.append(f"The model of {other.folder} then loses its own {names}.")
     sources = (ours.data, ours.eval_data), (theirs.data, theirs.eval_data)
     if other.is_run and (sources[0] != sources[1] or len({a.held_out, b.held_out} - {None}) > 1):
@@ -79,5 +79,4 @@ def _model(side: Side, basis: Side) -> list[str]:
 def _unused(folder: Path, taken: str | None) -> str:
     """Beside it."""
     base = folder.resolve() if folder.name in ("", "..") else folder
-    names = (f"{base}-eval{f'-{n}' * (n > 1)}" for n in count(1))
-    return next(name for name in names if name != taken and not os.path.lexists(name))
+    return unused_name(f"{base}-eval", taken)

@@ -89,8 +89,7 @@ def _task(
 
 
 def _changes(progress: Progress, job: Job, task: Task) -> list[str]:
-    code = task.reward_code, task.harness_code, task.method.code, task.used_code
-    return check_resume(progress, job.config, task.rows, task.held_out, *code, job.given)
+    return check_resume(progress, job.config, task.hashes(), job.given)
 
 
 def _load(

@@ -520,6 +520,11 @@ def _other_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
+def setting_name(key: str) -> str:
+    """For a message. A table has no flag."""
+    return key if key in TABLES else flag(key)
+
+
 def is_generated(source: object) -> bool:
     return isinstance(source, str) and source.startswith(f"{GYM}:")
 
@@ -567,10 +572,7 @@ def _what_instead(key: str, spell: Callable[[str], str]) -> str:
 def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
     """Of a run to resume. If they are lost, the defaults must not quietly take their place."""
     file = folder / RUN_CONFIG
-    try:
-        stored = _read_toml(file)
-    except UserError:
-        stored = {}
+    stored = _toml_if_readable(file)
     repeated = {"model", "data", "reward"} & set(given)
     is_run = any(folder.glob("*.json"))  # if not, claiming the folder gives the better message
     if is_run and not (_is_whole(stored) or repeated):
@@ -583,10 +585,7 @@ def _stored_settings(folder: Path, given: Collection[str]) -> dict[str, Any]:
 
 def _inherited(parent: Path, given: dict[str, Any]) -> dict[str, Any]:
     """The settings that a branch begins with."""
-    try:
-        stored = _read_toml(parent / RUN_CONFIG)
-    except UserError:
-        stored = {}
+    stored = _toml_if_readable(parent / RUN_CONFIG)
     if any(parent.glob("*.json")) and (parent / "checkpoint").is_dir() and not _is_whole(stored):
         raise UserError(
             f"{parent / RUN_CONFIG} is missing or damaged, so the settings for --from are unknown. "
@@ -602,6 +601,13 @@ def _names(specs: object) -> list[str]:
     """Of rewards, wherever their files lie."""
     each = specs if isinstance(specs, list | tuple) else [specs]
     return [os.path.basename(str(spec)) for spec in each]
+
+
+def _toml_if_readable(file: Path) -> dict[str, Any]:
+    try:
+        return _read_toml(file)
+    except UserError:
+        return {}
 
 
 def _is_whole(stored: dict[str, Any]) -> bool:

@@ -3,15 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from grpo.config.settings import JUDGE, JUDGE_CODE, LIMITS, PROMPTING, SCORING, TABLES, flag
+from grpo.config.settings import JUDGE, JUDGE_CODE, LIMITS, PROMPTING, SCORING, setting_name
+from grpo.evaluation.matching import Pairs
 from grpo.evaluation.scoring import BUILT_IN, OWN_SOURCE
 from grpo.evaluation.sides import Answer, Side
 from grpo.rewards.loading import MODEL
 
 SAMPLING = ("temperature", "top_p", "top_k")  # no greedy answer depends on these
 ROUNDING = 1e-4  # as a share of a score. A reward that runs a model rounds by its batch.
-
-Pairs = Sequence[tuple[int, int]]
 
 
 def differences(a: Side, b: Side) -> list[str]:
@@ -26,7 +25,7 @@ def other_settings(a: Side, b: Side, keys: Sequence[str]) -> list[str]:
     for key in keys:
         first, second = (getattr(side.settings, key) for side in (a, b))
         if (set(first) != set(second)) if key == "stop" else (first != second):
-            name = key if key in TABLES else flag(key)
+            name = setting_name(key)
             found.append(f"{name} is {_both(a, b, _shown(first), _shown(second))}.")
     return found
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from grpo.data.identity import spelling
 from grpo.evaluation.sides import Answer, Side
 
+Pairs = Sequence[tuple[int, int]]  # a row's place on each side
+
 
 @dataclass(frozen=True)
 class Matching:
-    pairs: list[tuple[int, int]]  # a row's place on each side
+    pairs: Pairs
     notes: list[str]  # on the rows that are left out, or could not be checked
 
 

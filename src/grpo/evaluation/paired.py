@@ -1,14 +1,12 @@
 """The difference between two sides on the rows that they share, by the test of a run's verdict."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from grpo.evaluation.comparison import by_reward, change_between, compare, side_by_side
+from grpo.evaluation.matching import Pairs
 from grpo.evaluation.sides import Answer, Side
 from grpo.records import Group, Row, mean, varies
 from grpo.storage.schema import Change, Comparison
-
-Pairs = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)

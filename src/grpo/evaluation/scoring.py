@@ -23,6 +23,11 @@ def used_code(given: Mapping[str, Collection[Any]]) -> UsedCode:
     }
 
 
+def own_sources(code: Mapping[str, str]) -> dict[str, dict[str, str]]:
+    """A checkpoint's hashes, as a `Scoring` has them."""
+    return {name: {OWN_SOURCE: mark} if mark else {} for name, mark in code.items()}
+
+
 def scoring_of(
     functions: Mapping[str, RewardFunction],
     specs: Sequence[Any],
@@ -38,7 +43,6 @@ def scoring_of(
             rewards[name] = {BUILT_IN: function.fingerprint}
         else:
             rewards[name] = {BUILT_IN: spec} if isinstance(spec, str) else {}
-    code = harness.code if harness else {}
-    played = {name: {OWN_SOURCE: mark} if mark else {} for name, mark in code.items()}
+    played = own_sources(harness.code if harness else {})
     played |= {flag(key): code_hashes(each) for key, each in players.items() if each}
     return Scoring(rewards=rewards, harness=played)

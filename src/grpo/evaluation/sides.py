@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from grpo.config.settings import JUDGE, Config
 from grpo.errors import UserError
-from grpo.evaluation.scoring import BUILT_IN, OWN_SOURCE
+from grpo.evaluation.scoring import BUILT_IN, OWN_SOURCE, own_sources
 from grpo.records import Episode, Turn
 from grpo.rewards.loading import MODEL, form_of
 from grpo.storage import schema
@@ -196,5 +196,4 @@ def _earlier_scoring(
             rewards[name] = {OWN_SOURCE: code[name]} if code.get(name) else {}
     given = [*settings.tools, settings.mcp, settings.environment, settings.agent]
     played = origin.harness_code if origin else dict.fromkeys(filter(None, given), "")
-    harness = {name: {OWN_SOURCE: mark} if mark else {} for name, mark in played.items()}
-    return Scoring(rewards=rewards, harness=harness)
+    return Scoring(rewards=rewards, harness=own_sources(played))

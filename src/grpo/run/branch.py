@@ -84,8 +84,7 @@ def chosen_parent(config: Config) -> Parent | None:
 def plan_branch(job: Job, task: Task, parent: Parent, progress: Progress) -> tuple[Job, Branch]:
     """The job with its number of steps, and the branch. `progress` becomes the branch's."""
     origin, step = progress.origin, progress.step
-    code = task.reward_code, task.harness_code, task.method.code, task.used_code
-    changed = branch_changes(origin, job.portable_config(), task.rows, task.held_out, *code)
+    changed = branch_changes(origin, job.portable_config(), task.hashes())
     if "data" in changed:
         progress.cursor = 0
     if changed.keys() & {"data", "prompts_per_step"}:

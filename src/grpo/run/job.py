@@ -27,6 +27,7 @@ from grpo.config.settings import (
 from grpo.core.objective import Objective
 from grpo.core.settings import DEFAULTS
 from grpo.data import absolute_source, hold_out, prompt_key, read_rows
+from grpo.data import fingerprint as rows_hash
 from grpo.data.demonstrations import read_demonstrations
 from grpo.data.gym import ENTRY
 from grpo.data.rows import blank_row
@@ -43,6 +44,7 @@ from grpo.rollout.harness import Harness, as_tasks
 from grpo.rollout.loading import load_harness, openenv_address
 from grpo.run.held_out import TrainedOn, noted_in, without_trained
 from grpo.run.images import with_their_images
+from grpo.storage.changes import TaskHashes
 from grpo.storage.folder import last_fork
 from grpo.storage.schema import CONFIG, Progress, Scoring, UsedCode
 from grpo.trainer.method import Method, load_method, own_members
@@ -133,6 +135,16 @@ class Task:
     def harness_code(self) -> dict[str, str]:
         """As `reward_code`."""
         return self.harness.code if self.harness else {}
+
+    def hashes(self) -> TaskHashes:
+        return TaskHashes(
+            rows=rows_hash(self.rows),
+            held_out=rows_hash(self.held_out),
+            reward_code=self.reward_code,
+            harness_code=self.harness_code,
+            method_code=self.method.code,
+            used_code=self.used_code,
+        )
 
     def warnings(self) -> list[str]:
         of_workers = self.harness.workers.warnings if self.harness else []

@@ -7,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from grpo.config.settings import FOR_JUDGE, JUDGE_CODE, PYTHON_OBJECT
-from grpo.data import fingerprint
 from grpo.errors import UserError
 from grpo.evaluation.comparison import compare
 from grpo.rewards.relative import describe_relative
@@ -39,13 +38,8 @@ def fingerprint_of(setup: Setup, task: Task) -> Fingerprint:
     policy, time = setup.policy, setup.collector.renderer.template.time
     origin = Fingerprint(
         settings=setup.config.stored(),
-        rows=fingerprint(task.rows),
-        held_out=fingerprint(task.held_out),
+        **vars(task.hashes()),
         tokens=_tokens_hash(setup),
-        reward_code=task.reward_code,
-        harness_code=task.harness_code,
-        method_code=task.method.code,
-        used_code=task.used_code,
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,

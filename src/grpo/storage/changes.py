@@ -1,16 +1,15 @@
 """How a run differs from the one in its checkpoint, or from that of another process."""
 
-import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from grpo.config.names import as_call, as_command
-from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, PYTHON_OBJECT, TABLES, Config, flag
-from grpo.data import fingerprint
+from grpo.config.settings import FOR_JUDGE, ONE_COMMAND, PYTHON_OBJECT, Config, flag, setting_name
 from grpo.errors import UserError
-from grpo.records import Row
 from grpo.rewards.loading import MODEL, form_of
+from grpo.storage.files import unused_name
 from grpo.storage.schema import Fingerprint, Progress, UsedCode
 
 FREE = (
@@ -32,15 +31,22 @@ FIXED = (
 )
 
 
+@dataclass(frozen=True)
+class TaskHashes:
+    """The part of a `Fingerprint` that is known before the model loads."""
+
+    rows: str
+    held_out: str
+    reward_code: dict[str, str]
+    harness_code: dict[str, str]
+    method_code: dict[str, str]
+    used_code: UsedCode
+
+
 def check_resume(
     progress: Progress,
     config: Config,
-    rows: Sequence[Row],
-    held_out: Sequence[Row],
-    reward_code: Mapping[str, str],
-    harness_code: Mapping[str, str],
-    method_code: Mapping[str, str],
-    used_code: UsedCode,
+    task: TaskHashes,
     given: Mapping[str, Any],
 ) -> list[str]:
     """Refuse what would make it another run. The result is warnings of smaller differences.
@@ -55,26 +61,32 @@ def check_resume(
     }
     edited = []
     for key, label, prefix, then, now in (
-        ("reward", "--reward", "the reward ", origin.reward_code, reward_code),
-        ("tools", "--tool, --mcp, --environment or --agent", "", origin.harness_code, harness_code),
-        ("method", "The method's own code", "the ", origin.method_code, method_code),
+        ("reward", "--reward", "the reward ", origin.reward_code, task.reward_code),
+        (
+            "tools",
+            "--tool, --mcp, --environment or --agent",
+            "",
+            origin.harness_code,
+            task.harness_code,
+        ),
+        ("method", "The method's own code", "the ", origin.method_code, task.method_code),
     ):
         if list(then) != list(now):
             was, is_now = (", ".join(names) or "not set" for names in (then, now))
             changes[key] = f"{label} was {was}, and is now {is_now}."
         edited += [prefix + name for name, code in now.items() if then.get(name, code) != code]
-    is_named = {"eval_reward": False, "reward": origin.reward_code != reward_code}
+    is_named = {"eval_reward": False, "reward": origin.reward_code != task.reward_code}
     edited += [
         f"{flag(key)}, or of what it uses,"
-        for key in edited_code(origin, used_code)
-        if not is_named.get(key, origin.harness_code != harness_code)
+        for key in edited_code(origin, task.used_code)
+        if not is_named.get(key, origin.harness_code != task.harness_code)
     ]
     models = {name: code for name, code in origin.reward_code.items() if code.startswith(MODEL)}
-    if other := [name for name, code in models.items() if reward_code.get(name, code) != code]:
+    if other := [name for name, code in models.items() if task.reward_code.get(name, code) != code]:
         changes["reward"] = f"The reward model {other[0]} has other weights or another tokenizer."
-    if fingerprint(rows) != origin.rows:
+    if task.rows != origin.rows:
         changes["data"] = f"The training rows of --data {config.data} have changed."
-    if fingerprint(held_out) != origin.held_out:
+    if task.held_out != origin.held_out:
         source = f"--eval-data {config.eval_data}" if config.eval_data else f"--data {config.data}"
         changes["eval_data"] = f"The held-out rows of {source} have changed."
     if refused := [
@@ -122,12 +134,7 @@ def require_fixed(origin: Fingerprint, config: Config) -> None:
 def branch_changes(
     origin: Fingerprint,
     config: Config,
-    rows: Sequence[Row],
-    held_out: Sequence[Row],
-    reward_code: Mapping[str, str],
-    harness_code: Mapping[str, str],
-    method_code: Mapping[str, str],
-    used_code: UsedCode,
+    task: TaskHashes,
 ) -> dict[str, tuple[Any, Any]]:
     """As `Fork.changed`. A file that has only moved is no change."""
     changed, old = _changed_settings(origin, config), Config.model_construct(**origin.settings)
@@ -142,33 +149,33 @@ def branch_changes(
         each = [s for value in named for s in (value if isinstance(value, list) else [value]) if s]
         return ", ".join(map(os.path.basename, each)) or "none"
 
-    if "reward" in changed or [*origin.reward_code.items()] != [*reward_code.items()]:
+    if "reward" in changed or [*origin.reward_code.items()] != [*task.reward_code.items()]:
         named = (
             ", ".join(code) if PYTHON_OBJECT in of.reward else specs(of, "reward")
-            for of, code in ((old, origin.reward_code), (config, reward_code))
+            for of, code in ((old, origin.reward_code), (config, task.reward_code))
         )
         note("reward", *named)
     for keys, then, now in (
-        (BY_CODE[:4], origin.harness_code, harness_code),
-        (BY_CODE[4:], origin.method_code, method_code),
+        (BY_CODE[:4], origin.harness_code, task.harness_code),
+        (BY_CODE[4:], origin.method_code, task.method_code),
     ):
         used = [key for key in keys if getattr(old, key) or getattr(config, key)]
         renamed = [key for key in used if specs(old, key) != specs(config, key)]
         for key in (renamed or used) if then != now else ():
             note(key, specs(old, key), specs(config, key))
-    for key in _other_code(origin, used_code):
+    for key in _other_code(origin, task.used_code):
         if key not in changed:
             note(key, specs(old, key), specs(config, key))
-    if fingerprint(rows) != origin.rows:
+    if task.rows != origin.rows:
         note("data", old.data or "built in", config.data or "built in", "other rows")
-    if fingerprint(held_out) != origin.held_out:
+    if task.held_out != origin.held_out:
         sources = [of.eval_data or "held out of the data" for of in (old, config)]
         note("eval_data", sources[0], sources[1], "other rows")
     return changed
 
 
 def describe_change(key: str, old: object, new: object) -> str:
-    return f"{key if key in TABLES else flag(key)} was {_shown(old)}, and is now {_shown(new)}."
+    return f"{setting_name(key)} was {_shown(old)}, and is now {_shown(new)}."
 
 
 def differences(one: Fingerprint, other: Fingerprint) -> list[str]:
@@ -202,8 +209,7 @@ def _branch_settings(
 ) -> dict[str, Any]:
     run = os.path.normpath(str(config.out))
     run = os.path.abspath(run) if os.path.basename(run) in (".", "..") else run
-    names = (f"{run}-branch{f'-{n}' * (n > 1)}" for n in itertools.count(1))
-    new = next(name for name in names if not os.path.lexists(name))
+    new = unused_name(f"{run}-branch")
     settings: dict[str, Any] = {"from_": f"{run}@{progress.step}", "out": new}
     settings |= {key: value for key, value in given.items() if key not in (*settings, "resume")}
     if "resume" not in given:  # then it is in the file

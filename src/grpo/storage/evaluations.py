@@ -3,11 +3,10 @@
 The names here are stored, so they never change. A new field needs a default.
 """
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
@@ -15,7 +14,7 @@ from grpo.config.settings import Config
 from grpo.errors import UserError, WriteError
 from grpo.records import Group
 from grpo.storage.files import new_folder
-from grpo.storage.log import held_out_samples
+from grpo.storage.log import held_out_samples, json_lines
 from grpo.storage.parsing import read_json, validated
 from grpo.storage.schema import CONFIG, SAMPLES, Count, Measure, Sample, Scoring
 
@@ -76,8 +75,8 @@ def write_evaluation(
     try:
         with new_folder(folder) as draft:
             (draft / CONFIG).write_bytes(config.to_toml().encode("utf-8", "backslashreplace"))
-            _write_lines(draft / SAMPLES, samples)
-            _write_lines(draft / EVALUATION, [scores.model_dump()])
+            (draft / SAMPLES).write_text(json_lines(samples), encoding="utf-8")
+            (draft / EVALUATION).write_text(json_lines([scores.model_dump()]), encoding="utf-8")
     except WriteError as error:  # its advice is for a run
         cause = str(error).partition(" Check the free space")[0]
         raise UserError(f"{cause} Check the free space, or choose another --out.") from None
@@ -91,8 +90,3 @@ def read_evaluation(folder: Path) -> SavedEvaluation:
             f"{EVALUATION_FORMAT}. Upgrade grpo."
         )
     return validated(path, SavedEvaluation, content)
-
-
-def _write_lines(path: Path, records: Sequence[dict[str, Any]]) -> None:
-    with path.open("w", encoding="utf-8") as file:
-        file.writelines(json.dumps(record, default=str) + "\n" for record in records)

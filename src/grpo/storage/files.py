@@ -7,6 +7,7 @@ import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -82,6 +83,12 @@ def new_folder(path: Path) -> Iterator[Path]:
                 sync(path.parent)
         finally:
             _remove(scratch)
+
+
+def unused_name(stem: str, taken: str | None = None) -> str:
+    """A path to suggest: `stem`, or else stem-2, stem-3 and so on."""
+    names = (f"{stem}-{n}" if n > 1 else stem for n in count(1))
+    return next(name for name in names if name != taken and not os.path.lexists(name))
 
 
 def lock(path: Path, refusal: str) -> AbstractContextManager[object]:

@@ -75,14 +75,14 @@ class LogWriter:
     def write_held_out(self, before: Sequence[Group], after: Sequence[Group] = ()) -> None:
         samples = held_out_samples(before, when="before") + held_out_samples(after, when="after")
         self._write_thumbnails([*before, *after])
-        write_whole(self.folder / schema.EVAL_SAMPLES, _lines(samples))
+        write_whole(self.folder / schema.EVAL_SAMPLES, json_lines(samples))
 
     def write_result(self, result: Comparison | NoVerdict) -> None:
-        write_whole(self.folder / schema.RESULT, _lines([result.model_dump()]))
+        write_whole(self.folder / schema.RESULT, json_lines([result.model_dump()]))
 
     def write_warm_start(self, lines: Sequence[Metrics], prompts: schema.Prompts) -> None:
         write_whole(self.folder / schema.WARM_PROMPTS, prompts.model_dump_json())
-        write_whole(self.folder / schema.WARM_START, _lines(lines))
+        write_whole(self.folder / schema.WARM_START, json_lines(lines))
 
     def _write_thumbnails(self, groups: Sequence[Group]) -> None:
         """Small copies of the images, so that a report needs only the run."""
@@ -96,7 +96,7 @@ class LogWriter:
                         file.write(content)
 
     def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        text, path = _lines(records).encode(), self.folder / name
+        text, path = json_lines(records).encode(), self.folder / name
         try:
             with path.open("ab") as file:
                 file.write(text)
@@ -179,5 +179,5 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _lines(records: Iterable[Mapping[str, Any]]) -> str:
+def json_lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(record, default=str) + "\n" for record in records)
