@@ -249,6 +249,11 @@ class Group:
     row: Row
     episodes: list[Episode]
     replaced: bool = False  # by another prompt's group, so it is logged and not trained on
+    subset: Sequence[int] | None = None  # if only these of its episodes are trained on
+
+    @property
+    def trained_indices(self) -> Sequence[int]:
+        return () if self.replaced else self.subset or range(len(self.episodes))
 
     @property
     def is_zero_variance(self) -> bool:
@@ -267,8 +272,9 @@ class Rollouts:
 
     @property
     def kept(self) -> list[Group]:
-        """The groups to train on."""
-        return [group for group in self.groups if not group.replaced]
+        """The groups to train on, each cut down to its subset."""
+        kept = (group for group in self.groups if not group.replaced)
+        return [Group(g.row, [g.episodes[i] for i in g.trained_indices]) for g in kept]
 
     def __add__(self, other: "Rollouts") -> "Rollouts":
         ours, theirs = self.logged_metrics, other.logged_metrics

@@ -70,6 +70,7 @@ KINDS = {
     "all-tied": {"reward": "rewards.py:constant", "beta": 0},
     "many-passes": {"prompts_per_step": 5, "memory_budget": 1e-5},
     "resampling": {"reward": "rewards.py:even_rows", "objective": {"resample_rounds": 4}},
+    "subset": {"subset_size": 2},
     "lora": {"lora_rank": 2},
     "checkpointing": {"gradient_checkpointing": True},
     "gpt2": {"model": "gpt2-like"},

@@ -19,7 +19,7 @@ from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.run import health
 from grpo.run.evaluator import Evaluator
 from grpo.run.logger import sample_metrics
-from grpo.run.loop import Trainer
+from grpo.run.loop import Trainer, with_subsets
 from grpo.run.setup import Setup
 from grpo.trainer.learner import OptimStats, UpdateStats, update_metrics
 from grpo.trainer.method import Method, Table
@@ -70,7 +70,7 @@ def diagnose(setup: Setup, trainer: Trainer) -> DoctorResult:
             "No answer that counts in the loss has an advantage. If this method masks truncated "
             "answers, raise --max-new-tokens; otherwise try --method grpo."
         )
-    if not setup.peak_lr:
+    if not setup.learning_rate(0):
         problems.append("--lr is 0, so no weight can move. Leave it out, or raise it.")
     if peak > memory:
         problems.append(
@@ -78,7 +78,7 @@ def diagnose(setup: Setup, trainer: Trainer) -> DoctorResult:
             "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
     sound = not sample.metrics["skipped_updates"]
-    can_learn = bool((sample.with_signal or awaits_warm_start) and setup.peak_lr and sound)
+    can_learn = bool((sample.with_signal or awaits_warm_start) and setup.learning_rate(0) and sound)
 
     lines = _findings(setup, sample) + (audit if is_known else [])
     if setup.demonstrations:
@@ -136,7 +136,8 @@ def _try(setup: Setup, trainer: Trainer) -> _Sample:
         options = RolloutOptions(config.group_size, setup.first_state, first, test=untested)
         rollouts += setup.collector.collect(prompts, options)
         require_some_played(rollouts.groups)
-        with_signal = sum(signals := _signals(trainer, rollouts.groups))
+        trained = Rollouts(with_subsets(rollouts.groups, config.subset_size)).kept
+        with_signal = sum(signals := _signals(trainer, trained))
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= AT_ONCE:
             break
     sampling_seconds = (time.perf_counter() - start) / len(rollouts.groups)
@@ -145,7 +146,7 @@ def _try(setup: Setup, trainer: Trainer) -> _Sample:
 
     start = time.perf_counter()
     indices = sorted(range(len(signals)), key=lambda index: not signals[index])
-    timed = [rollouts.groups[index] for index in indices[:at_once]]
+    timed = [trained[index] for index in indices[:at_once]]
     stats = _gradient_stats(trainer, timed)
     update_seconds = (time.perf_counter() - start) / at_once * config.updates_per_batch
 
@@ -172,7 +173,7 @@ def _signals(trainer: Trainer, groups: list[Group]) -> list[bool]:
 def _advantages(trainer: Trainer, groups: list[Group]) -> Table:
     """Without any KL cost. They may depend on the whole batch, so each has the run's size."""
     size, count = trainer.config.prompts_per_step, len(groups)
-    no_kl = np.zeros(size * trainer.config.group_size)
+    no_kl = np.zeros(size * trainer.config.trained_group_size)
     batches = [[groups[(i + n) % count] for n in range(size)] for i in range(0, count, size)]
     return np.concatenate([trainer.advantages(batch, no_kl) for batch in batches])[:count]
 

@@ -33,6 +33,7 @@ GYM = "reasoning-gym"  # a source of rows, before a colon; and the reward for th
 MAX_RUBRIC = 100_000  # characters
 _LIKE_A_PATH = re.compile(r"[!-~]*[/\\][!-~]*|(\S+ ){0,2}\S+\.(txt|md)|\S+\.[a-z]{2,4}")
 FULL_LR, LORA_LR = 5e-6, 5e-5
+FIRST_LR_FACTOR = 3  # the default rate falls from this many times those
 WARM_START_LR_FACTOR = 4
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
 BUILT_IN_TASK = {
@@ -150,6 +151,9 @@ class Config(BaseModel):
     shuffle: bool = Field(True, description="Take the rows in a new order in each epoch.")
     prompts_per_step: int = Field(4, ge=1, le=65_536, description="Prompts in each batch.")
     group_size: int = Field(8, ge=1, le=4_096, description="Answers sampled for each prompt.")
+    subset_size: int | None = Field(
+        None, ge=2, description="Train on this many of a group: those whose rewards differ most."
+    )
     max_new_tokens: int = Field(256, ge=1, le=262_144, description="A turn is truncated here.")
     stop: list[str] = Field([], description="A string that ends an answer. Repeatable.")
     temperature: float = Field(1.0, ge=1e-3, le=1e3, description="Sampling temperature.")
@@ -163,8 +167,9 @@ class Config(BaseModel):
     lr: float | None = Field(
         None,
         ge=0,
-        description=f"AdamW's peak rate. Without it: up to {FULL_LR:g}, or {LORA_LR:g} for LoRA, "
-        "and lower if an update would change the model too much.",
+        description=f"AdamW's peak rate. Without it: from {FIRST_LR_FACTOR * FULL_LR:g} down to "
+        f"{FULL_LR:g}, or {LORA_LR / FULL_LR:g} times that for LoRA, and lower if an update would "
+        "change the model too much.",
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="How the rate falls after the warm-up."
@@ -377,6 +382,10 @@ class Config(BaseModel):
         return objective
 
     @property
+    def trained_group_size(self) -> int:
+        return self.subset_size or self.group_size
+
+    @property
     def max_sampled_tokens(self) -> int:
         """In one episode."""
         return self.max_new_tokens * (self.max_turns if self.has_episodes else 1)
@@ -486,6 +495,11 @@ def _require_effect(config: Config) -> None:
             raise UserError(f"{flag(key)} needs --reward judge. Add that, or leave it out.")
     if config.min_lr_share and config.lr_schedule == "constant":
         raise UserError("--min-lr-share needs --lr-schedule linear or cosine. Set one.")
+    if config.trained_group_size > config.group_size:
+        raise UserError(
+            f"--subset-size {config.subset_size} is more than the --group-size of "
+            f"{config.group_size} that it is chosen from. Lower the first or raise the second."
+        )
     if config.mini_batches > config.prompts_per_step:
         raise UserError(
             f"--mini-batches {config.mini_batches} cannot each have a whole group, with "

@@ -11,7 +11,7 @@ from grpo.storage.schema import NoVerdict
 
 SHOWN = (
     *("method", "beta", "lr", "lora_rank", "base_precision", "prompts_per_step", "group_size"),
-    *("max_new_tokens", "temperature", "seed", "chat", "system_prompt", "stop"),
+    *("subset_size", "max_new_tokens", "temperature", "seed", "chat", "system_prompt", "stop"),
     "warm_start_column",
 )
 

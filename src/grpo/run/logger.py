@@ -86,7 +86,7 @@ class RunLogger:
     def step(
         self, metrics: Metrics, groups: Sequence[Group], advantages: Sequence[Sequence[float]]
     ) -> None:
-        """`advantages` has a row for each group that was not replaced."""
+        """`advantages` are those of the episodes that were trained on."""
         self._log.write_step(metrics, groups, advantages)
         self._history.append(metrics)
         if self._config.log_to:

@@ -9,8 +9,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from grpo.core.subset import max_variance_subset
 from grpo.errors import UserError
-from grpo.records import Group, Metrics, Prompt, Rollouts, Stop, TrainerState, episodes_of
+from grpo.records import Episode, Group, Metrics, Prompt, Rollouts, Stop, TrainerState, episodes_of
 from grpo.rewards.failures import with_failures_last
 from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.rollout.queue import RolloutQueue
@@ -25,7 +26,7 @@ from grpo.utils.process import trim_heap_if_due
 @dataclass(frozen=True)
 class StepResult:
     rollouts: Rollouts
-    advantages: Table  # [P, G], of the groups that were kept
+    advantages: Table  # [P, G], of the groups and episodes that were kept
     updates: Sequence[UpdateStats]
     staleness: float | None  # the mean age of the trained tokens, in steps
     seconds: Metrics
@@ -126,7 +127,7 @@ class Trainer:
                 prompts = self.take(self.cursor + options.first, missing)
                 new = self.collector.collect(prompts, options)
             groups = [replace(g, replaced=g.is_zero_variance and left > 0) for g in new.groups]
-            rollouts += replace(new, groups=groups)
+            rollouts += replace(new, groups=with_subsets(groups, config.subset_size))
         self.interrupts.check()
         self.learner.world.all_gather(lambda: require_some_played(rollouts.kept))
         return rollouts
@@ -175,6 +176,19 @@ class Stopwatch:
         if self._world.size > 1:
             times["communication_seconds"] = self._world.seconds - self._communication_before
         return times
+
+
+def with_subsets(groups: Sequence[Group], size: int | None) -> list[Group]:
+    """As in PODS, each is to train on only the `size` episodes whose rewards differ most."""
+    if size is None:
+        return list(groups)
+    return [replace(group, subset=_subset(group.episodes, size)) for group in groups]
+
+
+def _subset(episodes: Sequence[Episode], size: int) -> list[int]:
+    order = sorted(range(len(episodes)), key=lambda i: not episodes[i].turns)  # no tokens: last
+    rewards = [episodes[i].reward if episodes[i].turns else None for i in order]
+    return sorted(order[i] for i in max_variance_subset(rewards, size))
 
 
 def row_order(row_count: int, seed: int, cursors: range) -> list[int]:

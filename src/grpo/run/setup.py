@@ -1,5 +1,6 @@
 """Load the model for a job, and put together the parts that sample and learn."""
 
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +17,14 @@ from grpo.chat.demonstrations import demonstrated
 from grpo.chat.renderer import Renderer, require_room
 from grpo.chat.tool_parser import ToolParser
 from grpo.chat.warnings import prompt_warnings
-from grpo.config.settings import FULL_LR, LORA_LR, PYTHON_OBJECT, WARM_START_LR_FACTOR, Config
+from grpo.config.settings import (
+    FIRST_LR_FACTOR,
+    FULL_LR,
+    LORA_LR,
+    PYTHON_OBJECT,
+    WARM_START_LR_FACTOR,
+    Config,
+)
 from grpo.errors import UserError
 from grpo.inference.engine import Engine, LocalEngine
 from grpo.models.families import context_limit
@@ -97,9 +105,14 @@ class Setup:
         """Whether a server that is started with --model should have its weights."""
         return not self.policy.is_adapter and self.config.model != PYTHON_OBJECT
 
-    @property
-    def peak_lr(self) -> float:
-        return _default_lr(self.policy) if self.config.lr is None else self.config.lr
+    def learning_rate(self, updates: int) -> float:
+        """After that many optimiser steps, before any schedule or trust region lowers it.
+
+        The default starts high, since the first gains, such as an answer's form, are easy ones.
+        """
+        if self.config.lr is not None:
+            return self.config.lr
+        return _default_lr(self.policy) * max(1, FIRST_LR_FACTOR / math.sqrt(updates + 1))
 
     @property
     def own_reward(self) -> str | None:

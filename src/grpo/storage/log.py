@@ -42,9 +42,12 @@ class LogWriter:
     def write_step(
         self, metrics: Metrics, groups: Sequence[Group], advantages: Sequence[Sequence[float]]
     ) -> None:
-        """`advantages` has a row for each group that was not replaced."""
-        rows = iter(advantages)
-        each = [a for g in groups for a in ([None] * len(g.episodes) if g.replaced else next(rows))]
+        """`advantages` are those of the episodes that were trained on."""
+        values = chain.from_iterable(advantages)
+        known = [{index: next(values) for index in group.trained_indices} for group in groups]
+        each = [
+            own.get(i) for g, own in zip(groups, known, strict=True) for i in range(len(g.episodes))
+        ]
         samples = zip(_samples(groups, step=metrics["step"]), each, strict=True)
         lines = [sample | {"advantage": a} for sample, a in samples]
         for line, episode in zip(lines, episodes_of(groups), strict=True):

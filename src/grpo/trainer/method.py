@@ -152,12 +152,12 @@ def load_method(
     if advantage_fn or subclass:
         _try_advantages(method, config, reward_count)
     if subclass:
-        _try_weights(subclass, config.group_size)
+        _try_weights(subclass, config.trained_group_size)
     if loss_fn:
         return _with_loss(method, config, WholeLoss("--loss-fn", positional(loss_fn), config.seed))
     if {"loss", "_evaluate"} & set(own):
         name = f"{type(objective).__name__}.loss"
-        loss = WholeLoss(name, objective.loss, config.seed, True, config.group_size)
+        loss = WholeLoss(name, objective.loss, config.seed, True, config.trained_group_size)
         return _with_loss(method, config, loss)
     return method
 
@@ -203,7 +203,7 @@ def _unused_settings(config: Config, objective: Objective) -> Iterator[str]:
 
 def _try_advantages(method: Method, config: Config, reward_count: int) -> None:
     """On rewards that differ, and on a zero-variance group, which every real run meets."""
-    shape = min(config.prompts_per_step, TEST_GROUPS), config.group_size
+    shape = min(config.prompts_per_step, TEST_GROUPS), config.trained_group_size
     varied = np.random.default_rng(0).random((*shape, reward_count))
     equal = np.concatenate([np.zeros_like(varied[:1]), varied[1:]])
     known = {"lengths": np.ones(shape, np.int64), "kl": np.zeros(shape)}
@@ -253,7 +253,7 @@ def _with_loss(method: Method, config: Config, loss: WholeLoss) -> Method:
     """Find the types that it takes, which inputs it reads, and which way it pulls."""
     import torch
 
-    size = config.group_size
+    size = config.trained_group_size
     rows = min(config.prompts_per_step // config.mini_batches, TEST_GROUPS) * size
     width = TEST_TOKENS + (rows == TEST_TOKENS)  # a square batch would hide a wrong axis
     logp = -torch.linspace(0.1, 2, rows * width, dtype=torch.float64).view(rows, width)
