@@ -23,32 +23,36 @@ def chart(runs: Runs) -> str:
     place = f"{os.cpu_count()} CPU cores" if first["device"] == "cpu" else first["device"]
     note = f"{first['model'].split('/')[-1]}, {place}, {first['precision']}"
     shapes = [
-        _text(16, 28, "Seconds per GRPO step", "strong"),
-        _text(16, 46, f"{note}. Each workload has its own scale.", "note"),
+        text(16, 28, "Seconds per GRPO step", "strong"),
+        text(16, 46, f"{note}. Each workload has its own scale.", "note"),
     ]
     y = 64
     for workload, trainers in runs.items():
         bars = {name: mean(seeds, "seconds") for name, seeds in trainers.items() if name in NAMES}
-        shapes.append(_text(16, y + 15, CAPTIONS[workload], "strong"))
+        shapes.append(text(16, y + 15, CAPTIONS[workload], "strong"))
         for name, seconds in bars.items():
             length = round(LONGEST_BAR * seconds / max(bars.values()))
             gain = f", {speed(trainers, name):.1f}x as fast" if name == "grpo" else ""
             shapes += [
-                _text(LEFT - 72, y + 15, NAMES[name]),
+                text(LEFT - 72, y + 15, NAMES[name]),
                 f'<rect class="{name}" x="{LEFT}" y="{y}" width="{length}" height="{ROW - 4}"/>',
-                _text(LEFT + length + 8, y + 15, f"{seconds:.1f} s{gain}", gain and "strong"),
+                text(LEFT + length + 8, y + 15, f"{seconds:.1f} s{gain}", gain and "strong"),
             ]
             y += ROW
         y += GAP
+    return page("Seconds per GRPO step", y, shapes)
+
+
+def page(title: str, height: int, shapes: list[str], style: str = "") -> str:
     lines = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {y}">',
-        f"<title>Seconds per GRPO step</title><style>{STYLE}</style>",
-        f'<rect class="paper" width="{WIDTH}" height="{y}" rx="6"/>',  # legible on a dark page too
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {height}">',
+        f"<title>{title}</title><style>{STYLE}{style}</style>",
+        f'<rect class="paper" width="{WIDTH}" height="{height}" rx="6"/>',  # for a dark page
         *shapes,
         "</svg>\n",
     ]
     return "\n".join(lines)
 
 
-def _text(x: int, y: int, words: str, kind: str = "") -> str:
+def text(x: int, y: int, words: str, kind: str = "") -> str:
     return f'<text class="{kind}" x="{x}" y="{y}">{words}</text>'

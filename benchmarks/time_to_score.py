@@ -9,6 +9,7 @@ Results are appended to the file, and a run that is there already is not repeate
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from typing import Any
 from unittest import mock
 
 from grpo.utils.process import tune_allocator
+from score_report import Run, curves, seconds_to, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # By name: (the task's options, the score to reach). They were fixed before any tuning.
@@ -31,11 +33,12 @@ TASKS = {
     "gcd": ("max_value=30", 0.4),
     "syllogism": ("", 0.6),
 }
-MAX_NEW_TOKENS, EVAL_EVERY = 32, 5
-TRL_RATES = 1e-5, 3e-5
+TARGETS = {task: score for task, (_, score) in TASKS.items()}
+MAX_NEW_TOKENS = 32
+# Each gap is a like share of the time so far, so short and long runs are timed equally well.
+EVAL_STEPS = 1, 2, 3, 4, 5, 6, 8, 10, 12, 15, 20, 25, 30, 40, 50, 60
+TRL_RATES = 3e-5, 1e-5
 TRL_BATCH = 4, 8  # prompts, and answers to each
-
-Run = dict[str, Any]
 
 
 class Curve:
@@ -45,12 +48,18 @@ class Curve:
         self._run, self._launched, self._result = run, launched, result
         self._paused, self._cpu_paused, self._points = 0.0, 0.0, list[dict[str, float]]()
 
+    def begin(self, score: float) -> None:
+        self._points = self._points or [{"step": 0, "score": score, "seconds": 0, "cpu": 0}]
+
     def evaluate(self, step: int, score: Callable[[], float]) -> None:
+        if step not in EVAL_STEPS:
+            return
         began, cpu = time.time(), time.process_time()
         clocks = {"seconds": began - self._launched - self._paused, "cpu": cpu - self._cpu_paused}
         self._points.append(point := {"step": step, "score": score(), **clocks})
         print(self._run, point, file=sys.stderr, flush=True)
-        if point["score"] >= TASKS[self._run["task"]][1] or step >= self._run["max_steps"]:
+        is_done = point["score"] >= TARGETS[self._run["task"]] and not self._run.get("go_on")
+        if is_done or step >= self._run["max_steps"]:
             self._result.write_text(json.dumps(self._points))
             os._exit(0)  # saving the model is no part of it
         self._paused += time.time() - began
@@ -67,18 +76,22 @@ def run_grpo(run: Run, curve: Curve, folder: Path) -> None:
     from grpo.__main__ import main
     from grpo.run.run import Run
 
+    def scores() -> list[float]:
+        lines = (folder / "run/eval_steps.jsonl").read_text().splitlines()
+        return [json.loads(line)["reward"] for line in lines]
+
     def evaluate(self: Any, own: Any = Run.evaluate) -> None:
         def score() -> float:
             own(self)
-            lines = (folder / "run/eval_steps.jsonl").read_text().splitlines()
-            return json.loads(lines[-1])["reward"]
+            return scores()[-1]
 
+        curve.begin(scores()[0])
         curve.evaluate(self.progress.step, score)
 
     data = source(run["task"])
     settings = {"model": run["model"], "data": data, "eval_data": data, "seed": run["seed"]}
-    settings |= {"max_new_tokens": MAX_NEW_TOKENS, "eval_every": EVAL_EVERY}
-    settings |= {"steps": run["max_steps"] + EVAL_EVERY, "out": folder / "run"} | run["settings"]
+    settings |= {"max_new_tokens": MAX_NEW_TOKENS, "eval_every": 1}
+    settings |= {"steps": run["max_steps"] + 1, "out": folder / "run"} | run["settings"]
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
     with (
         mock.patch.object(Run, "evaluate", evaluate),
@@ -128,8 +141,7 @@ def run_trl(run: Run, curve: Curve, folder: Path) -> None:
 
     class Evaluating(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-            if state.global_step % EVAL_EVERY == 0:
-                curve.evaluate(state.global_step, held_out_score)
+            curve.evaluate(state.global_step, held_out_score)
 
     prompts, group_size = TRL_BATCH
     config = GRPOConfig(
@@ -139,7 +151,7 @@ def run_trl(run: Run, curve: Curve, folder: Path) -> None:
         per_device_train_batch_size=prompts * group_size,
         num_generations=group_size,
         max_completion_length=MAX_NEW_TOKENS,
-        max_steps=run["max_steps"] + EVAL_EVERY,
+        max_steps=run["max_steps"] + 1,
         learning_rate=run["settings"]["lr"],
         lr_scheduler_type="constant",
         **{"seed": run["seed"], "save_strategy": "no", "report_to": "none"},
@@ -161,15 +173,8 @@ def measure(run: Run) -> Run:
 
 def describe(run: Run) -> str:
     name = f"{run['task']}, {run['trainer']} {run['settings'] or ''}, seed {run['seed']}"
-    if not run["curve"]:
-        return f"{name}: it stopped early"
-    last, target = run["curve"][-1], TASKS[run["task"]][1]
-    verb = "reached" if last["score"] >= target else "missed"
-    scores = " ".join(f"{point['score']:.2f}" for point in run["curve"])
-    return (
-        f"{name}: {verb} {target} at step {last['step']}, after {last['seconds']:.0f} s "
-        f"({last['cpu']:.0f} s of CPU). Scores: {scores}"
-    )
+    points = (f"{p['step']}: {p['score']:.2f} at {p['seconds']:.0f} s" for p in run["curve"])
+    return f"{name}. {', '.join(points) or 'It stopped early.'}"
 
 
 def main() -> None:
@@ -179,7 +184,9 @@ def main() -> None:
     parser.add_argument("--trainer", action="append", choices=("grpo", "trl"))
     parser.add_argument("--seed", action="append", type=int)
     parser.add_argument("--set", action="append", default=[], help="for grpo, as in lr=2e-5")
-    parser.add_argument("--max-steps", type=int, default=60)
+    parser.add_argument("--max-steps", type=int, choices=EVAL_STEPS, default=EVAL_STEPS[-1])
+    parser.add_argument("--go-on", action="store_true", help="past the score, to --max-steps")
+    parser.add_argument("--chart", type=Path, help="an SVG file for the curves")
     parser.add_argument("--model", default=MODEL)
     options = parser.parse_args()
     settings = {"grpo": [tomllib.loads("\n".join(options.set))]}
@@ -188,14 +195,25 @@ def main() -> None:
     done = list(map(json.loads, options.results.read_text().splitlines()))
     for seed, task in product(options.seed or range(3), options.task or TASKS):
         for trainer in options.trainer or settings:
+            max_steps = options.max_steps
             for own in settings[trainer]:
                 run = {"task": task, "trainer": trainer, "settings": own, "seed": seed}
-                run |= {"model": options.model, "max_steps": options.max_steps}
+                run |= {"model": options.model, "max_steps": max_steps}
+                run |= {"go_on": True} if options.go_on else {}
                 if not (found := next((old for old in done if old | run == old), None)):
-                    found = measure(run)
+                    done.append(found := measure(run))
                     with options.results.open("a") as file:
                         print(json.dumps(found), file=file)
                 print(describe(found), flush=True)
+                # The next rate is better only if it needs fewer steps.
+                if seconds_to(found, TARGETS) < math.inf:
+                    earlier = EVAL_STEPS[: EVAL_STEPS.index(found["curve"][-1]["step"])]
+                    if not (max_steps := max(earlier, default=0)):
+                        break
+    runs = [run for run in done if run["model"] == options.model]
+    print(table(runs, TARGETS))
+    if options.chart:
+        options.chart.write_text(curves(runs, TARGETS))
 
 
 if __name__ == "__main__":

@@ -42,3 +42,26 @@ def test_the_time_outside_the_steps_is_split_by_functions_that_exist(tmp_path):
     phases = (FOLDER / "overhead.py").read_text().partition("PHASES = {")[2].partition("}")[0]
     source = "".join(file.read_text("utf-8") for file in FOLDER.parent.glob("src/grpo/*/*.py"))
     assert all(f"def {name}(" in source for name in re.findall(r'"(\w+)":', phases))
+
+
+def test_the_table_gives_trl_its_better_rate_and_no_ratio_for_a_miss(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    from score_report import curves, table
+
+    def run(trainer, seed, *points, **settings):
+        curve = [{"step": n, "seconds": s, "score": r} for n, (s, r) in enumerate(points, 1)]
+        return {"task": "a", "trainer": trainer, "seed": seed, "settings": settings, "curve": curve}
+
+    runs = [
+        *(run("trl", 0, (40, 0.5), lr=1), run("trl", 0, (30, 0.4), (60, 0.9), lr=2)),
+        *(run("trl", 1, (10, 0.1), lr=1), run("trl", 1, (80, 0.5), lr=2)),
+        *(run("trl", 2, (40, 0.4), lr=1), run("grpo", 2, (10, 0.5))),
+        *(run("grpo", 0, (20, 0.6), (30, 0.7)), run("grpo", 1, (5, 0.2), (10, 0.5))),
+        *(run("grpo", 0, (5, 0.6), group_size=2), run("grpo", 1, (9, 0.1), group_size=2)),
+    ]
+    assert table(runs, {"a": 0.5}).splitlines()[2:] == [
+        "| TRL | 40, 80, over 40 |  |",
+        "| grpo | 20, 10, 10 | 4.0x |",
+        "| grpo `--group-size 2` | 5, over 9 |  |",
+    ]
+    assert curves(runs, {"a": 0.5}).count("<polyline") == 6
