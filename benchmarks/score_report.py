@@ -20,14 +20,22 @@ STYLE = (
 
 def seconds_to(run: Run, targets: Targets) -> float:
     """Infinite if it never got there."""
-    reached = (point for point in run["curve"] if point["score"] >= targets[run["task"]])
+    reached = (
+        point for point in run["curve"] if point["step"] and point["score"] >= targets[run["task"]]
+    )
     return next((point["seconds"] for point in reached), math.inf)
 
 
+def _stopped(run: Run) -> float:
+    return run["curve"][-1]["seconds"] if run["curve"] else math.inf
+
+
 def by_trainer(runs: list[Run], targets: Targets) -> dict[str, dict[tuple[str, int], Run]]:
-    """Then by task and seed. TRL has the better of its rates in each."""
+    """Then by task and seed. TRL has the better of its rates in each, and we our latest run."""
     found: dict[str, dict[tuple[str, int], Run]] = {"TRL": {}, "grpo": {}}
-    for run in sorted(runs, key=lambda run: -seconds_to(run, targets)):
+    theirs = [run for run in runs if run["trainer"] == "trl"]
+    theirs.sort(key=lambda run: (seconds_to(run, targets), _stopped(run)), reverse=True)
+    for run in theirs + [run for run in runs if run["trainer"] != "trl"]:
         flags = (f" `--{k.replace('_', '-')} {json.dumps(v)}`" for k, v in run["settings"].items())
         name = "TRL" if run["trainer"] == "trl" else "grpo" + "".join(flags)
         found.setdefault(name, {})[run["task"], run["seed"]] = run
@@ -41,8 +49,7 @@ def table(runs: list[Run], targets: Targets) -> str:
     """
 
     def at_least(run: Run) -> float:
-        stopped = run["curve"][-1]["seconds"] if run["curve"] else math.inf
-        return min(seconds_to(run, targets), stopped)
+        return min(seconds_to(run, targets), _stopped(run))
 
     def cell(run: Run) -> str:
         if not run["curve"]:

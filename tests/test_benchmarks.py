@@ -55,7 +55,8 @@ def test_the_table_gives_trl_its_better_rate_and_no_ratio_for_a_miss(monkeypatch
     runs = [
         *(run("trl", 0, (40, 0.5), lr=1), run("trl", 0, (30, 0.4), (60, 0.9), lr=2)),
         *(run("trl", 1, (10, 0.1), lr=1), run("trl", 1, (80, 0.5), lr=2)),
-        *(run("trl", 2, (40, 0.4), lr=1), run("grpo", 2, (10, 0.5))),
+        *(run("trl", 2, (40, 0.4), lr=1), run("trl", 2, (90, 0.1), lr=2)),
+        *(run("grpo", 2, (1, 0.5)), run("grpo", 2, (10, 0.5))),
         *(run("grpo", 0, (20, 0.6), (30, 0.7)), run("grpo", 1, (5, 0.2), (10, 0.5))),
         *(run("grpo", 0, (5, 0.6), group_size=2), run("grpo", 1, (9, 0.1), group_size=2)),
     ]

@@ -55,7 +55,7 @@ def test_the_run_directory():
         *("environment", "agent", "epochs", "chat_template", "lora_alpha", "patience", "loss_fn"),
         *("advantage_fn", "objective_class", "image_column", "lr", "failure_reward"),
         *("warm_start_column", "warm_start_steps", "warm_start_lr", "restart_schedule"),
-        *("gradient_checkpointing", "engine_dir", "mcp", "from_"),
+        *("gradient_checkpointing", "engine_dir", "mcp", "from_", "subset_size"),
         *("judge_url", "judge_model", "judge_rubric", "judge_rate"),
     }
     assert AutoTokenizer.from_pretrained("run/model").encode("1") == [0, 4]

@@ -256,6 +256,10 @@ class Group:
         return () if self.replaced else self.subset or range(len(self.episodes))
 
     @property
+    def trained(self) -> "Group":
+        return Group(self.row, [self.episodes[index] for index in self.trained_indices])
+
+    @property
     def is_zero_variance(self) -> bool:
         """No episode beats another, so the group carries no signal."""
         return not varies(episode.reward for episode in self.episodes)
@@ -273,8 +277,7 @@ class Rollouts:
     @property
     def kept(self) -> list[Group]:
         """The groups to train on, each cut down to its subset."""
-        kept = (group for group in self.groups if not group.replaced)
-        return [Group(g.row, [g.episodes[i] for i in g.trained_indices]) for g in kept]
+        return [group.trained for group in self.groups if not group.replaced]
 
     def __add__(self, other: "Rollouts") -> "Rollouts":
         ours, theirs = self.logged_metrics, other.logged_metrics

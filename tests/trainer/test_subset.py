@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import grpo
 from commands import USUAL, invoke, metrics, outcome, train
 from grpo.core.subset import max_variance_subset
-from grpo.records import Episode
-from grpo.run.loop import with_subsets
+from grpo.records import Episode, Turn
+from grpo.run.loop import choose_subset
 from tiny import episode, group, read_jsonl
 
 ROW_COUNT = 40
@@ -49,8 +49,17 @@ def test_worked_examples(rewards, size, expected):
 
 def test_an_episode_with_no_tokens_is_chosen_last():
     played = [episode([3], [4]), episode([3], [5])]
-    (found,) = with_subsets([group([9, None, None], [Episode(()), *played])], 2)
-    assert found.subset == [1, 2]
+    assert choose_subset(group([9, None, None], [Episode(()), *played]).episodes, 2, False) == [
+        1,
+        2,
+    ]
+
+
+@pytest.mark.parametrize(("masks", "expected"), [(False, [0, 3]), (True, [1, 3])])
+def test_so_is_a_truncated_one_if_the_method_masks_it(masks, expected):
+    endings = ["length", "stop", "stop", "stop"]
+    played = [Episode((Turn((3,), (4,), (0.0,), ending),)) for ending in endings]
+    assert choose_subset(group([0, 0.1, 0.5, 1], played).episodes, 2, masks) == expected
 
 
 def trained_groups():
@@ -119,6 +128,13 @@ def test_it_resumes_exactly(more):
         grpo.train(out="parts", steps=3, resume=True, subset_size=2)
     grpo.train(out="parts", steps=3, resume=True)
     assert outcome("parts") == outcome("run")
+
+
+@in_a_folder
+def test_a_run_s_config_can_be_evaluated_with_smaller_groups():
+    Path("job.toml").write_text("subset_size = 4")
+    given = {key: USUAL[key] for key in ("model", "data", "reward", "max_new_tokens")}
+    assert "pass@2" in invoke("eval", **given, config="job.toml", group_size=2).stdout
 
 
 @in_a_folder

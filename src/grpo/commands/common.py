@@ -12,6 +12,11 @@ from grpo.utils.distributed import is_launched
 
 def training_job(settings: Mapping[str, Any]) -> Job:
     job = make_job(settings)
+    if job.config.trained_group_size > job.config.group_size:
+        raise UserError(
+            f"--subset-size {job.config.subset_size} is more than the --group-size of "
+            f"{job.config.group_size} that it is chosen from. Lower the first or raise the second."
+        )
     if job.config.group_size < 2:
         raise UserError(
             "--group-size is 1: use 2 or more, since an answer needs others to be compared against."

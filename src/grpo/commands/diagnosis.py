@@ -19,7 +19,7 @@ from grpo.rollout.collector import RolloutOptions, require_some_played
 from grpo.run import health
 from grpo.run.evaluator import Evaluator
 from grpo.run.logger import sample_metrics
-from grpo.run.loop import Trainer, with_subsets
+from grpo.run.loop import Trainer
 from grpo.run.setup import Setup
 from grpo.trainer.learner import OptimStats, UpdateStats, update_metrics
 from grpo.trainer.method import Method, Table
@@ -136,7 +136,7 @@ def _try(setup: Setup, trainer: Trainer) -> _Sample:
         options = RolloutOptions(config.group_size, setup.first_state, first, test=untested)
         rollouts += setup.collector.collect(prompts, options)
         require_some_played(rollouts.groups)
-        trained = Rollouts(with_subsets(rollouts.groups, config.subset_size)).kept
+        trained = [trainer.with_subset(group).trained for group in rollouts.groups]
         with_signal = sum(signals := _signals(trainer, trained))
         if time.perf_counter() - start > SECONDS and len(rollouts.groups) >= AT_ONCE:
             break

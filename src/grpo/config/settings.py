@@ -495,11 +495,6 @@ def _require_effect(config: Config) -> None:
             raise UserError(f"{flag(key)} needs --reward judge. Add that, or leave it out.")
     if config.min_lr_share and config.lr_schedule == "constant":
         raise UserError("--min-lr-share needs --lr-schedule linear or cosine. Set one.")
-    if config.trained_group_size > config.group_size:
-        raise UserError(
-            f"--subset-size {config.subset_size} is more than the --group-size of "
-            f"{config.group_size} that it is chosen from. Lower the first or raise the second."
-        )
     if config.mini_batches > config.prompts_per_step:
         raise UserError(
             f"--mini-batches {config.mini_batches} cannot each have a whole group, with "

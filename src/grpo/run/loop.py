@@ -126,11 +126,19 @@ class Trainer:
             else:
                 prompts = self.take(self.cursor + options.first, missing)
                 new = self.collector.collect(prompts, options)
-            groups = [replace(g, replaced=g.is_zero_variance and left > 0) for g in new.groups]
-            rollouts += replace(new, groups=with_subsets(groups, config.subset_size))
+            groups = [self.with_subset(group) for group in new.groups]
+            groups = [replace(g, replaced=g.trained.is_zero_variance and left > 0) for g in groups]
+            rollouts += replace(new, groups=groups)
         self.interrupts.check()
         self.learner.world.all_gather(lambda: require_some_played(rollouts.kept))
         return rollouts
+
+    def with_subset(self, group: Group) -> Group:
+        """As in PODS, only the `subset_size` episodes whose rewards differ most are trained on."""
+        if not (size := self.config.subset_size):
+            return group
+        masks_truncated = self.method.objective.mask_truncated
+        return replace(group, subset=choose_subset(group.episodes, size, masks_truncated))
 
     def take(self, cursor: int, count: int) -> list[Prompt]:
         """The next `count` training prompts, after `cursor` of them have been taken."""
@@ -178,16 +186,11 @@ class Stopwatch:
         return times
 
 
-def with_subsets(groups: Sequence[Group], size: int | None) -> list[Group]:
-    """As in PODS, each is to train on only the `size` episodes whose rewards differ most."""
-    if size is None:
-        return list(groups)
-    return [replace(group, subset=_subset(group.episodes, size)) for group in groups]
-
-
-def _subset(episodes: Sequence[Episode], size: int) -> list[int]:
-    order = sorted(range(len(episodes)), key=lambda i: not episodes[i].turns)  # no tokens: last
-    rewards = [episodes[i].reward if episodes[i].turns else None for i in order]
+def choose_subset(episodes: Sequence[Episode], size: int, masks_truncated: bool) -> list[int]:
+    """An episode with no token in the loss would waste its place, so it only fills one up."""
+    counts = [bool(e.turns) and not (masks_truncated and e.truncated) for e in episodes]
+    order = sorted(range(len(episodes)), key=lambda i: (not counts[i], not episodes[i].turns))
+    rewards = [episodes[i].reward if counts[i] else None for i in order]
     return sorted(order[i] for i in max_variance_subset(rewards, size))
 
 
