@@ -56,6 +56,14 @@ def test_the_rows_are_the_same_in_every_process(monkeypatch):
     assert under("1") == under("2")
 
 
+def test_a_task_that_writes_files_leaves_ours_alone_and_none_behind(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    Path("rows.csv").write_text("mine")
+    (row,) = rows_of("writing(size=1)")
+    assert Path("rows.csv").read_text() == "mine"
+    assert not Path(row.columns["answer"]).exists()
+
+
 def test_held_out_rows_are_never_trained_on():
     data = "reasoning-gym:number(most=300)"
     with_agent = {"data": data.replace("300", "20"), "agent": lambda base_url: None}

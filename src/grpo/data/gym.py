@@ -4,9 +4,11 @@ import ast
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import weakref
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -83,8 +85,10 @@ class GymProcess:
 
     def _start(self) -> "subprocess.Popen[str]":
         script = Path(__file__).with_name("gym_worker.py")
+        folder = tempfile.mkdtemp(prefix="grpo-gym-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
         process = subprocess.Popen(
-            [sys.executable, "-B", "-P", "-W", "ignore", str(script)],
+            [sys.executable, "-B", "-P", "-W", "ignore", str(script), folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -28,6 +28,7 @@ checking: list[bool] = []  # not empty while a checker runs
 
 
 def main() -> None:
+    os.chdir(sys.argv[1])  # codeio runs programs, which would overwrite files in the user's folder
     requests, replies = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     with open(os.devnull, "r+") as nothing:  # for what the tasks print, and an answer's input()
         os.dup2(nothing.fileno(), 0)

@@ -1,3 +1,4 @@
+import os
 import random
 import time
 from dataclasses import dataclass
@@ -71,5 +72,14 @@ class Gappy(Number):
         return float(answer == entry["answer"] != "bad")
 
 
-TASKS = Number, Letters, Formula, Lax, Forgetful, Strict, Gappy
+class Writing(Number):
+    """As codeio does, when it runs a program."""
+
+    def draw(self, number):
+        with open("rows.csv", "w") as file:
+            file.write("made up")
+        return f"{number}?", os.getcwd()
+
+
+TASKS = Number, Letters, Formula, Lax, Forgetful, Strict, Gappy, Writing
 DATASETS = {task.__name__.lower(): (task, Options) for task in TASKS}
