@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from commands import train
-from grpo.run.health import problems_after
-from tiny import read_jsonl
+from grpo.run.health import constant_answer, problems_after
+from tiny import episode, group, read_jsonl
 
 HEALTHY = {
     **{"step": 9, "tied_fraction": 0.5, "truncated_fraction": 0.2, "unscored_fraction": 0},
@@ -65,3 +65,22 @@ def test_a_reward_that_never_varies_is_named_once():
     (logged,) = [w for w in read_jsonl(Path("run/warnings.jsonl")) if "never" in w["message"]]
     assert logged["step"] == 5
     assert "The reward constant never varies" in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("answers", "warns"),
+    [
+        ({("Yes", 1): 7, (" Yes\n", 0): 21, ("No", 1): 2}, True),
+        ({("Yes", 1): 22, ("Yes", 0): 8}, True),
+        ({("Yes", 1): 27, ("Yes", 0): 1, ("No", 1): 2}, False),  # the label is just common
+        ({("Yes", 1): 10, ("Yes", 0): 10, ("No", 1): 10}, False),
+        ({("Yes", 1): 2, ("Yes", 0): 2, ("Yes", None): 20}, False),
+    ],
+)
+def test_one_answer_to_every_prompt_is_told_from_a_common_label(answers, warns):
+    held_out = [
+        group([reward], [episode([1], [2], text)])
+        for (text, reward), count in answers.items()
+        for _ in range(count)
+    ]
+    assert ("of the 30 held-out answers are 'Yes'" in (constant_answer(held_out) or "")) == warns

@@ -132,8 +132,11 @@ def test_a_collapsed_run_stops_and_says_why_unless_its_rows_may_be_in_order(shuf
     assert stopped_by == ("collapse" if shuffle else None)
 
 
-@pytest.mark.parametrize(("more", "lasting"), [({}, 5e-6), ({"lora_rank": 2}, 5e-5)])
-def test_the_default_rate_falls_to_its_lasting_value_by_the_ninth_update(more, lasting):
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [({}, [1.5e-5, 1.5e-5 / 2, 1.5e-5 / 7**0.5, 5e-6, 5e-6]), ({"lora_rank": 2}, [5e-5] * 5)],
+)
+def test_the_default_rate_is_at_its_lasting_value_by_the_ninth_update(more, expected):
     grpo.train(**USUAL | more | {"steps": 2}, updates_per_batch=3, prompts_per_step=1)
     grpo.train(out="run", steps=5, resume=True)
-    assert rates() == pytest.approx([lasting * n for n in (3, 3 / 2, 3 / 7**0.5, 1, 1)])
+    assert rates() == pytest.approx(expected)

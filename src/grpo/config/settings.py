@@ -33,7 +33,7 @@ GYM = "reasoning-gym"  # a source of rows, before a colon; and the reward for th
 MAX_RUBRIC = 100_000  # characters
 _LIKE_A_PATH = re.compile(r"[!-~]*[/\\][!-~]*|(\S+ ){0,2}\S+\.(txt|md)|\S+\.[a-z]{2,4}")
 FULL_LR, LORA_LR = 5e-6, 5e-5
-FIRST_LR_FACTOR = 3  # the default rate falls from this many times those
+FIRST_LR_FACTOR = 3  # the default rate falls from this many times FULL_LR
 WARM_START_LR_FACTOR = 4
 # Defaults that change when there is no `data`, and so the run trains on the built-in sums.
 BUILT_IN_TASK = {
@@ -168,7 +168,7 @@ class Config(BaseModel):
         None,
         ge=0,
         description=f"AdamW's peak rate. Without it: from {FIRST_LR_FACTOR * FULL_LR:g} down to "
-        f"{FULL_LR:g}, or {LORA_LR / FULL_LR:g} times that for LoRA, and lower if an update would "
+        f"{FULL_LR:g}, or {LORA_LR:g} for LoRA, and lower if an update would "
         "change the model too much.",
     )
     lr_schedule: Literal["constant", "linear", "cosine"] = Field(

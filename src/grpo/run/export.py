@@ -94,7 +94,7 @@ class Exporter:
             if self._asked:
                 display.warn(f"{text} Leave out --dtype, and the export keeps it.")
                 return dtype
-            display.note(text)
+            display.note(f"{text} That loses too much, so it is not used.")
         return torch.float32
 
     def _starting_weights(self) -> Weights | None:

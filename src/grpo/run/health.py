@@ -1,5 +1,6 @@
 """What the metrics say is wrong, and the fix. Training and `grpo doctor` both ask here."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from math import comb, inf
 from statistics import fmean, median
@@ -18,6 +19,7 @@ KL_SPIKE, KL_SPIKE_FACTOR = 0.5, 5
 LENGTH_FACTOR, LENGTH_GROWTH = 2, 4
 FALSE_ALARM = 0.01  # the chance that a healthy run with rare rewards is taken to have collapsed
 FAILING_STEPS = 25  # in a row, with every episode failed, before a run gives up
+MOSTLY_ALIKE, OFTEN_WRONG, ENOUGH_ROWS = 0.9, 0.2, 10
 UNJUDGED = f"logged/{FAILED}{JUDGE}"
 
 Problem = tuple[str, str]  # (kind, message)
@@ -150,6 +152,29 @@ def step_problems(latest: Metrics) -> Iterator[Problem]:
                 f"Sampling and scoring differ by {gap:.2f} in log-probability, which biases the "
                 f"update. Try {fix}.",
             )
+
+
+def constant_answer(held_out: Sequence[Group]) -> str | None:
+    """A guess that ignores the prompt beats a model that had the wrong form, and teaches nothing.
+
+    One label may also fit most rows, so it must be wrong on some where it is right on others.
+    """
+    scored = [
+        (e.completion.strip(), e.reward) for e in episodes_of(held_out) if e.reward is not None
+    ]
+    if len(scored) < ENOUGH_ROWS:
+        return None
+    ((text, count),) = Counter(text for text, _ in scored).most_common(1)
+    rewards = [reward for own, reward in scored if own == text]
+    best = max(rewards)
+    wrong = sum(varies([reward, best]) for reward in rewards)
+    if count < MOSTLY_ALIKE * len(scored) or wrong < OFTEN_WRONG * count:
+        return None
+    return (
+        f"{count} of the {len(scored)} held-out answers are {text!r:.80}, so the model has learned "
+        "to guess, and not to read the prompt. Show it right answers first, with "
+        "--warm-start-column and enough --warm-start-steps, or use a larger --model."
+    )
 
 
 def collapse(history: Sequence[Metrics], groups: int) -> str | None:

@@ -32,7 +32,14 @@ from grpo.records import (
 from grpo.report.page import write_report
 from grpo.report.trackers import Trackers
 from grpo.rewards.failures import describe_failures
-from grpo.run.health import STREAK, collapse, episode_problems, lasting_problems, problems_after
+from grpo.run.health import (
+    STREAK,
+    collapse,
+    constant_answer,
+    episode_problems,
+    lasting_problems,
+    problems_after,
+)
 from grpo.run.held_out import prompts_of
 from grpo.run.loop import StepResult
 from grpo.storage.folder import write_config
@@ -156,6 +163,8 @@ class RunLogger:
         for when, groups in (("Before", before), ("After", after)):
             if failures := describe_failures(groups):
                 self.warn(f"{when} training, on the held-out rows: {failures}")
+        if change.verdict == "better" and (guess := constant_answer(after)):
+            self.warn(guess)
         if change.rows_scored_once:
             fix = "Have the reward give a bad answer a low score, and not None."
             if change.judge and change.judge.unjudged:

@@ -108,11 +108,13 @@ class Setup:
     def learning_rate(self, updates: int) -> float:
         """After that many optimiser steps, before any schedule or trust region lowers it.
 
-        The default starts high, since the first gains, such as an answer's form, are easy ones.
+        For every weight, the default starts high: the first gains, such as form, are easy ones.
         """
         if self.config.lr is not None:
             return self.config.lr
-        return _default_lr(self.policy) * max(1, FIRST_LR_FACTOR / math.sqrt(updates + 1))
+        if self.policy.is_adapter:
+            return LORA_LR
+        return FULL_LR * max(1, FIRST_LR_FACTOR / math.sqrt(updates + 1))
 
     @property
     def own_reward(self) -> str | None:
