@@ -296,6 +296,7 @@ class Conventions:
     ends_at_template_token: bool = True  # the one with which the chat template closes a turn
     parses_replies: bool = True  # and keeps their special tokens
     merges_repeated_rows: bool = True  # among the held-out ones
+    default_lr_falls: bool = True  # from a higher start
 
 
 @dataclass(frozen=True)
@@ -305,6 +306,17 @@ class TrainerState:
     global_step: int  # finished steps
     max_steps: int
     epoch: float
+
+
+@dataclass(frozen=True)
+class LearningRate:
+    """Before a schedule or a trust region lowers it."""
+
+    first: float
+    lasting: float
+
+    def after(self, updates: int) -> float:
+        return max(self.lasting, self.first / math.sqrt(updates + 1))
 
 
 @dataclass(frozen=True)

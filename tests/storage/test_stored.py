@@ -5,6 +5,7 @@ A folder formatN is from early in that format's life, and formatN-COMMIT was wri
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -61,9 +62,11 @@ def test_the_best_evaluation_of_format_3_keeps_its_score():
 @pytest.mark.parametrize("stored", [run for run in RUNS if "format1" not in run])
 def test_a_stored_checkpoint_continues_as_an_unbroken_run_would(stored):
     logged = Path(stored, "samples.jsonl").read_bytes()
-    invoke("train", config=f"{stored}/config.toml", out="whole", steps=5, **INPUTS)
+    lr = tomllib.loads(Path(stored, "config.toml").read_text()).get("lr", 5e-6)  # its own default
+    invoke("train", config=f"{stored}/config.toml", out="whole", steps=5, lr=lr, **INPUTS)
     result = invoke("train", resume=True, out=stored, steps=5, **INPUTS)
     assert "Resuming after step 3" in result.stderr
+    assert [line["lr"] for line in metrics(stored)[3:]] == [m["lr"] for m in metrics("whole")[3:]]
     assert "reward digits has changed" not in result.stderr
     assert "damaged" not in result.stderr
     assert Path(stored, "samples.jsonl").read_bytes().startswith(logged)

@@ -70,7 +70,7 @@ def diagnose(setup: Setup, trainer: Trainer) -> DoctorResult:
             "No answer that counts in the loss has an advantage. If this method masks truncated "
             "answers, raise --max-new-tokens; otherwise try --method grpo."
         )
-    if not setup.learning_rate(0):
+    if not setup.learning_rate.first:
         problems.append("--lr is 0, so no weight can move. Leave it out, or raise it.")
     if peak > memory:
         problems.append(
@@ -78,7 +78,9 @@ def diagnose(setup: Setup, trainer: Trainer) -> DoctorResult:
             "--lora-rank 16, --base-precision nf4, a lower --memory-budget or a smaller --model."
         )
     sound = not sample.metrics["skipped_updates"]
-    can_learn = bool((sample.with_signal or awaits_warm_start) and setup.learning_rate(0) and sound)
+    can_learn = bool(
+        (sample.with_signal or awaits_warm_start) and setup.learning_rate.first and sound
+    )
 
     lines = _findings(setup, sample) + (audit if is_known else [])
     if setup.demonstrations:

@@ -125,7 +125,7 @@ def _train(
     display.note(
         f"{len(setup.prompts)} rows to train on, {len(setup.held_out)} held out. "
         f"Method {config.method} at beta {config.beta:g} and lr "
-        + ("up to " * (config.lr is None) + f"{setup.learning_rate(0):g}")
+        + ("up to " * (config.lr is None) + f"{setup.learning_rate.first:g}")
         + "".join(f", with the {name}" for name in task.method.code)
         + (f", on {world.size} processes." if world.size > 1 else ".")
     )

@@ -241,7 +241,7 @@ class Policy:
             raise UserError("There is no gradient to apply. Call forward_backward first.")
         if bounded is None:
             bounded = lr is None and self._setup.config.lr is None
-        rate = self._setup.learning_rate(self.steps) if lr is None else lr
+        rate = self._setup.learning_rate.after(self.steps) if lr is None else lr
         if not 0 <= rate < math.inf:
             raise UserError(f"lr is {lr}: it must be a finite number, 0 or more.")
         stats = self.learner.optim_step(float(rate), self.trust_region if bounded else None)

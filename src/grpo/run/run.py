@@ -44,7 +44,7 @@ class Run:
         self._world, self._interrupts = setup.world, setup.interrupts
         self._model_saved, self._first_step = False, progress.step
         self.evaluator, self.untested = evaluator, evaluator.untested
-        self._schedules = rate_schedules(setup.config, progress)
+        self._lr, self._schedules = setup.learning_rate, rate_schedules(setup.config, progress)
         self._answers: tuple[int, list[Group]] = -1, []  # the latest, with its step
         self._world.on_rank_zero(self._open_logger)
         trainer.step, trainer.cursor = progress.step, progress.cursor
@@ -55,7 +55,7 @@ class Run:
         each = self._setup.config.updates_per_batch * self._setup.config.mini_batches
         done = self.progress.step * each
         schedule = next(one for last, one in self._schedules if self.progress.step < last)
-        return [self._setup.learning_rate(n) * schedule.share(n) for n in range(done, done + each)]
+        return [self._lr.after(n) * schedule.share(n) for n in range(done, done + each)]
 
     def record(self, result: StepResult) -> Metrics:
         """Count a step as finished, and log it."""

@@ -1,6 +1,5 @@
 """Load the model for a job, and put together the parts that sample and learn."""
 
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -38,6 +37,7 @@ from grpo.models.stops import add_end_tokens, split_stops
 from grpo.records import (
     Conventions,
     Group,
+    LearningRate,
     Metrics,
     Prompt,
     SamplingParams,
@@ -105,16 +105,14 @@ class Setup:
         """Whether a server that is started with --model should have its weights."""
         return not self.policy.is_adapter and self.config.model != PYTHON_OBJECT
 
-    def learning_rate(self, updates: int) -> float:
-        """After that many optimiser steps, before any schedule or trust region lowers it.
-
-        For every weight, the default starts high: the first gains, such as form, are easy ones.
-        """
+    @property
+    def learning_rate(self) -> LearningRate:
+        """For every weight, the default starts high: the first gains, such as form, come easily."""
         if self.config.lr is not None:
-            return self.config.lr
-        if self.policy.is_adapter:
-            return LORA_LR
-        return FULL_LR * max(1, FIRST_LR_FACTOR / math.sqrt(updates + 1))
+            return LearningRate(self.config.lr, self.config.lr)
+        lasting = _default_lr(self.policy)
+        falls = self.collector.renderer.conventions.default_lr_falls and not self.policy.is_adapter
+        return LearningRate(FIRST_LR_FACTOR * lasting if falls else lasting, lasting)
 
     @property
     def own_reward(self) -> str | None:

@@ -6,6 +6,7 @@ earlier format lacks needs nothing here if its default is what that format did.
 
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,8 @@ def _progress(path: Path, content: Any) -> Progress:
         origin.settings.setdefault("image_column", NO_IMAGES)
     if "conventions" not in stored and stored.get("began_in_format", 2) == 2:
         origin.conventions = _FORMAT_2
+    if "default_lr_falls" not in stored.get("conventions", {}):
+        origin.conventions = replace(origin.conventions, default_lr_falls=False)
     if "memory_plan" not in stored:
         origin.memory_plan = validated(path, MemoryPlan, _plan_from_settings(origin.settings))
     if (best := progress.best) and not progress.best_scores:  # format 3 kept only their mean
