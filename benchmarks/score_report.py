@@ -6,6 +6,7 @@ from statistics import geometric_mean
 from typing import Any
 
 from chart import page, text
+from grpo.config.names import flag
 
 Run = dict[str, Any]
 Targets = dict[str, float]  # by task
@@ -36,7 +37,7 @@ def by_trainer(runs: list[Run], targets: Targets) -> dict[str, dict[tuple[str, i
     theirs = [run for run in runs if run["trainer"] == "trl"]
     theirs.sort(key=lambda run: (seconds_to(run, targets), _stopped(run)), reverse=True)
     for run in theirs + [run for run in runs if run["trainer"] != "trl"]:
-        flags = (f" `--{k.replace('_', '-')} {json.dumps(v)}`" for k, v in run["settings"].items())
+        flags = (f" `{flag(k)} {json.dumps(v)}`" for k, v in run["settings"].items())
         name = "TRL" if run["trainer"] == "trl" else "grpo" + "".join(flags)
         found.setdefault(name, {})[run["task"], run["seed"]] = run
     return {name: dict(sorted(own.items())) for name, own in found.items() if own}

@@ -23,6 +23,7 @@ from statistics import fmean
 from typing import Any
 from unittest import mock
 
+from grpo.config.names import flag
 from grpo.utils.process import tune_allocator
 from score_report import Run, curves, seconds_to, table
 
@@ -58,8 +59,7 @@ class Curve:
         clocks = {"seconds": began - self._launched - self._paused, "cpu": cpu - self._cpu_paused}
         self._points.append(point := {"step": step, "score": score(), **clocks})
         print(self._run, point, file=sys.stderr, flush=True)
-        is_done = point["score"] >= TARGETS[self._run["task"]] and not self._run.get("go_on")
-        if is_done or step >= self._run["max_steps"]:
+        if point["score"] >= TARGETS[self._run["task"]] or step >= self._run["max_steps"]:
             self._result.write_text(json.dumps(self._points))
             os._exit(0)  # saving the model is no part of it
         self._paused += time.time() - began
@@ -92,7 +92,7 @@ def run_grpo(run: Run, curve: Curve, folder: Path) -> None:
     settings = {"model": run["model"], "data": data, "eval_data": data, "seed": run["seed"]}
     settings |= {"max_new_tokens": MAX_NEW_TOKENS, "eval_every": 1}
     settings |= {"steps": run["max_steps"] + 1, "out": folder / "run"} | run["settings"]
-    flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+    flags = [f"{flag(key)}={value}" for key, value in settings.items()]
     with (
         mock.patch.object(Run, "evaluate", evaluate),
         mock.patch("sys.argv", ["grpo", "train", *flags]),
@@ -185,7 +185,6 @@ def main() -> None:
     parser.add_argument("--seed", action="append", type=int)
     parser.add_argument("--set", action="append", default=[], help="for grpo, as in lr=2e-5")
     parser.add_argument("--max-steps", type=int, choices=EVAL_STEPS, default=EVAL_STEPS[-1])
-    parser.add_argument("--go-on", action="store_true", help="past the score, to --max-steps")
     parser.add_argument("--chart", type=Path, help="an SVG file for the curves")
     parser.add_argument("--model", default=MODEL)
     options = parser.parse_args()
@@ -199,7 +198,6 @@ def main() -> None:
             for own in settings[trainer]:
                 run = {"task": task, "trainer": trainer, "settings": own, "seed": seed}
                 run |= {"model": options.model, "max_steps": max_steps}
-                run |= {"go_on": True} if options.go_on else {}
                 if not (found := next((old for old in done if old | run == old), None)):
                     done.append(found := measure(run))
                     with options.results.open("a") as file:
