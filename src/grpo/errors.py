@@ -10,6 +10,12 @@ class UserError(Exception):
 class WriteError(UserError):
     """A run's file could not be written. What was written before can be resumed."""
 
+    FIX = "Check the free space and the permissions, and then continue with --resume."
+
+    def with_fix(self, fix: str) -> UserError:
+        """For a file that is no part of a run, where there is nothing to resume."""
+        return UserError(str(self).replace(self.FIX, fix))
+
 
 class ImageError(UserError):
     """An episode has an image that the model cannot be shown."""

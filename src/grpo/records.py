@@ -26,6 +26,8 @@ Stop = Literal["patience", "callback", "collapse"]  # what ended a run before it
 # Of an episode. The three in the middle are the limits that can truncate it.
 Ending = Literal["finished", "length", "context", "max_turns", "failed"]
 
+THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message, the usual one first
+
 
 @dataclass(frozen=True)
 class ImageRef:

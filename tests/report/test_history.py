@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 import grpo
 from commands import USUAL
-from grpo.chat import reasoning_parser
-from grpo.report import archive, texts
+from grpo.report import archive
 from grpo.report.summary import read_run
 from grpo.storage.reading import find_groups, read_extent
 from grpo.storage.schema import TrainingSample
@@ -110,7 +109,3 @@ def test_skimming_finds_the_groups_that_parsing_finds(tmp_path_factory, shapes, 
     found = [read_extent(path, group, TrainingSample) for group in find_groups(folder)]
     wanted = [[f"{index}.{n}" for n in range(size)] for index, (size, _) in enumerate(shapes)]
     assert [[each.completion for each in group] for group in found] == wanted
-
-
-def test_the_page_shows_every_field_that_may_hold_a_thought():
-    assert texts.THOUGHT_FIELDS == reasoning_parser.THOUGHT_FIELDS

@@ -8,11 +8,10 @@ from typing import Any
 from grpo.chat.options import Options
 from grpo.chat.template import ChatTemplate, as_text, is_begun, shared_start
 from grpo.models.stops import special_tokens
-from grpo.records import Messages
+from grpo.records import THOUGHT_FIELDS, Messages
 
 THINK, END_THINK = "<think>", "</think>"
-USUAL_FIELD = "reasoning_content"
-THOUGHT_FIELDS = (USUAL_FIELD, "thinking", "reasoning")
+USUAL_FIELD = THOUGHT_FIELDS[0]
 
 _ASKED, _THOUGHT, _SAID = "86751", "86752", "86753"  # stand for the texts of a probe
 _USER = {"role": "user", "content": _ASKED}

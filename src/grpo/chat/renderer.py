@@ -46,12 +46,12 @@ class Renderer:
         self.wraps_text = chat and bool(tokenizer.chat_template)
         self._run_options = checked_options(options or {}, "chat_template_kwargs")
         self.reasoning = ReasoningParser(tokenizer, self.template, self._run_options)
-        self.conventions = conventions or Conventions()
+        self._conventions = conventions or Conventions()
         self._bos = tokenizer.bos_token or ""
         self._markers = tuple(tokenizer.all_special_tokens)
         self._special = tuple(special_tokens(tokenizer))  # those, and any that no config names
         self.response_template: Any = getattr(tokenizer, "response_template", None)
-        self._parses = self.response_template is not None and self.conventions.parses_replies
+        self._parses = self.response_template is not None and self._conventions.parses_replies
         self._content_only = self._parses and self._special_tokens_mark_fields()
 
     def encode(self, row: Row) -> Prompt:
@@ -76,7 +76,7 @@ class Renderer:
     def decode(self, turn: Turn) -> str:
         """A special token such as `</think>` stays, or the texts on its two sides would join."""
         ids = [token for token in turn.text_ids if token not in self.reasoning.silent_ids]
-        skips = not self.conventions.parses_replies
+        skips = not self._conventions.parses_replies
         return str(self.tokenizer.decode(ids, skip_special_tokens=skips))
 
     def episode(self, prompt: Prompt, turn: Turn) -> Episode:
@@ -123,7 +123,7 @@ class Renderer:
 
     def end_of_turn_ids(self, prompts: Sequence[Prompt]) -> set[int]:
         """The token that closes a turn in the template, if these prompts are in the template."""
-        if not (self.conventions.ends_at_template_token and self.tokenizer.chat_template):
+        if not (self._conventions.ends_at_template_token and self.tokenizer.chat_template):
             return set()
         kinds = {tuple(prompt.options): prompt.options for prompt in prompts}
         ids = {id_ for id_ in map(self.template.end_of_turn, kinds.values()) if id_ is not None}
@@ -182,7 +182,7 @@ class Renderer:
     def _options(self, row: Row) -> Options:
         if self._tools_for:
             row = replace(row, columns=row.columns | {"tools": self._tools_for(row)})
-        own = row_options(row) if self.conventions.reads_row_options else {}
+        own = row_options(row) if self._conventions.reads_row_options else {}
         options = self._run_options | own
         if options and self.is_bare(row):
             cause, fix = "the model has no chat template", "use an instruction-tuned model"
@@ -232,7 +232,7 @@ class Renderer:
             )
         own = row.prompt
         if not isinstance(own, str):
-            messages = without_nulls(own) if self.conventions.reads_row_options else own
+            messages = without_nulls(own) if self._conventions.reads_row_options else own
         elif (own.replace(MARK, "") if row.images else own).lstrip().startswith(self._markers):
             raise UserError(
                 f"{row.source} starts with a special token, so it seems to be in a chat template "

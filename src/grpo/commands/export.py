@@ -40,7 +40,8 @@ def export(run: Path, to: Path, dtype: str | None, trust_remote_code: bool, best
             with new_folder(target) as folder:
                 result.write(folder, card)
         except WriteError as error:
-            raise UserError(str(error).replace("continue with --resume", "try again")) from None
+            fix = "Check the free space and the permissions, and then try again."
+            raise error.with_fix(fix) from None
     name = str(result.dtype).removeprefix("torch.")
     # Without --dtype, vLLM would round float32 to 16 bits.
     serve = f"vllm serve {shlex.quote(str(to))} --dtype {name}"

@@ -4,10 +4,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from grpo.records import message_text, transcript_line
+from grpo.records import THOUGHT_FIELDS, message_text, transcript_line
 from grpo.storage.schema import Sample
-
-THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")  # as in chat/, which needs torch
 
 
 def as_text(value: object) -> str:

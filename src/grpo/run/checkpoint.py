@@ -166,10 +166,7 @@ def save_tensors(tensors: Mapping[str, Tensor], learner: Learner, folder: Path) 
     try:
         checkpoint.save(tensors, storage_writer=writer, process_group=learner.world.control)
     except checkpoint.CheckpointException as error:
-        raise WriteError(
-            f"Cannot write {folder}: {_cause(error)}. "
-            "Check the free space and the permissions, and then continue with --resume."
-        ) from None
+        raise WriteError(f"Cannot write {folder}: {_cause(error)}. {WriteError.FIX}") from None
 
 
 def load_tensors(tensors: Mapping[str, Tensor], learner: Learner, folder: Path) -> None:

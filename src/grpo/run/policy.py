@@ -266,7 +266,8 @@ class Policy:
                 for added in (path for path in earlier if not (draft / path.name).exists()):
                     (shutil.copytree if added.is_dir() else shutil.copy2)(added, draft / added.name)
         except WriteError as error:
-            raise UserError(str(error).replace("continue with --resume", "save again")) from None
+            fix = "Check the free space and the permissions, and then save again."
+            raise error.with_fix(fix) from None
         self._saved_in.add(target)
         if target != wanted:
             raise UserError(

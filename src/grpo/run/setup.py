@@ -72,6 +72,7 @@ class Setup:
     """The loaded parts of a job. `train`, `doctor` and `eval` all start from one."""
 
     config: Config  # with `auto` resolved, and no relative path
+    conventions: Conventions
     prompts: list[Prompt]
     held_out: list[Prompt]
     policy: PolicyModel
@@ -111,7 +112,7 @@ class Setup:
         if self.config.lr is not None:
             return LearningRate(self.config.lr, self.config.lr)
         lasting = _default_lr(self.policy)
-        falls = self.collector.renderer.conventions.default_lr_falls and not self.policy.is_adapter
+        falls = self.conventions.default_lr_falls and not self.policy.is_adapter
         return LearningRate(FIRST_LR_FACTOR * lasting if falls else lasting, lasting)
 
     @property
@@ -299,6 +300,7 @@ def load(
         eval_collector = replace(collector, rewards=task.eval_rewards, reward_weights=())
     return Setup(
         config=config,
+        conventions=conventions,
         prompts=prompts,
         held_out=held_out,
         policy=policy,

@@ -43,7 +43,7 @@ def fingerprint_of(setup: Setup, task: Task) -> Fingerprint:
         frozen_weights=weights_hash(policy, trained=False),
         starting_weights="" if policy.is_adapter else weights_hash(policy, trained=True),
         template_time=time.isoformat() if time else None,
-        conventions=setup.collector.renderer.conventions,
+        conventions=setup.conventions,
         memory_plan=setup.memory_plan,
     )
     first, *others = setup.world.gather(origin)

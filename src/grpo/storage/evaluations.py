@@ -77,9 +77,8 @@ def write_evaluation(
             (draft / CONFIG).write_bytes(config.to_toml().encode("utf-8", "backslashreplace"))
             (draft / SAMPLES).write_text(json_lines(samples), encoding="utf-8")
             (draft / EVALUATION).write_text(json_lines([scores.model_dump()]), encoding="utf-8")
-    except WriteError as error:  # its advice is for a run
-        cause = str(error).partition(" Check the free space")[0]
-        raise UserError(f"{cause} Check the free space, or choose another --out.") from None
+    except WriteError as error:
+        raise error.with_fix("Check the free space, or choose another --out.") from None
 
 
 def read_evaluation(folder: Path) -> SavedEvaluation:

@@ -151,10 +151,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_error(path: Path, error: Exception) -> WriteError:
-    return WriteError(
-        f"Cannot write {path}: {describe(error)}. "
-        "Check the free space and the permissions, and then continue with --resume."
-    )
+    return WriteError(f"Cannot write {path}: {describe(error)}. {WriteError.FIX}")
 
 
 def crc32(path: Path, length: int | None = None) -> int:
